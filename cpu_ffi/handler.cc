@@ -1,0 +1,115 @@
+// The XLA handler of the cpu back end: picks an instruction set and runs the stages of a pass.
+#include <cstdlib>
+#include <cstring>
+
+#include "common_ffi/call.h"
+#include "cpu_ffi/kernels.h"
+#include "cpu_ffi/parallel.h"
+
+namespace jaxattn::cpu {
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  const Kernels* kernels;
+};
+
+// Those that this processor runs, fastest first.
+const std::vector<InstructionSet>& instruction_sets() {
+  static const auto sets = [] {
+    std::vector<InstructionSet> found;
+#if defined(__x86_64__)
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      found.push_back({"avx512", &kAvx512});
+    }
+    if (avx2) found.push_back({"avx2", &kAvx2});
+#endif
+#if defined(__aarch64__)
+    found.push_back({"neon", &kNeon});
+#else
+    found.push_back({"portable", &kPortable});
+#endif
+    return found;
+  }();
+  return sets;
+}
+
+// An empty name means the fastest, so that a stored program runs on any processor.
+const Kernels& kernels_named(std::string_view name) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (name.empty() || name == set.name) return *set.kernels;
+  }
+  throw std::invalid_argument("this processor has no instruction set '" + std::string(name) + "'");
+}
+
+using Allocation = std::unique_ptr<float, decltype(&std::free)>;
+
+Allocation allocate(i64 floats) {
+  constexpr size_t kAlignment = 64;
+  void* memory =
+      std::aligned_alloc(kAlignment, round_up<size_t>(sizeof(float) * floats + 1, kAlignment));
+  if (!memory) throw std::bad_alloc();
+  return {static_cast<float*>(memory), std::free};
+}
+
+// Waking a thread takes tens of microseconds, so each must have about that much to do.
+int useful_threads(const Params& p, int64_t available) {
+  constexpr double kProductsPerThread = 1e6;
+  const double products =
+      1.0 * p.examples * p.heads * p.queries * p.keys * (p.head_dim + p.value_dim + 32);
+  return static_cast<int>(greater(1.0, lesser<double>(products / kProductsPerThread, available)));
+}
+
+void clear(ffi::ThreadPool& pool, int threads, const Buffer& buffer) {
+  constexpr size_t kPiece = 1 << 20;
+  parallel_for(pool, threads, ceil_div(buffer.bytes, kPiece), [&](i64 piece, int) {
+    std::memset(buffer.data + piece * kPiece, 0,
+                lesser<size_t>(kPiece, buffer.bytes - piece * kPiece));
+  });
+}
+
+void run(ffi::ThreadPool& pool, int threads, const Params& params, const Stage& stage) {
+  const int workers = static_cast<int>(lesser<i64>(threads, stage.tasks));
+  const Allocation workspace = allocate(workers * stage.workspace_floats);
+  parallel_for(pool, workers, stage.tasks, [&](i64 task, int worker) {
+    stage.run(params, task, workspace.get() + worker * stage.workspace_floats);
+  });
+}
+
+ffi::Error attention(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets results,
+                     ffi::Dictionary attributes) {
+  return report_errors([&] {
+    Call call = read_call(args, results, attributes);
+    Params& p = call.params;
+    const Kernels& kernels =
+        kernels_named(attribute<std::string_view>(attributes, "instruction_set"));
+    const int threads = useful_threads(p, pool.num_threads());
+    if (!call.backward()) return run(pool, threads, p, kernels.forward(p));
+
+    if (p.bias_grad) clear(pool, threads, *call.buffer("bias_grad"));
+    p.key_parts = kernels.key_parts(p, threads);
+    if (p.key_parts == 1) return run(pool, threads, p, kernels.backward(p));
+
+    const Allocation parts =
+        allocate(i64{p.key_parts} * p.examples * p.heads * p.queries * p.head_dim);
+    p.query_grad_parts.data = reinterpret_cast<char*>(parts.get());
+    run(pool, threads, p, kernels.backward(p));
+    run(pool, threads, p, kernels.sum_parts(p));
+  });
+}
+
+}  // namespace
+
+// The name of the index-th fastest instruction set of this processor, or null past the last.
+JAXATTN_EXPORT const char* jaxattn_cpu_instruction_set(size_t index) {
+  return index < instruction_sets().size() ? instruction_sets()[index].name.c_str() : nullptr;
+}
+
+JAXATTN_EXPORT XLA_FFI_Handler jaxattn_cpu;
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxattn_cpu, attention,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+
+}  // namespace jaxattn::cpu

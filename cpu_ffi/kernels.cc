@@ -1,0 +1,10 @@
+#include "cpu_ffi/kernels.h"
+
+#include "cpu_ffi/backward.h"
+#include "cpu_ffi/forward.h"
+
+namespace jaxattn::cpu {
+
+const Kernels JAXATTN_KERNELS = {forward_stage, choose_key_parts, backward_stage, sum_parts_stage};
+
+}  // namespace jaxattn::cpu

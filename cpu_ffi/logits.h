@@ -1,0 +1,165 @@
+// Turns a tile of scaled dot products into logits. Each option is a pass of its own over a tile
+// that is in the L1 cache, so a call pays only for those that it uses.
+#pragma once
+
+#include "common_ffi/dropout.h"
+#include "common_ffi/softmax.h"
+#include "cpu_ffi/matmul.h"
+#include "cpu_ffi/pack.h"
+
+namespace jaxattn::cpu {
+namespace {
+
+constexpr int kKeyTile = 96;
+constexpr int kTileFloats = kKeyTile * kQueryBlock;
+
+// The queries that are packed at once: their operands stay in L2 while all the keys stream past.
+inline int query_chunk(const Params& p) { return p.head_dim + p.value_dim <= 160 ? 256 : 128; }
+
+// The place of a tile of scores, which is stored as [keys][kQueryBlock].
+struct Tile {
+  Range queries, keys;
+
+  // Calls visit(first query of the vector, key, offset in the tile).
+  template <class Visit>
+  JAXATTN_INLINE void for_each_vector(Visit visit) const {
+    for (int lane = 0; lane < queries.size(); lane += kLanes) {
+      for (int j = 0; j < keys.size(); ++j) {
+        visit(queries.begin + lane, keys.begin + j, j * kQueryBlock + lane);
+      }
+    }
+  }
+
+  // The same for squares of up to kLanes keys.
+  template <class Visit>
+  JAXATTN_INLINE void for_each_square(Visit visit) const {
+    for (int lane = 0; lane < queries.size(); lane += kLanes) {
+      for (int j = 0; j < keys.size(); j += kLanes) {
+        visit(queries.begin + lane, keys.begin + j, j * kQueryBlock + lane);
+      }
+    }
+  }
+};
+
+// scores[key][query] = rows[key] . transposed[query]
+inline void dot_products(Tile tile, const float* rows, const float* transposed, int dim,
+                         float* scores) {
+  multiply<Update::kAssign>({rows, padded(dim), 1, transposed, kQueryBlock, scores, kQueryBlock,
+                             tile.keys.size(), tile.queries.size(), dim});
+}
+
+// The logits of one head of one example.
+class Logits {
+ public:
+  Logits(const Params& p, const Example& example, int head)
+      : band(Band::of(p, example, load<int>)),
+        p_(p),
+        bias_(p.bias.matrix(example, head)),
+        mask_(p.mask.matrix(example, head)),
+        query_segments_(p.query_segments.matrix(example)),
+        key_segments_(p.key_segments.matrix(example)),
+        seeds_(p.seeds.matrix(example, head)) {}
+
+  // With softcap, `slopes` (if given) receives its derivative.
+  void apply(Tile tile, float* scores, float* slopes = nullptr) const {
+    if (p_.softcap != 0) cap(tile, scores, slopes);
+    if (p_.bias) {
+      combine(tile, bias_, p_.bias_dtype, scores, [](Floats x, Floats bias) { return x + bias; });
+    }
+    if (p_.mask) {
+      combine(tile, mask_, Dtype::kBool, scores,
+              [](Floats x, Floats mask) { return hide(x, mask == 0.0f); });
+    }
+    if (p_.query_segments) hide_other_segments(tile, scores);
+    if (!band.sees_all(tile.queries, tile.keys)) {
+      tile.for_each_vector([&](int query, int key, int at) {
+        const Ints distance = key - count_from(query);
+        store(scores + at,
+              hide(load(scores + at), (distance < band.lowest) | (distance > band.highest)));
+      });
+    }
+  }
+
+  // Calls visit(offset in the tile, lanes that dropout keeps).
+  template <class Visit>
+  JAXATTN_INLINE void for_each_dropout_vector(Tile tile, Visit visit) const {
+    const u32 query_seed = load<u32>(seeds_.at(0, 0)), key_seed = load<u32>(seeds_.at(0, 1));
+    const u32 threshold = p_.dropout_threshold;
+    u32 key_codes[kKeyTile];
+    for (int j = 0; j < tile.keys.size(); ++j)
+      key_codes[j] = position_code<u32>(key_seed, tile.keys.begin + j);
+    for (int lane = 0; lane < tile.queries.size(); lane += kLanes) {
+      const Words codes =
+          position_code(query_seed, bit_cast<Words>(count_from(tile.queries.begin + lane)));
+      for (int j = 0; j < tile.keys.size(); ++j) {
+        visit(j * kQueryBlock + lane, is_kept(codes, key_codes[j], threshold));
+      }
+    }
+  }
+
+  const Band band;
+
+ private:
+  static JAXATTN_INLINE Floats hide(Floats x, Ints hidden) {
+    return hidden ? splat(negative_infinity()) : x;
+  }
+
+  void cap(Tile tile, float* scores, float* slopes) const {
+    const float softcap = p_.softcap, inverse = 1.0f / softcap;
+    tile.for_each_vector([&](int, int, int at) {
+      const Floats squashed = accurate_tanh(load(scores + at) * inverse, exp2, reciprocal);
+      store(scores + at, squashed * softcap);
+      if (slopes) store(slopes + at, 1.0f - squashed * squashed);
+    });
+  }
+
+  // Applies an operand that is stored as [queries][keys].
+  template <class Combine>
+  static void combine(Tile tile, Matrix operand, Dtype dtype, float* scores, Combine combined) {
+    tile.for_each_square([&](int query, int key, int at) {
+      const int keys = lesser(kLanes, tile.keys.end - key);
+      const auto row = [&](int i) {
+        return load_elements(operand.at(i, key), dtype, operand.column_stride, keys);
+      };
+      Floats square[kLanes];
+      if (operand.row_stride == 0) {
+        const Floats shared = row(0);
+        for (int j = 0; j < kLanes; ++j) square[j] = splat(shared[j]);
+      } else {
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = query + i < tile.queries.end ? row(query + i) : Floats{};
+        transpose(square);
+      }
+      for (int j = 0; j < keys; ++j, at += kQueryBlock)
+        store(scores + at, combined(load(scores + at), square[j]));
+    });
+  }
+
+  void hide_other_segments(Tile tile, float* scores) const {
+    int ids[kQueryBlock] = {};
+    for (int i = 0; i < tile.queries.size(); ++i)
+      ids[i] = load<int>(query_segments_.row(tile.queries.begin + i));
+    tile.for_each_vector([&](int query, int key, int at) {
+      const Ints other =
+          load<Ints>(ids + (query - tile.queries.begin)) != load<int>(key_segments_.row(key));
+      store(scores + at, hide(load(scores + at), other));
+    });
+  }
+
+  const Params& p_;
+  Matrix bias_, mask_, query_segments_, key_segments_, seeds_;
+};
+
+// Calls visit(tile) for each block of `queries` that sees some of `keys`, trimmed to those keys.
+template <class Visit>
+JAXATTN_INLINE void for_each_visible_tile(const Band& band, Range queries, Range keys,
+                                          Visit visit) {
+  for (int first = queries.begin; first < queries.end; first += kQueryBlock) {
+    const Range block = Range{first, first + kQueryBlock} & queries;
+    const Range seen = keys & band.keys_seen_by(block);
+    if (!seen.empty()) visit(Tile{block, seen});
+  }
+}
+
+}  // namespace
+}  // namespace jaxattn::cpu
