@@ -1,0 +1,171 @@
+"""The public JAX functions."""
+
+import functools
+import inspect
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxattn import _arguments, _backends, _options, _rules, _xla
+from jaxattn._operands import Arrays, Options, accumulator_dtype
+
+Implementation = Literal["cuda", "cpu", "xla", "cuda_emulator"]
+
+_OPTION_NAMES = (
+    "scale",
+    "is_causal",
+    "local_window_size",
+    "dropout_rate",
+    "softcap",
+    "implementation",
+)
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | jax.Array | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Implementation | None = None,
+    return_residual: bool = False,
+    query_offset: ArrayLike = 0,
+    query_segment_ids: ArrayLike | None = None,
+    key_segment_ids: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    precision: lax.PrecisionLike = None,
+) -> Any:
+    """Fused attention, and a drop-in for `jax.nn.dot_product_attention`.
+
+    `jax.vmap(jax.grad(...))` of it is one forward and one backward call. All masks combine by AND,
+    and a query that sees no key gives zeros, in the output and in the gradients.
+
+    Args:
+        query: `[batch..., T, heads, dim]`.
+        key: `[batch..., S, key_heads, dim]`, where `key_heads` divides `heads`.
+        value: `[batch..., S, key_heads, value_dim]`.
+        bias: Added to the logits; broadcasts to `[batch..., heads, T, S]`.
+        mask: Boolean, True where a query may see a key; broadcasts like `bias`.
+        scale: Multiplies the dot products. By default `1 / sqrt(dim)`.
+        is_causal: A query sees no key past its own position.
+        query_seq_lengths: `[batch...]`. Later queries give zeros and affect nothing.
+        key_value_seq_lengths: `[batch...]`. Later keys affect nothing.
+        local_window_size: A query sees this many keys to each side of it, or `(left, right)`.
+        implementation: None takes the fastest back end that can serve the call. A named one runs
+            or raises.
+        return_residual: Also return each row's log-sum-exp, `[batch..., T, heads]`. As in jax.nn,
+            it has the query's dtype and no gradient flows through it.
+        query_offset: Query `i` stands at position `i + query_offset` for `is_causal` and the
+            window. A scalar or `[batch...]`; it may be traced.
+        query_segment_ids: `[batch..., T]`. A query sees only the keys of its own segment.
+        key_segment_ids: `[batch..., S]`.
+        dropout_rate: The share of attention weights to drop.
+        dropout_key: One PRNG key; needed when `dropout_rate` is above 0.
+        softcap: Logits become `softcap * tanh(logits / softcap)` before the bias is added.
+        sinks: `[heads]`. One more logit in every row, which has no value.
+        precision: As for `jax.lax.dot`. On a GPU, float32 uses TF32 unless this is `"highest"`.
+
+    Returns:
+        `[batch..., T, heads, value_dim]`, and the log-sum-exp if `return_residual`.
+    """
+    given = dict(locals())
+    options, arguments = _check(given)
+    return _attention(options, _options.check_flag("return_residual", return_residual), arguments)
+
+
+def explain(*args: Any, **kwargs: Any) -> _backends.Choice:
+    """Tells which back end `dot_product_attention` uses for these arguments, without running it.
+
+    The result has `implementation`, the back end's name, and `reason`, which says why a call falls
+    back to `"xla"` and is otherwise None. Arrays may be given as `jax.ShapeDtypeStruct`. It raises
+    whatever the call would.
+    """
+    bound = inspect.signature(dot_product_attention).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    abstract = {name: x for name, x in given.items() if isinstance(x, jax.ShapeDtypeStruct)}
+    platform = _platform_of(given["query"], given["key"], given["value"])
+    choices = []
+
+    def choose(traced: Arrays) -> None:
+        options, arguments = _check(given | traced)
+        operands = _arguments.make_operands(arguments)
+        choices.append(_backends.choose(options.implementation, operands, platform))
+
+    jax.eval_shape(choose, abstract)
+    return choices[0]
+
+
+def _check(given: dict[str, Any]) -> tuple[Options, Arrays]:
+    """Splits the arguments into options and the arrays that take part."""
+    others = (*_OPTION_NAMES, "precision", "return_residual")
+    arguments = {
+        name: _arguments.as_array(name, x)
+        for name, x in given.items()
+        if name in ("query", "key", "value") or (name not in others and x is not None)
+        if not (name == "query_offset" and type(x) is int and x == 0)
+    }
+    settings = {name: given[name] for name in _OPTION_NAMES}
+    if isinstance(scale := settings["scale"], jax.core.Tracer):
+        if scale.shape:
+            raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
+        arguments["scale"], settings["scale"] = scale, 1.0
+    options = _options.check_options(
+        head_dim=(1, *arguments["query"].shape)[-1],
+        allow_tf32=_options.allows_tf32(given["precision"]),
+        **settings,
+    )
+    if not options.dropout_rate:
+        arguments.pop("dropout_key", None)
+    elif "dropout_key" not in arguments:
+        raise ValueError(f"dropout_rate={options.dropout_rate} needs a dropout_key, got None")
+    return options, arguments
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _attention(options: Options, return_residual: bool, arguments: Arrays) -> Any:
+    operands = _arguments.make_operands(arguments)
+    dtype = operands["query"].dtype
+    if "scale" in arguments:  # A traced scale cannot be an attribute of the kernel.
+        wide = accumulator_dtype(dtype)
+        scaled = operands["query"].astype(wide) * arguments["scale"].astype(wide)
+        operands["query"] = scaled.astype(dtype)
+
+    if choice := _backends.choose_on_any_platform(options.implementation, operands):
+        _backends.warn_once_of_fallback(choice)
+        results = _xla.forward(options, operands)
+    else:
+        results = _rules.attend(options, operands)
+
+    # Like jax.nn, drop batch axes that only the key had.
+    out = results["out"].reshape(*arguments["query"].shape[:-1], operands["value"].shape[-1])
+    if not return_residual:
+        return out
+    stats = lax.stop_gradient(results["stats"])
+    log_sum_exp = jnp.swapaxes(stats[..., 0] + jnp.log(stats[..., 1]), -1, -2)
+    return out, log_sum_exp.astype(dtype).reshape(out.shape[:-1])
+
+
+def _platform_of(*arrays: Any) -> str:
+    """The platform on which JAX would run a computation of these arrays."""
+    placed = [
+        next(iter(x.devices()))
+        for x in arrays
+        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+    ]
+    device = placed[0] if placed else jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return _backends.platform_name(device)

@@ -1,0 +1,31 @@
+"""The dropout mask in JAX. It has the same bits as common_ffi/dropout.h."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def draw_seeds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """One seed per example and head. As an operand, it follows vmap and sharding by itself."""
+    return jax.random.bits(key, shape, jnp.uint32)
+
+
+def is_kept(seeds: jax.Array, query: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
+    """Which of `keys` [S] the scalar position `query` keeps, for `seeds` [..., 2], as [..., S]."""
+    keys = jnp.expand_dims(keys, range(seeds.ndim - 1))
+    bits = _scramble(_position_code(seeds[..., :1], query) ^ _position_code(seeds[..., 1:], keys))
+    return bits >= np.uint32(min(int(rate * 2**32), 2**32 - 1))
+
+
+def kept_scale(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def _scramble(x: jax.Array) -> jax.Array:
+    x = x * np.uint32(0x85EBCA6B)
+    return (x ^ (x >> 15)) * np.uint32(0xC2B2AE35)
+
+
+def _position_code(seed: jax.Array, position: jax.Array) -> jax.Array:
+    x = _scramble(_scramble(position.astype(jnp.uint32) + 1) ^ seed)
+    return x ^ (x >> 16)

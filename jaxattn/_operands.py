@@ -1,0 +1,122 @@
+"""The vocabulary that every layer shares: operands by name, their axes, and a call's options."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+Arrays = dict[str, jax.Array]
+Shape = tuple[int, ...]
+
+# Every operand has the same number of leading batch axes, each full or 1, and then these:
+# t queries, s keys, h heads, k key heads, d head dim, e value dim, 2 a pair of numbers.
+AXES = {
+    "query": "thd",
+    "key": "skd",
+    "value": "ske",
+    "bias": "hts",
+    "mask": "hts",
+    "query_lengths": "",
+    "key_lengths": "",
+    "query_offset": "",
+    "query_segments": "t",
+    "key_segments": "s",
+    "seeds": "h2",
+    "sinks": "h",
+    "out": "the",
+    "stats": "ht2",
+    "out_grad": "the",
+    "query_grad": "thd",
+    "key_grad": "skd",
+    "value_grad": "ske",
+    "bias_grad": "hts",
+    "sinks_grad": "h",
+    "sink_grad": "ht",  # What the kernels write: sinks_grad before the sum over queries.
+}
+DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
+
+NO_LIMIT = 2**40  # A window that no position and int32 offset can leave.
+
+
+class Typed(Protocol):
+    """An array, or a description of one."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments that are not arrays, after checking."""
+
+    scale: float
+    window: tuple[int, int] = (NO_LIMIT, NO_LIMIT)  # Causality is a right window of 0.
+    dropout_rate: float = 0.0
+    softcap: float = 0.0
+    allow_tf32: bool = False
+    implementation: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """A forward pass or, when `out_grad` is among the operands, a backward pass."""
+
+    options: Options
+    bias_grad: bool = False
+    # The leading batch axes that vmap added. A bias that is shared along one of them still gets a
+    # gradient per example, where along the caller's own axes it gets their sum.
+    mapped_axes: int = 0
+
+    def under_vmap(self) -> "Pass":
+        return dataclasses.replace(self, mapped_axes=self.mapped_axes + 1)
+
+
+class Sizes(NamedTuple):
+    batch: Shape
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    head_dim: int
+    value_dim: int
+
+    @classmethod
+    def of(cls, operands: Mapping[str, Typed]) -> "Sizes":
+        *batch, queries, heads, head_dim = operands["query"].shape
+        keys, key_heads, value_dim = operands["value"].shape[-3:]
+        full = np.broadcast_shapes(*(x.shape[: len(batch)] for x in operands.values()))
+        return cls(full, queries, keys, heads, key_heads, head_dim, value_dim)
+
+    @property
+    def empty(self) -> bool:
+        return 0 in self.batch or 0 in self[1:]
+
+    def shape(self, name: str) -> Shape:
+        """The operand's shape when it is broadcast along no axis."""
+        extents = dict(zip("tshkde2", (*self[1:], 2), strict=True))
+        return (*self.batch, *(extents[axis] for axis in AXES[name]))
+
+
+def accumulator_dtype(dtype: Any) -> np.dtype[Any]:
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def result_types(step: Pass, operands: Mapping[str, Typed]) -> dict[str, jax.ShapeDtypeStruct]:
+    sizes = Sizes.of(operands)
+    dtype = operands["query"].dtype
+    wide = accumulator_dtype(dtype)
+    if "out_grad" not in operands:
+        dtypes = {"out": dtype, "stats": wide}
+    else:
+        dtypes = dict.fromkeys(("query_grad", "key_grad", "value_grad"), dtype)
+        if "sinks" in operands:
+            dtypes["sinks_grad"] = wide
+    results = {name: jax.ShapeDtypeStruct(sizes.shape(name), t) for name, t in dtypes.items()}
+    if step.bias_grad:
+        shape = sizes.batch[: step.mapped_axes] + operands["bias"].shape[step.mapped_axes :]
+        results["bias_grad"] = jax.ShapeDtypeStruct(shape, wide)
+    return results

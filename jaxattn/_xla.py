@@ -1,0 +1,141 @@
+"""The `xla` back end: plain JAX, a block of queries at a time, differentiable in every mode."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxattn import _dropout
+from jaxattn._operands import (
+    AXES,
+    DIFFERENTIABLE,
+    Arrays,
+    Options,
+    Pass,
+    Sizes,
+    accumulator_dtype,
+    result_types,
+)
+
+# Scores exist for this many queries at once, and are recomputed for the backward pass, so memory
+# is linear in the length.
+_QUERY_BLOCK = 128
+
+
+def run(step: Pass, operands: Arrays) -> Arrays:
+    return _backward(step, operands) if "out_grad" in operands else forward(step.options, operands)
+
+
+def forward(options: Options, operands: Arrays) -> Arrays:
+    sizes = Sizes.of(operands)
+    dtype = operands["query"].dtype
+    wide = accumulator_dtype(dtype)
+    if 0 in (*sizes.batch, sizes.queries, sizes.heads):
+        types = result_types(Pass(options), operands)
+        return {name: jnp.zeros(x.shape, x.dtype) for name, x in types.items()}
+
+    shared, per_query = {}, {"position": jnp.arange(sizes.queries, dtype=jnp.int32)}
+    for name, x in operands.items():
+        if name in ("query", "key", "value"):
+            x = _broadcast(x.astype(wide), sizes.shape(name))
+        if name in ("key", "value") and "key_lengths" in operands:
+            real = _key_positions(sizes) < operands["key_lengths"][..., None]
+            x = jnp.where(real[..., None, None], x, 0)
+        if "t" not in AXES[name]:
+            shared[name] = x
+        elif x.shape[axis := len(sizes.batch) + AXES[name].index("t")] == sizes.queries:
+            per_query[name] = jnp.moveaxis(x, axis, 0)
+        else:
+            shared[name] = jnp.squeeze(x, axis)
+    if "bias" in shared:
+        shared["bias"] = shared["bias"].astype(wide)  # Its gradient is summed over the blocks.
+
+    attend = jax.checkpoint(functools.partial(_attend_one_query, options, sizes))
+    out, stats = lax.map(lambda row: attend(shared | row), per_query, batch_size=_QUERY_BLOCK)
+    return {"out": jnp.moveaxis(out, 0, -3).astype(dtype), "stats": jnp.moveaxis(stats, 0, -2)}
+
+
+def _attend_one_query(options: Options, sizes: Sizes, row: Arrays) -> tuple[jax.Array, jax.Array]:
+    """The output [..., heads, dim] and stats [..., heads, 2] of operands without a query axis."""
+    precision = lax.Precision.DEFAULT if options.allow_tf32 else lax.Precision.HIGHEST
+    grouped = (*sizes.batch, sizes.key_heads, sizes.heads // sizes.key_heads)
+    flat = (*sizes.batch, sizes.heads)
+    query, live = row["query"], None
+    if "query_lengths" in row:
+        live = (row["position"] < row["query_lengths"])[..., None, None]
+        query = jnp.where(live, query, 0)
+
+    query = query.reshape(*grouped, sizes.head_dim)
+    logits = jnp.einsum("...kgd,...skd->...kgs", query, row["key"], precision=precision)
+    logits = logits.reshape(*flat, sizes.keys) * options.scale
+    if options.softcap:
+        logits = options.softcap * jnp.tanh(logits / options.softcap)
+    if "bias" in row:
+        logits += row["bias"].astype(logits.dtype)
+    for visible in (live, row.get("mask"), *_position_masks(options, sizes, row)):
+        if visible is not None:
+            logits = jnp.where(visible, logits, -jnp.inf)
+
+    sink = row["sinks"][..., None] if "sinks" in row else -jnp.inf
+    if live is not None:
+        sink = jnp.where(live, sink, -jnp.inf)
+    maximum = jnp.max(lax.stop_gradient(logits), axis=-1, keepdims=True, initial=-jnp.inf)
+    maximum = jnp.maximum(maximum, lax.stop_gradient(sink))
+    shift = jnp.where(maximum == -jnp.inf, 0, maximum)
+    weights = jnp.exp(logits - shift)
+    total = weights.sum(axis=-1, keepdims=True) + jnp.exp(sink - shift)
+    weights /= jnp.where(total == 0, 1, total)
+
+    if "seeds" in row:
+        rate = options.dropout_rate
+        kept = _dropout.is_kept(row["seeds"], row["position"], jnp.arange(sizes.keys), rate)
+        weights = jnp.where(kept, weights * _dropout.kept_scale(rate), 0)
+    weights = weights.reshape(*grouped, sizes.keys)
+    out = jnp.einsum("...kgs,...ske->...kge", weights, row["value"], precision=precision)
+    out = out.reshape(*flat, sizes.value_dim)
+    if live is not None:
+        out = jnp.where(live, out, 0)
+    return out, lax.stop_gradient(jnp.concatenate([maximum, total], axis=-1))
+
+
+def _position_masks(options: Options, sizes: Sizes, row: Arrays) -> list[jax.Array]:
+    """Each is [..., 1, keys]."""
+    keys = _key_positions(sizes)
+    masks = []
+    if "key_lengths" in row:
+        masks.append(keys < row["key_lengths"][..., None])
+    if "query_segments" in row:
+        masks.append(row["query_segments"][..., None] == row["key_segments"])
+
+    # -left <= distance - offset <= right, arranged so that no int32 can overflow.
+    distance = keys - row["position"]
+    offset = row["query_offset"][..., None] if "query_offset" in row else 0
+    left, right = options.window
+    if left < 2**31:
+        masks.append(distance >= jnp.maximum(offset, left - 2**31) - left)
+    if right < 2**31:
+        masks.append(distance <= jnp.minimum(offset, 2**31 - 1 - right) + right)
+    return [mask[..., None, :] for mask in masks]
+
+
+def _key_positions(sizes: Sizes) -> jax.Array:
+    return jnp.expand_dims(jnp.arange(sizes.keys, dtype=jnp.int32), range(len(sizes.batch)))
+
+
+def _broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return x if x.shape == shape else jnp.broadcast_to(x, shape)
+
+
+def _backward(step: Pass, operands: Arrays) -> Arrays:
+    """Recomputes the forward pass, so that it is itself differentiable in the inputs."""
+    types = result_types(step, operands)
+    inputs = {name: x for name, x in operands.items() if name not in ("out", "stats", "out_grad")}
+    primals = {
+        name: _broadcast(inputs[name].astype(grad.dtype), grad.shape)
+        for name in DIFFERENTIABLE
+        if (grad := types.get(f"{name}_grad")) is not None
+    }
+    out, pull_back = jax.vjp(lambda x: forward(step.options, inputs | x)["out"], primals)
+    (grads,) = pull_back(_broadcast(operands["out_grad"], out.shape))
+    return {f"{name}_grad": grad for name, grad in grads.items()}
