@@ -46,4 +46,17 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
 endif()
 target_link_libraries(jaxattn_cpu PRIVATE call)
 
-install(TARGETS jaxattn_cpu DESTINATION jaxattn/_lib)
+add_library(launches OBJECT cuda_ffi/launcher/launches.cc)
+
+add_library(jaxattn_cuda MODULE cuda_ffi/launcher/handler.cc)
+target_link_libraries(jaxattn_cuda PRIVATE call launches ${CMAKE_DL_LIBS})
+
+add_library(jaxattn_emulator MODULE
+  cuda_ffi/emulator/fiber.cc cuda_ffi/emulator/handler.cc cuda_ffi/emulator/instructions.cc
+  cuda_ffi/emulator/machine.cc cuda_ffi/emulator/tensor_core.cc)
+target_link_libraries(jaxattn_emulator PRIVATE call launches)
+
+install(TARGETS jaxattn_cpu jaxattn_cuda jaxattn_emulator DESTINATION jaxattn/_lib)
+# The CUDA kernels are compiled on first use, by NVRTC or (for the emulator) the host compiler.
+install(DIRECTORY common_ffi cuda_ffi DESTINATION jaxattn/_lib/include
+  FILES_MATCHING PATTERN *.cuh PATTERN *.h PATTERN launcher EXCLUDE)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxattn import _cpu
 from jaxattn._call import Call
+from jaxattn._cuda import emulator, gpu
 from jaxattn._library import UnavailableError
 from jaxattn._operands import Arrays, Sizes, Typed
 
@@ -29,7 +30,7 @@ class FusedBackend(Protocol):
     def run(self, call: Call, buffers: Arrays) -> Arrays: ...
 
 
-FUSED: dict[str, FusedBackend] = {"cpu": _cpu}
+FUSED: dict[str, FusedBackend] = {"cuda": gpu, "cpu": _cpu, "cuda_emulator": emulator}
 IMPLEMENTATIONS = (*FUSED, "xla")
 
 

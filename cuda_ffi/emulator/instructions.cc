@@ -1,0 +1,81 @@
+#include "cuda_ffi/emulator/instructions.h"
+
+#include "cuda_ffi/emulator/machine.h"
+
+namespace jaxattn::emulator {
+
+int thread_index() { return Machine::current().thread; }
+
+int block_index() { return Machine::current().block; }
+
+void barrier(int line) { Machine::current().stop({Stop::kBarrier, line}); }
+
+void load_global(void* to, const char* from, int bytes) {
+  Machine& machine = Machine::current();
+  check_global(machine.call.buffers, from, bytes, false);
+  machine.counters.bytes_read += bytes;
+  std::memcpy(to, from, bytes);
+}
+
+void store_global(char* to, const void* from, int bytes) {
+  Machine& machine = Machine::current();
+  check_global(machine.call.buffers, to, bytes, true);
+  machine.counters.bytes_written += bytes;
+  std::memcpy(to, from, bytes);
+}
+
+void load_shared(void* to, u32 from, int bytes) {
+  Machine& machine = Machine::current();
+  machine.shared.read(machine.thread, from, to, bytes);
+  machine.warp().accesses.record(__builtin_return_address(0), machine.lane(), from, bytes);
+}
+
+void store_shared(u32 to, const void* from, int bytes) {
+  Machine& machine = Machine::current();
+  machine.shared.write(machine.thread, to, from, bytes);
+  machine.warp().accesses.record(__builtin_return_address(0), machine.lane(), to, bytes);
+}
+
+void copy_async(u32 to, const char* from, bool real) {
+  Machine& machine = Machine::current();
+  PendingCopy copy = {to, {}};
+  if (reinterpret_cast<uintptr_t>(from) % sizeof(copy.data) != 0)
+    fault("misaligned asynchronous copy");
+  if (real) load_global(copy.data, from, sizeof(copy.data));
+  machine.shared.start_copy(machine.thread, to);
+  machine.pending_copies().push_back(copy);
+  machine.warp().accesses.record(__builtin_return_address(0), machine.lane(), to,
+                                 sizeof(copy.data));
+}
+
+void wait_for_copies() {
+  Machine& machine = Machine::current();
+  for (const PendingCopy& copy : machine.pending_copies())
+    machine.shared.finish_copy(machine.thread, copy.to, copy.data);
+  machine.pending_copies().clear();
+}
+
+float shuffle_xor(float x, int lanes) {
+  Machine& machine = Machine::current();
+  float& slot = machine.warp().shuffled[machine.lane()];
+  slot = x;
+  machine.stop({Stop::kShuffle, lanes});
+  return slot;
+}
+
+void load_matrices(u32* to, u32 row, bool transposed) {
+  Machine& machine = Machine::current();
+  machine.warp().matrix_rows[machine.lane()] = row;
+  machine.stop({Stop::kLoadMatrices, transposed});
+  std::copy_n(machine.warp().matrices[machine.lane()], 4, to);
+}
+
+void mma(Dtype type, float* c, const u32* a, u32 b0, u32 b1) {
+  Machine& machine = Machine::current();
+  MmaRegisters& registers = machine.warp().mma[machine.lane()];
+  registers = {{a[0], a[1], a[2], a[3]}, {b0, b1}, {c[0], c[1], c[2], c[3]}};
+  machine.stop({Stop::kMma, static_cast<int>(type)});
+  std::copy_n(registers.c, 4, c);
+}
+
+}  // namespace jaxattn::emulator

@@ -1,0 +1,84 @@
+// The host twin of ptx/ptx.cuh, which documents each operation.
+#pragma once
+
+#include "common_ffi/float16.h"
+#include "cuda_ffi/emulator/instructions.h"
+
+#define JAXATTN_KERNEL(name, threads) extern "C" void name(const jaxattn::Params& p)
+#define JAXATTN_UNROLL
+
+namespace jaxattn::ptx {
+
+using emulator::block_index;
+using emulator::copy_async;
+using emulator::shuffle_xor;
+using emulator::thread_index;
+using emulator::wait_for_copies;
+
+JAXATTN_INLINE void sync_block(int line = __builtin_LINE()) { emulator::barrier(line); }
+
+template <class T>
+JAXATTN_INLINE T load_global(const char* from) {
+  T value;
+  emulator::load_global(&value, from, sizeof(T));
+  return value;
+}
+
+template <class T>
+JAXATTN_INLINE void store_global(char* to, T value) {
+  emulator::store_global(to, &value, sizeof(T));
+}
+
+template <class T>
+JAXATTN_INLINE T load_shared(u32 from) {
+  T value;
+  emulator::load_shared(&value, from, sizeof(T));
+  return value;
+}
+
+template <class T>
+JAXATTN_INLINE void store_shared(u32 to, T value) {
+  emulator::store_shared(to, &value, sizeof(T));
+}
+
+JAXATTN_INLINE void load_matrices(u32 (&to)[4], u32 row) {
+  emulator::load_matrices(to, row, false);
+}
+
+JAXATTN_INLINE void load_matrices_transposed(u32 (&to)[4], u32 row) {
+  emulator::load_matrices(to, row, true);
+}
+
+template <Dtype kType>
+JAXATTN_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  emulator::mma(kType, c, a, b0, b1);
+}
+
+template <Dtype kType>
+inline u32 pack_pair(float low, float high) {
+  if constexpr (kType == Dtype::kBfloat16)
+    return to_bfloat16<u32>(low) | to_bfloat16<u32>(high) << 16;
+  else
+    return to_float16<u32>(low) | to_float16<u32>(high) << 16;
+}
+
+inline float float16_to_float(u16 bits) { return from_float16<float, u32>(bits); }
+
+inline u32 round_to_tf32(float x) {
+  return x != x ? 0x7fffe000u : (bit_cast<u32>(x) + 0x1000u) & 0xffffe000u;
+}
+
+// Moves an inexact result by up to `ulps`, as a fixed function of its value.
+inline float with_error(float exact, u32 ulps) {
+  const u32 bits = bit_cast<u32>(exact), exponent = bits >> 23 & 0xffu;
+  if (exponent == 0) return 0.0f;
+  if (exponent == 0xffu || exact == 1.0f) return exact;
+  return bit_cast<float>(bits + (bits * 0x9e3779b1u >> 16) % (2 * ulps + 1) - ulps);
+}
+
+inline float exp2(float x) { return with_error(__builtin_exp2f(x), 2); }
+inline float reciprocal(float x) { return with_error(1.0f / x, 1); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
+
+}  // namespace jaxattn::ptx

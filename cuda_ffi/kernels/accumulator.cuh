@@ -1,0 +1,69 @@
+// A float32 matrix in the registers of one warp, laid out as the tensor cores leave it.
+#pragma once
+
+#include "cuda_ffi/kernels/element.cuh"
+
+namespace jaxattn {
+
+// The columns of a wider matrix that one of kSlices warps computes. Where they do not divide
+// evenly the last slices start early, and store only the columns that are theirs.
+template <int kTotal, int kSlices>
+struct ColumnSlice {
+  static constexpr int kWidth = (kTotal / 16 + kSlices - 1) / kSlices * 16;
+
+  int first, first_owned;
+
+  JAXATTN_INLINE explicit ColumnSlice(int slice)
+      : first(kSlices == 1 ? 0 : lesser(slice * kWidth, kTotal - kWidth)),
+        first_owned(kSlices == 1 ? 0 : slice * kWidth) {}
+};
+
+template <int kRowCount, int kColumnCount>
+struct Accumulator {
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  // A thread holds kOwnRows x kOwnColumns elements, and indexes them with constants.
+  static constexpr int kOwnRows = kRows / 8, kOwnColumns = kColumns / 4;
+
+  float block[kRows / 16][kColumns / 8][4] = {};
+
+  JAXATTN_INLINE float& operator()(int i, int j) { return block[i / 2][j / 2][i % 2 * 2 + j % 2]; }
+  JAXATTN_INLINE float operator()(int i, int j) const {
+    return block[i / 2][j / 2][i % 2 * 2 + j % 2];
+  }
+
+  static JAXATTN_INLINE int row(int i) { return 8 * i + quad_index(); }
+  static JAXATTN_INLINE int column(int j) { return j / 2 * 8 + 2 * lane_in_quad() + j % 2; }
+
+  template <class Visit>
+  static JAXATTN_INLINE void for_each(Visit visit) {
+    JAXATTN_UNROLL
+    for (int j = 0; j < kOwnColumns; ++j) {
+      JAXATTN_UNROLL
+      for (int i = 0; i < kOwnRows; ++i) visit(i, j);
+    }
+  }
+
+  JAXATTN_INLINE void scale_row(int i, float factor) {
+    JAXATTN_UNROLL
+    for (int j = 0; j < kOwnColumns; ++j) (*this)(i, j) *= factor;
+  }
+
+  // Writes factor times this matrix to `rows` of an operand with kDim columns.
+  template <int kDim, class Slice>
+  JAXATTN_INLINE void store(Matrix to, Range rows, Slice slice, float factor) const {
+    static_assert(Slice::kWidth == kColumns);
+    JAXATTN_UNROLL
+    for (int i = 0; i < kOwnRows; ++i) {
+      if (row(i) >= rows.size()) break;
+      char* target = to.row(rows.begin + row(i));
+      JAXATTN_UNROLL
+      for (int j = 0; j < kOwnColumns; j += 2) {
+        const int at = slice.first + column(j);
+        if (at < slice.first_owned) continue;
+        store_pair(target, at, kDim, (*this)(i, j) * factor, (*this)(i, j + 1) * factor);
+      }
+    }
+  }
+};
+
+}  // namespace jaxattn

@@ -1,0 +1,72 @@
+// The bias gradient. A block owns a tile of it and loops over the examples, heads and queries that
+// share the tile, so the sum has a fixed order and nothing the size of the scores is stored.
+#pragma once
+
+#include "common_ffi/sharing.h"
+#include "cuda_ffi/kernels/score_grads.cuh"
+
+namespace jaxattn {
+
+JAXATTN_INLINE void store_bias_grad(const Params& p, const Scores& sum, Matrix to, int first_key,
+                                    int first_query) {
+  JAXATTN_UNROLL
+  for (int i = 0; i < Scores::kOwnRows; ++i) {
+    const int key = first_key + warp_key_row() + Scores::row(i);
+    const bool owned = key < p.keys && warp_dim_split() == 0;
+    float total = 0.0f;
+    JAXATTN_UNROLL
+    for (int j = 0; j < Scores::kOwnColumns; ++j) {
+      const int query = first_query + Scores::column(j);
+      if (to.row_stride != 0 && owned && query < p.queries)
+        ptx::store_global(to.at(query, key), sum(i, j));
+      total += sum(i, j);
+    }
+    total = sum_over_lanes<4>(total);
+    if (to.row_stride == 0 && owned && lane_in_quad() == 0) ptx::store_global(to.at(0, key), total);
+  }
+}
+
+JAXATTN_INLINE void find_bias_grad(const Params& p) {
+  const BiasGroups groups(p, p.heads);
+  const bool same_for_all_queries = p.bias_grad.row_stride == 0;
+  const int key_tiles = ceil_div(p.keys, kKeyTile), query_tiles = ceil_div(p.queries, kQueryTile);
+  const int row_tiles = same_for_all_queries ? 1 : query_tiles;
+  const int row_tile = ptx::block_index() / key_tiles % row_tiles;
+  const int group = ptx::block_index() / key_tiles / row_tiles;
+  if (group >= groups.count()) return;
+  const Range keys = tile_range(ptx::block_index() % key_tiles, kKeyTile);
+  const Range owned_tiles = {row_tile, same_for_all_queries ? query_tiles : row_tile + 1};
+
+  Scores sum;
+  for (int member = 0, members = groups.size(); member < members; ++member) {
+    const Pair pair = groups.pair(group, member);
+    const Band band = band_of(p, pair.example);
+    const Logits logits(p, band, pair.example, pair.head);
+    const QuerySource source(p, pair.example, pair.flat_example, pair.head);
+    const u32 key_seed = dropout_seed(p, pair.example, pair.head, 1);
+    const Range tiles = band.queries_seeing(keys).tiles(kQueryTile) & owned_tiles;
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      if (tile == tiles.begin)
+        KeyTiles().load(p, band, pair.example, pair.head / p.group_size(), keys.begin);
+      QueryTiles(0).load(source, band, tile * kQueryTile);
+      ptx::wait_for_copies();
+      ptx::sync_block();
+      Scores weights, grads;
+      differentiate_scores<GradientOf::kBias>(p, logits, key_seed, KeyTiles(), QueryTiles(0),
+                                              keys.begin, tile * kQueryTile, weights, grads);
+      Scores::for_each([&](int i, int j) { sum(i, j) += grads(i, j); });
+      ptx::sync_block();
+    }
+  }
+  const Pair first = groups.pair(group, 0);
+  store_bias_grad(p, sum, p.bias_grad.matrix(first.example, first.head), keys.begin,
+                  row_tile * kQueryTile);
+}
+
+JAXATTN_KERNEL(attention_bias_grad, kThreads) {
+  if constexpr (kHasBias) {
+    if (p.bias_grad) find_bias_grad(p);
+  }
+}
+
+}  // namespace jaxattn

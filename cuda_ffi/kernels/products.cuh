@@ -1,0 +1,181 @@
+// A warp's matrix products on the tensor cores, for all three dtypes.
+#pragma once
+
+#include "cuda_ffi/kernels/accumulator.cuh"
+#include "cuda_ffi/kernels/shared_tile.cuh"
+
+namespace jaxattn {
+
+// One instruction sums over 32 bytes.
+constexpr int kStepDepth = 2 * kChunkElements;
+
+// 16 rows (of a left operand) or 16 columns (of a right one), one step deep. With kSplitFloat32 a
+// number is the sum of two TF32 numbers.
+struct Fragment {
+  u32 high[4], low[4];
+
+  JAXATTN_INLINE void round() {
+    JAXATTN_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float x = bit_cast<float>(high[i]);
+      if constexpr (kSplitFloat32) {
+        high[i] = (high[i] + 0x1000u) & 0xffffe000u;
+        low[i] = bit_cast<u32>(x - bit_cast<float>(high[i]));
+      } else if constexpr (kIsFloat32) {
+        high[i] = ptx::round_to_tf32(x);
+      }
+    }
+  }
+};
+
+// Adds left * (the given half of right). kSwapped makes B * A round as the transpose of A * B.
+template <bool kSwapped>
+JAXATTN_INLINE void add_product(float (&sum)[4], const Fragment& left, const Fragment& right,
+                                int half) {
+  const auto add = [half](float (&to)[4], const u32(&a)[4], const u32(&b)[4]) {
+    ptx::mma<kDtype>(to, a, b[2 * half], b[2 * half + 1]);
+  };
+  if constexpr (kSplitFloat32) {
+    // The tensor cores truncate their sums, a bias that would grow with the depth. So each step
+    // starts from zero, and the running sum is rounded to nearest.
+    float step[4] = {};
+    add(step, kSwapped ? left.high : left.low, kSwapped ? right.low : right.high);
+    add(step, kSwapped ? left.low : left.high, kSwapped ? right.high : right.low);
+    add(step, left.high, right.high);
+    JAXATTN_UNROLL
+    for (int i = 0; i < 4; ++i) sum[i] += step[i];
+  } else {
+    add(sum, left.high, right.high);
+  }
+}
+
+// sum += left * right. left(row, depth) and right(column, depth) give fragments.
+template <int kDepth, bool kSwapped = false, class Sum, class Left, class Right>
+JAXATTN_INLINE void multiply(Sum& sum, Left left, Right right) {
+  JAXATTN_UNROLL
+  for (int depth = 0; depth < kDepth; depth += kStepDepth) {
+    Fragment rows[Sum::kRows / 16];
+    JAXATTN_UNROLL
+    for (int r = 0; r < Sum::kRows / 16; ++r) {
+      rows[r] = left(16 * r, depth);
+      rows[r].round();
+    }
+    JAXATTN_UNROLL
+    for (int c = 0; c < Sum::kColumns / 16; ++c) {
+      Fragment columns = right(16 * c, depth);
+      columns.round();
+      JAXATTN_UNROLL
+      for (int r = 0; r < Sum::kRows / 16; ++r) {
+        add_product<kSwapped>(sum.block[r][2 * c], rows[r], columns, 0);
+        add_product<kSwapped>(sum.block[r][2 * c + 1], rows[r], columns, 1);
+      }
+    }
+  }
+}
+
+// The two orders in which the four 8-row, 16-byte matrices of a square are loaded.
+enum class Order { kDownThenAcross, kAcrossThenDown };
+
+template <Order kOrder, bool kTransposed, class Tile>
+JAXATTN_INLINE Fragment load_square(Tile tile, int row, int column) {
+  const int first = lane_index() / 8 % 2, second = lane_index() / 16;
+  const bool down_first = kOrder == Order::kDownThenAcross;
+  const u32 address = tile.at(row + lane_index() % 8 + 8 * (down_first ? first : second),
+                              column + kChunkElements * (down_first ? second : first));
+  Fragment fragment = {};
+  if constexpr (kTransposed)
+    ptx::load_matrices_transposed(fragment.high, address);
+  else
+    ptx::load_matrices(fragment.high, address);
+  return fragment;
+}
+
+// sum[i][j] += left[first_row + i] . right[j]
+template <bool kSwapped = false, class Sum, class LeftTile, class RightTile>
+JAXATTN_INLINE void add_dot_products(Sum& sum, LeftTile left, int first_row, RightTile right) {
+  static_assert(LeftTile::kColumns == RightTile::kColumns && RightTile::kRows == Sum::kColumns);
+  multiply<LeftTile::kColumns, kSwapped>(
+      sum,
+      [&](int row, int depth) {
+        return load_square<Order::kDownThenAcross, false>(left, first_row + row, depth);
+      },
+      [&](int row, int depth) {
+        return load_square<Order::kAcrossThenDown, false>(right, row, depth);
+      });
+}
+
+// A sum may run over its terms in any order. TF32 expects terms t and t + 4 in lane t of a quad,
+// but an accumulator has 2t and 2t + 1 there; so in float32, both operands below use that order.
+
+// sum += left * right[:, first_column:], where left(row, depth) gives fragments.
+template <class Sum, class Left, class Tile>
+JAXATTN_INLINE void add_times_tile(Sum& sum, Left left, Tile right, int first_column) {
+  multiply<Tile::kRows>(sum, left, [&](int column, int depth) {
+    if constexpr (kIsFloat32) {
+      Fragment fragment = {};
+      const u32 own = right.at(depth + 2 * lane_in_quad(), first_column + column + quad_index());
+      JAXATTN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        fragment.high[i] =
+            ptx::load_shared<u32>(own + i % 2 * Tile::kPitch + i / 2 * 8 * kElementBytes);
+      }
+      return fragment;
+    } else {
+      return load_square<Order::kDownThenAcross, true>(right, depth, first_column + column);
+    }
+  });
+}
+
+// sum += weights * right[:, first_column:]
+template <class Sum, class Weights, class Tile>
+JAXATTN_INLINE void add_weighted_rows(Sum& sum, const Weights& weights, Tile right,
+                                      int first_column = 0) {
+  static_assert(Weights::kRows == Sum::kRows && Weights::kColumns == Tile::kRows);
+  const auto left = [&](int row, int depth) {
+    Fragment fragment = {};
+    JAXATTN_UNROLL
+    for (int n = 0; n < 4; ++n) {
+      const int i = row / 8 + n % 2, j = depth / 4;
+      if constexpr (kIsFloat32) {
+        fragment.high[n] = bit_cast<u32>(weights(i, j + n / 2));
+      } else {
+        fragment.high[n] =
+            ptx::pack_pair<kDtype>(weights(i, j + n / 2 * 2), weights(i, j + n / 2 * 2 + 1));
+      }
+    }
+    return fragment;
+  };
+  add_times_tile(sum, left, right, first_column);
+}
+
+// Takes a [kRows][kColumns] matrix from the warps' accumulators, and gives its transpose as a left
+// operand. ldmatrix can transpose only 16-bit elements, so float32 is transposed as it is stored.
+template <int kRows, int kColumns>
+struct Transposer {
+  using Tile = SharedTile<kIsFloat32 ? kColumns : kRows, kIsFloat32 ? kRows : kColumns>;
+
+  Tile tile;
+
+  template <class Part>
+  JAXATTN_INLINE void store(const Part& part, int first_row) const {
+    static_assert(Part::kColumns == kColumns);
+    Part::for_each([&](int i, int j) {
+      if constexpr (kIsFloat32) {
+        const int place = first_row + 8 * i + quad_index() / 2 + quad_index() % 2 * 4;
+        ptx::store_shared(tile.at(Part::column(j), place), part(i, j));
+      } else if (j % 2 == 0) {
+        ptx::store_shared(tile.at(first_row + Part::row(i), Part::column(j)),
+                          ptx::pack_pair<kDtype>(part(i, j), part(i, j + 1)));
+      }
+    });
+  }
+
+  JAXATTN_INLINE Fragment fragment(int row, int depth) const {
+    if constexpr (kIsFloat32)
+      return load_square<Order::kDownThenAcross, false>(tile, row, depth);
+    else
+      return load_square<Order::kAcrossThenDown, true>(tile, depth, row);
+  }
+};
+
+}  // namespace jaxattn

@@ -1,0 +1,96 @@
+#include "cuda_ffi/launcher/launches.h"
+
+namespace jaxattn::cuda {
+namespace {
+
+constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
+constexpr int64_t kMaxThreads = 1024;
+constexpr int64_t kMaxSharedBytes = 1 << 20;  // The card's own limit is the driver's to enforce.
+
+// The same words as Specialisation.signature in plan.py.
+std::string signature(const Call& call) {
+  const Params& p = call.params;
+  std::ostringstream text;
+  text << (call.backward() ? "backward " : "forward ") << dtype_name(p.dtype) << ' ' << p.head_dim
+       << ' ' << p.value_dim;
+  if (p.bias) text << " bias:" << dtype_name(p.bias_dtype);
+  if (p.mask) text << " mask";
+  if (p.query_segments) text << " segments";
+  if (p.seeds) text << " dropout";
+  if (p.softcap != 0) text << " softcap";
+  return text.str();
+}
+
+bool rows_are_aligned(const Tensor& tensor, int row_bytes) {
+  i64 bits =
+      reinterpret_cast<intptr_t>(tensor.data) | tensor.head_stride | tensor.row_stride | row_bytes;
+  for (i64 stride : tensor.batch_stride) bits |= stride;
+  return bits % 16 == 0;
+}
+
+void require_alignment(const Params& p) {
+  const int width = byte_width(p.dtype);
+  for (const Tensor* tensor : {&p.query, &p.key, &p.query_grad, &p.key_grad}) {
+    require(rows_are_aligned(*tensor, p.head_dim * width),
+            "queries and keys must be 16-byte aligned");
+  }
+  for (const Tensor* tensor : {&p.value, &p.out, &p.out_grad, &p.value_grad}) {
+    require(rows_are_aligned(*tensor, p.value_dim * width),
+            "values and outputs must be 16-byte aligned");
+  }
+}
+
+// The size is a double because a caller's numbers could overflow an integer.
+void require_scratch(const Call& call, std::string_view name, const Tensor& tensor, double bytes) {
+  const Buffer* buffer = call.buffer(name);
+  require(buffer && buffer->data == tensor.data && rows_are_aligned(tensor, 0) &&
+              buffer->bytes >= bytes,
+          name, " must be an aligned buffer of ", bytes, " bytes");
+}
+
+}  // namespace
+
+Program read_program(ffi::Dictionary attributes) {
+  const auto entries = split_words(attribute<std::string_view>(attributes, "entries"));
+  const auto launches = attribute<Integers>(attributes, "launches");
+  require(!entries.empty() && launches.size() == 3 * entries.size(),
+          "launches must have three numbers for each of ", entries.size(), " entries, got ",
+          launches.size());
+  Program program = {std::string(attribute<std::string_view>(attributes, "digest")), {}};
+  for (size_t i = 0; i < entries.size(); ++i) {
+    const int64_t blocks = launches[3 * i], threads = launches[3 * i + 1],
+                  shared = launches[3 * i + 2];
+    require(blocks >= 1 && blocks <= kMaxBlocks, "a launch must have 1 to ", kMaxBlocks,
+            " blocks, got ", blocks);
+    require(threads >= 32 && threads <= kMaxThreads && threads % 32 == 0,
+            "a block must be whole warps and at most ", kMaxThreads, " threads, got ", threads);
+    require(shared >= 0 && shared <= kMaxSharedBytes, "no card has ", shared,
+            " bytes of shared memory");
+    program.launches.push_back({std::string(entries[i]), static_cast<unsigned>(blocks),
+                                static_cast<unsigned>(threads), static_cast<unsigned>(shared)});
+  }
+  return program;
+}
+
+void fit_call_to_program(Call& call, ffi::Dictionary attributes) {
+  Params& p = call.params;
+  const auto compiled_for = attribute<std::string_view>(attributes, "signature");
+  const std::string needed = signature(call);
+  require(compiled_for == needed, "the kernels were compiled for '", compiled_for,
+          "', but the call is '", needed, "'");
+  if (attribute<bool>(attributes, "aligned")) require_alignment(p);
+  if (!call.backward()) return;
+
+  // The number of key parts, the queries in a tile, and the floats in a tile's sums.
+  const auto tiling = attribute<Integers>(attributes, "tiling");
+  require(tiling.size() == 3 && tiling[0] >= 1 && tiling[0] <= p.keys && tiling[1] >= 1 &&
+              tiling[1] <= kMaxThreads && tiling[2] >= 1,
+          "tiling must be three positive numbers that fit the call");
+  p.key_parts = static_cast<int>(tiling[0]);
+  const double pairs = 1.0 * p.examples * p.heads, tiles = ceil_div<int64_t>(p.queries, tiling[1]);
+  require_scratch(call, "row_terms", p.row_terms, pairs * p.queries * 16);
+  require_scratch(call, "query_grad_parts", p.query_grad_parts,
+                  pairs * p.key_parts * tiles * tiling[2] * sizeof(float));
+}
+
+}  // namespace jaxattn::cuda

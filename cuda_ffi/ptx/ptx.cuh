@@ -1,0 +1,132 @@
+// All the inline PTX and CUDA built-ins that the kernels use. emulator/ptx.cuh is its host twin,
+// and the include path picks one. Shared memory is addressed by byte offset.
+#pragma once
+
+#include "common_ffi/params.h"
+
+#define JAXATTN_KERNEL(name, threads)                      \
+  extern "C" __global__ void __launch_bounds__(threads, 1) \
+      name(const __grid_constant__ jaxattn::Params p)
+
+#define JAXATTN_UNROLL _Pragma("unroll")
+
+extern __shared__ __align__(128) char jaxattn_shared_memory[];
+
+namespace jaxattn::ptx {
+
+JAXATTN_INLINE int thread_index() { return threadIdx.x; }
+JAXATTN_INLINE int block_index() { return blockIdx.x; }
+JAXATTN_INLINE void sync_block() { __syncthreads(); }
+JAXATTN_INLINE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+
+template <class T>
+JAXATTN_INLINE T load_global(const char* from) {
+  __builtin_assume(__isGlobal(from));
+  return *reinterpret_cast<const T*>(from);
+}
+
+template <class T>
+JAXATTN_INLINE void store_global(char* to, T value) {
+  __builtin_assume(__isGlobal(to));
+  *reinterpret_cast<T*>(to) = value;
+}
+
+template <class T>
+JAXATTN_INLINE T load_shared(u32 from) {
+  return *reinterpret_cast<const T*>(jaxattn_shared_memory + from);
+}
+
+template <class T>
+JAXATTN_INLINE void store_shared(u32 to, T value) {
+  *reinterpret_cast<T*>(jaxattn_shared_memory + to) = value;
+}
+
+JAXATTN_INLINE u32 shared_address(u32 offset) {
+  return static_cast<u32>(__cvta_generic_to_shared(jaxattn_shared_memory)) + offset;
+}
+
+// Starts a copy of 16 bytes or, if not `real`, fills them with zeros and reads nothing.
+JAXATTN_INLINE void copy_async(u32 to, const char* from, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(real ? 16 : 0)
+               : "memory");
+}
+
+// Waits for this thread's copies. Other threads see them only after a barrier.
+JAXATTN_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four 8x8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
+JAXATTN_INLINE void load_matrices(u32 (&to)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+JAXATTN_INLINE void load_matrices_transposed(u32 (&to)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+#define JAXATTN_MMA(shape, type)                                                 \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type           \
+               ".f32 "                                                           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// c[16x8] += a[16 x 32 bytes] * b[32 bytes x 8]. Float32 means TF32.
+template <Dtype kType>
+JAXATTN_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (kType == Dtype::kFloat32) JAXATTN_MMA("m16n8k8", "tf32");
+  if constexpr (kType == Dtype::kBfloat16) JAXATTN_MMA("m16n8k16", "bf16");
+  if constexpr (kType == Dtype::kFloat16) JAXATTN_MMA("m16n8k16", "f16");
+}
+
+#undef JAXATTN_MMA
+
+// Two 16-bit numbers, `low` at the lower address. cvt takes the upper half first.
+template <Dtype kType>
+JAXATTN_INLINE u32 pack_pair(float low, float high) {
+  u32 pair;
+  if constexpr (kType == Dtype::kBfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+JAXATTN_INLINE float float16_to_float(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+JAXATTN_INLINE u32 round_to_tf32(float x) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bits;
+}
+
+// Within 2 units in the last place.
+JAXATTN_INLINE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 1 unit in the last place.
+JAXATTN_INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The kernels are compiled without contraction, so that both passes round a logit alike.
+JAXATTN_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// Ignores a NaN.
+JAXATTN_INLINE float max(float a, float b) { return fmaxf(a, b); }
+
+}  // namespace jaxattn::ptx

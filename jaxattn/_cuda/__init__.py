@@ -1,0 +1,1 @@
+"""The `cuda` and `cuda_emulator` back ends: one plan, compiled and launched in two ways."""
