@@ -1,0 +1,121 @@
+"""`python -m jaxattn info` and `python -m jaxattn check`."""
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+
+import jax
+
+from jaxattn import _backends, _cases
+from jaxattn._cases import Case
+from jaxattn._cuda import cache
+
+_PACKAGES = ("jaxattn", "jax", "jaxlib", "numpy", "torch", "transformers", "flax", "cuda-bindings")
+
+_CHECKS = {
+    "float32, cross-attention, grouped heads": Case(
+        queries=70, keys=150, heads=4, key_heads=2, dim=64
+    ),
+    "float32 at default precision": Case(dim=40, options={"precision": None}),
+    "bfloat16, causal, lengths": Case(
+        queries=140,
+        keys=140,
+        heads=2,
+        key_heads=1,
+        dim=128,
+        dtype="bfloat16",
+        lengths=True,
+        options={"is_causal": True},
+    ),
+    "float16, odd dims, window, sinks": Case(
+        dim=7,
+        value_dim=21,
+        dtype="float16",
+        sinks=True,
+        options={"local_window_size": (9, 4), "query_offset": 8},
+    ),
+    "bfloat16, bias, mask, segments, dropout, softcap": Case(
+        dtype="bfloat16",
+        bias="hts",
+        mask="bts",
+        segments=True,
+        options={"dropout_rate": 0.2, "softcap": 5.0},
+    ),
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m jaxattn")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show versions, devices and back ends")
+    check_parser = commands.add_parser("check", help="compare each back end with the reference")
+    check_parser.add_argument(
+        "--implementation",
+        action="append",
+        choices=_backends.IMPLEMENTATIONS,
+        help="check only this back end, and fail if it is missing (may be repeated)",
+    )
+    options = parser.parse_args(arguments)
+    return _info() if options.command == "info" else _check(options.implementation)
+
+
+def _info() -> int:
+    print(f"{'python':16}{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in _PACKAGES:
+        try:
+            print(f"{package:16}{importlib.metadata.version(package)}")
+        except importlib.metadata.PackageNotFoundError:
+            print(f"{package:16}not installed")
+    print(f"{'kernel cache':16}{cache.folder() or 'none'}\n\ndevices")
+    for device in jax.devices():
+        print(f"  {device!s:14} {device.device_kind}")
+    print("\nback ends")
+    for name in _backends.IMPLEMENTATIONS:
+        available, detail = _status(name)
+        print(f"  {name:15}{'available' if available else 'missing'}: {detail}")
+    return 0
+
+
+def _check(requested: list[str] | None) -> int:
+    passed = failed = 0
+    for name in requested or _backends.IMPLEMENTATIONS:
+        available, detail = _status(name)
+        print(f"{name}: {detail}" if available else f"{name}: missing: {detail}", flush=True)
+        if not available:
+            failed += requested is not None
+            continue
+        for title, case in _CHECKS.items():
+            ok, verdict = _run_check(case, name)
+            print(f"  {'ok' if ok else 'FAILED':7}{title}: {verdict}", flush=True)
+            passed, failed = passed + ok, failed + (not ok)
+    print(f"{passed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+def _run_check(case: Case, implementation: str) -> tuple[bool, str]:
+    arguments = case.arguments()
+    try:
+        errors = _cases.expect(arguments, implementation).errors(
+            _cases.run(arguments, implementation)
+        )
+    except RuntimeError as error:
+        return False, str(error)
+    worst = max(errors, key=errors.__getitem__)
+    what = worst if worst in ("out", "log_sum_exp") else f"{worst} gradient"
+    return errors[worst] <= 1, f"error {errors[worst]:.2f} of the tolerance ({what})"
+
+
+def _status(name: str) -> tuple[bool, str]:
+    if name == "xla":
+        return True, f"plain JAX on {jax.default_backend()}"
+    try:
+        detail = _backends.FUSED[name].probe()
+        _cases.device_for(name)  # A card can be named for lowering without being there.
+    except (RuntimeError, ValueError) as error:
+        return False, str(error)
+    return True, detail
+
+
+if __name__ == "__main__":
+    sys.exit(main())
