@@ -55,12 +55,13 @@ struct Accumulator {
     JAXATTN_UNROLL
     for (int i = 0; i < kOwnRows; ++i) {
       if (row(i) >= rows.size()) break;
-      char* target = to.row(rows.begin + row(i));
+      const int own = slice.first + column(0);
+      char* target = to.row(rows.begin + row(i)) + own * kElementBytes;
       JAXATTN_UNROLL
       for (int j = 0; j < kOwnColumns; j += 2) {
-        const int at = slice.first + column(j);
-        if (at < slice.first_owned) continue;
-        store_pair(target, at, kDim, (*this)(i, j) * factor, (*this)(i, j + 1) * factor);
+        if (slice.first + 4 * j < slice.first_owned) continue;
+        store_pair(target + 4 * j * kElementBytes, kDim % 16 == 0 ? 2 : kDim - own - 4 * j,
+                   (*this)(i, j) * factor, (*this)(i, j + 1) * factor);
       }
     }
   }

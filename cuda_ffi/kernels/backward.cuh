@@ -17,6 +17,8 @@ static_assert(kScoreGradOffset + ScoreGradTile::Tile::kBytes == kSharedBytes);
 
 class KeyTileGrads {
  public:
+  JAXATTN_INLINE explicit KeyTileGrads(int warp) : warp_(warp) {}
+
   // Adds what one query head contributes. The key tiles' copies may still be on their way.
   JAXATTN_INLINE void add_head(const Params& p, const Band& band, const Example& example,
                                int flat_example, int head, int part, int first_key,
@@ -39,33 +41,35 @@ class KeyTileGrads {
 
       const QueryTiles current(tile % kStages);
       Scores weights, grads;
-      differentiate_scores<GradientOf::kDotProduct>(p, logits, key_seed, key_tiles, current,
+      differentiate_scores<GradientOf::kDotProduct>(p, warp_, logits, key_seed, key_tiles, current,
                                                     first_key, tile * kQueryTile, weights, grads);
-      if (warp_dim_split() == 0) score_grads.store(grads, warp_key_row());
+      if (dim_split_of(warp_) == 0) score_grads.store(grads, key_row_of(warp_));
       add_weighted_rows(value_grad_, weights, current.out_grads,
-                        ValueGradSlice(warp_dim_split()).first);
-      add_weighted_rows(key_grad_, grads, current.queries, KeyGradSlice(warp_dim_split()).first);
+                        ValueGradSlice(dim_split_of(warp_)).first);
+      add_weighted_rows(key_grad_, grads, current.queries, KeyGradSlice(dim_split_of(warp_)).first);
 
       QueryGrad query_grad = query_grads.load(tile);
       ptx::sync_block();
       if constexpr (kStages == 1) fetch(tile + 1);
       add_times_tile(
-          query_grad, [&](int, int depth) { return score_grads.fragment(warp_query_row(), depth); },
-          key_tiles.keys, warp_query_slice().first);
+          query_grad,
+          [&](int, int depth) { return score_grads.fragment(query_row_of(warp_), depth); },
+          key_tiles.keys, query_slice_of(warp_).first);
       query_grads.store(tile, query_grad);
     }
   }
 
   JAXATTN_INLINE void store(const Params& p, const Example& example, int key_head,
                             int first_key) const {
-    const Range rows = {first_key + warp_key_row(), p.keys};
+    const Range rows = {first_key + key_row_of(warp_), p.keys};
     key_grad_.store<kHeadDim>(p.key_grad.matrix(example, key_head), rows,
-                              KeyGradSlice(warp_dim_split()), p.scale);
+                              KeyGradSlice(dim_split_of(warp_)), p.scale);
     value_grad_.store<kValueDim>(p.value_grad.matrix(example, key_head), rows,
-                                 ValueGradSlice(warp_dim_split()), 1.0f);
+                                 ValueGradSlice(dim_split_of(warp_)), 1.0f);
   }
 
  private:
+  int warp_;
   Accumulator<kWarpKeys, KeyGradSlice::kWidth> key_grad_;
   Accumulator<kWarpKeys, ValueGradSlice::kWidth> value_grad_;
 };
@@ -76,6 +80,7 @@ JAXATTN_KERNEL(attention_backward, kThreads) {
   const int flat_example = key_pair / p.key_heads, key_head = key_pair % p.key_heads;
   const Example example = p.example(flat_example);
   const Band band = band_of(p, example);
+  const int warp = warp_index();
   const Range heads = tile_range(key_head, p.group_size());
 
   for (int head = heads.begin; head < heads.end; ++head) {
@@ -88,7 +93,7 @@ JAXATTN_KERNEL(attention_backward, kThreads) {
   for (int number = part; number < ceil_div(p.keys, kKeyTile); number += p.key_parts) {
     const Range keys = tile_range(number, kKeyTile);
     const Range query_tiles = band.queries_seeing(keys).tiles(kQueryTile);
-    KeyTileGrads grads;
+    KeyTileGrads grads(warp);
     if (!query_tiles.empty()) {
       ptx::sync_block();  // Slower warps may still be reading the last keys.
       KeyTiles().load(p, band, example, key_head, keys.begin);

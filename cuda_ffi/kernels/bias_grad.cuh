@@ -7,12 +7,12 @@
 
 namespace jaxattn {
 
-JAXATTN_INLINE void store_bias_grad(const Params& p, const Scores& sum, Matrix to, int first_key,
-                                    int first_query) {
+JAXATTN_INLINE void store_bias_grad(const Params& p, int warp, const Scores& sum, Matrix to,
+                                    int first_key, int first_query) {
   JAXATTN_UNROLL
   for (int i = 0; i < Scores::kOwnRows; ++i) {
-    const int key = first_key + warp_key_row() + Scores::row(i);
-    const bool owned = key < p.keys && warp_dim_split() == 0;
+    const int key = first_key + key_row_of(warp) + Scores::row(i);
+    const bool owned = key < p.keys && dim_split_of(warp) == 0;
     float total = 0.0f;
     JAXATTN_UNROLL
     for (int j = 0; j < Scores::kOwnColumns; ++j) {
@@ -37,6 +37,7 @@ JAXATTN_INLINE void find_bias_grad(const Params& p) {
   const Range keys = tile_range(ptx::block_index() % key_tiles, kKeyTile);
   const Range owned_tiles = {row_tile, same_for_all_queries ? query_tiles : row_tile + 1};
 
+  const int warp = warp_index();
   Scores sum;
   for (int member = 0, members = groups.size(); member < members; ++member) {
     const Pair pair = groups.pair(group, member);
@@ -52,14 +53,14 @@ JAXATTN_INLINE void find_bias_grad(const Params& p) {
       ptx::wait_for_copies();
       ptx::sync_block();
       Scores weights, grads;
-      differentiate_scores<GradientOf::kBias>(p, logits, key_seed, KeyTiles(), QueryTiles(0),
+      differentiate_scores<GradientOf::kBias>(p, warp, logits, key_seed, KeyTiles(), QueryTiles(0),
                                               keys.begin, tile * kQueryTile, weights, grads);
       Scores::for_each([&](int i, int j) { sum(i, j) += grads(i, j); });
       ptx::sync_block();
     }
   }
   const Pair first = groups.pair(group, 0);
-  store_bias_grad(p, sum, p.bias_grad.matrix(first.example, first.head), keys.begin,
+  store_bias_grad(p, warp, sum, p.bias_grad.matrix(first.example, first.head), keys.begin,
                   row_tile * kQueryTile);
 }
 

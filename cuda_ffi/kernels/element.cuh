@@ -28,7 +28,7 @@ struct alignas(16) FloatQuad {
   float value[4];
 };
 
-JAXATTN_INLINE int warp_index() { return ptx::thread_index() / 32; }
+using ptx::warp_index;
 JAXATTN_INLINE int lane_index() { return ptx::thread_index() % 32; }
 // In a fragment, each quad of lanes holds one row.
 JAXATTN_INLINE int quad_index() { return lane_index() / 4; }
@@ -70,15 +70,15 @@ JAXATTN_INLINE float element_of(const Chunk& chunk, int i) {
   return to_float<kDtype>(kIsFloat32 ? chunk.word[i % 4] : chunk.word[i / 2] >> (i % 2 * 16));
 }
 
-// The 16 bytes of a row from `column` on, with zeros from column `end` on.
-JAXATTN_INLINE Chunk load_chunk(const char* row, int column, int end) {
+// 16 bytes, of which only the first `count` elements are read. The others are zeros.
+JAXATTN_INLINE Chunk load_chunk(const char* from, int count) {
   Chunk chunk = {};
   if constexpr (kAligned) {
-    if (column < end) chunk = ptx::load_global<Chunk>(row + column * kElementBytes);
+    if (count > 0) chunk = ptx::load_global<Chunk>(from);
   } else {
     JAXATTN_UNROLL
     for (int i = 0; i < kChunkElements; ++i) {
-      const u32 bits = column + i < end ? load_bits<kDtype>(row + (column + i) * kElementBytes) : 0;
+      const u32 bits = i < count ? load_bits<kDtype>(from + i * kElementBytes) : 0;
       chunk.word[i * kElementBytes / 4] |= bits << (i * kElementBytes % 4 * 8);
     }
   }
@@ -92,13 +92,12 @@ JAXATTN_INLINE void store_element(char* to, float x) {
     ptx::store_global(to, static_cast<u16>(ptx::pack_pair<kDtype>(x, x)));
 }
 
-// Columns `column` (which is even) and `column + 1` of a row, as far as they are below `end`.
-JAXATTN_INLINE void store_pair(char* row, int column, int end, float low, float high) {
-  char* to = row + column * kElementBytes;
-  if (column >= end) return;
+// Two adjacent elements from an even column on, or as many of them as `room` allows.
+JAXATTN_INLINE void store_pair(char* to, int room, float low, float high) {
+  if (room <= 0) return;
   if constexpr (!kAligned) {
     store_element(to, low);
-    if (column + 1 < end) store_element(to + kElementBytes, high);
+    if (room > 1) store_element(to + kElementBytes, high);
   } else if constexpr (kIsFloat32) {
     ptx::store_global(to, FloatPair{low, high});
   } else {

@@ -80,8 +80,9 @@ template <Order kOrder, bool kTransposed, class Tile>
 JAXATTN_INLINE Fragment load_square(Tile tile, int row, int column) {
   const int first = lane_index() / 8 % 2, second = lane_index() / 16;
   const bool down_first = kOrder == Order::kDownThenAcross;
-  const u32 address = tile.at(row + lane_index() % 8 + 8 * (down_first ? first : second),
-                              column + kChunkElements * (down_first ? second : first));
+  const u32 address = tile.at(lane_index() % 8 + 8 * (down_first ? first : second),
+                              kChunkElements * (down_first ? second : first)) +
+                      Tile::offset(row, column);
   Fragment fragment = {};
   if constexpr (kTransposed)
     ptx::load_matrices_transposed(fragment.high, address);
@@ -113,11 +114,11 @@ JAXATTN_INLINE void add_times_tile(Sum& sum, Left left, Tile right, int first_co
   multiply<Tile::kRows>(sum, left, [&](int column, int depth) {
     if constexpr (kIsFloat32) {
       Fragment fragment = {};
-      const u32 own = right.at(depth + 2 * lane_in_quad(), first_column + column + quad_index());
+      const u32 own =
+          right.at(2 * lane_in_quad(), first_column + quad_index()) + Tile::offset(depth, column);
       JAXATTN_UNROLL
       for (int i = 0; i < 4; ++i) {
-        fragment.high[i] =
-            ptx::load_shared<u32>(own + i % 2 * Tile::kPitch + i / 2 * 8 * kElementBytes);
+        fragment.high[i] = ptx::load_shared<u32>(own + Tile::offset(i % 2, i / 2 * 8));
       }
       return fragment;
     } else {
@@ -161,10 +162,12 @@ struct Transposer {
     static_assert(Part::kColumns == kColumns);
     Part::for_each([&](int i, int j) {
       if constexpr (kIsFloat32) {
-        const int place = first_row + 8 * i + quad_index() / 2 + quad_index() % 2 * 4;
-        ptx::store_shared(tile.at(Part::column(j), place), part(i, j));
+        const u32 own =
+            tile.at(Part::column(0), first_row + quad_index() / 2 + quad_index() % 2 * 4);
+        ptx::store_shared(own + Tile::offset(j / 2 * 8 + j % 2, 8 * i), part(i, j));
       } else if (j % 2 == 0) {
-        ptx::store_shared(tile.at(first_row + Part::row(i), Part::column(j)),
+        const u32 own = tile.at(first_row + Part::row(0), Part::column(0));
+        ptx::store_shared(own + Tile::offset(8 * i, 4 * j),
                           ptx::pack_pair<kDtype>(part(i, j), part(i, j + 1)));
       }
     });

@@ -15,9 +15,9 @@ using QueryGradSlice = ColumnSlice<kPaddedHeadDim, kThreads / 32 / kQueryWarps>;
 using QueryGrad = Accumulator<16, QueryGradSlice::kWidth>;
 static_assert(kThreads * QueryGrad::kColumns / 2 == kQueryGradTileFloats);
 
-JAXATTN_INLINE int warp_query_row() { return warp_index() % kQueryWarps * 16; }
-JAXATTN_INLINE QueryGradSlice warp_query_slice() {
-  return QueryGradSlice(warp_index() / kQueryWarps);
+JAXATTN_INLINE int query_row_of(u32 warp) { return warp % kQueryWarps * 16; }
+JAXATTN_INLINE QueryGradSlice query_slice_of(u32 warp) {
+  return QueryGradSlice(warp / kQueryWarps);
 }
 
 // This thread's share of one part's sums for one head.
@@ -62,13 +62,14 @@ JAXATTN_KERNEL(attention_query_grad, kThreads) {
   const int tiles = ceil_div(p.queries, kQueryTile);
   const int pair = ptx::block_index() / tiles, tile = ptx::block_index() % tiles;
   if (pair >= p.examples * p.heads) return;
+  const int warp = warp_index();
   QueryGrad sum = QueryGradPart(p, 0, pair).load(tile);
   for (int part = 1; part < p.key_parts; ++part) {
     const QueryGrad share = QueryGradPart(p, part, pair).load(tile);
     QueryGrad::for_each([&](int i, int j) { sum(i, j) += share(i, j); });
   }
   const Matrix to = p.query_grad.matrix(p.example(pair / p.heads), pair % p.heads);
-  sum.store<kHeadDim>(to, {tile * kQueryTile + warp_query_row(), p.queries}, warp_query_slice(),
+  sum.store<kHeadDim>(to, {tile * kQueryTile + query_row_of(warp), p.queries}, query_slice_of(warp),
                       p.scale);
 }
 

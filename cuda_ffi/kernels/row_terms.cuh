@@ -32,8 +32,9 @@ JAXATTN_KERNEL(attention_row_terms, kRowTermsTile* kLanesPerRow) {
   float delta = 0.0f;
   JAXATTN_UNROLL
   for (int first = 0; first < kValueDim; first += kLanesPerRow * kChunkElements) {
-    const int column = first + lane * kChunkElements, end = live ? kValueDim : 0;
-    const Chunk a = load_chunk(out, column, end), b = load_chunk(out_grad, column, end);
+    const int column = first + lane * kChunkElements, count = live ? kValueDim - column : 0;
+    const Chunk a = load_chunk(out + column * kElementBytes, count);
+    const Chunk b = load_chunk(out_grad + column * kElementBytes, count);
     JAXATTN_UNROLL
     for (int i = 0; i < kChunkElements; ++i)
       delta = ptx::fma(element_of(a, i), element_of(b, i), delta);

@@ -12,8 +12,8 @@ namespace jaxattn {
 constexpr int kKeyWarps = kThreads / 32 / kDimSplits;
 constexpr int kWarpKeys = kKeyTile / kKeyWarps;
 
-JAXATTN_INLINE int warp_key_row() { return warp_index() % kKeyWarps * kWarpKeys; }
-JAXATTN_INLINE int warp_dim_split() { return warp_index() / kKeyWarps; }
+JAXATTN_INLINE int key_row_of(u32 warp) { return warp % kKeyWarps * kWarpKeys; }
+JAXATTN_INLINE int dim_split_of(u32 warp) { return kDimSplits == 1 ? 0 : warp / kKeyWarps; }
 
 using Scores = Accumulator<kWarpKeys, kQueryTile>;
 
@@ -74,20 +74,21 @@ enum class GradientOf { kDotProduct, kBias };
 
 // Recomputes this warp's attention weights, after dropout, and finds the gradient of its scores.
 template <GradientOf kTarget>
-JAXATTN_INLINE void differentiate_scores(const Params& p, const Logits& logits, u32 key_seed,
-                                         const KeyTiles& key_tiles, const QueryTiles& query_tiles,
-                                         int first_key, int first_query, Scores& weights,
-                                         Scores& grads) {
-  add_dot_products<true>(weights, key_tiles.keys, warp_key_row(), query_tiles.queries);
-  add_dot_products(grads, key_tiles.values, warp_key_row(), query_tiles.out_grads);
-  first_key += warp_key_row();
+JAXATTN_INLINE void differentiate_scores(const Params& p, int warp, const Logits& logits,
+                                         u32 key_seed, const KeyTiles& key_tiles,
+                                         const QueryTiles& query_tiles, int first_key,
+                                         int first_query, Scores& weights, Scores& grads) {
+  add_dot_products<true>(weights, key_tiles.keys, key_row_of(warp), query_tiles.queries);
+  add_dot_products(grads, key_tiles.values, key_row_of(warp), query_tiles.out_grads);
+  first_key += key_row_of(warp);
+  const u32 own_terms = query_tiles.row_terms + Scores::column(0) * sizeof(RowTerms);
   logits.for_tile(
       {first_query, first_query + kQueryTile}, {first_key, first_key + kWarpKeys},
       [&](auto on_edge) {
         JAXATTN_UNROLL
         for (int j = 0; j < Scores::kOwnColumns; ++j) {
-          const auto terms = ptx::load_shared<RowTerms>(query_tiles.row_terms +
-                                                        Scores::column(j) * sizeof(RowTerms));
+          const auto terms =
+              ptx::load_shared<RowTerms>(own_terms + (j / 2 * 8 + j % 2) * sizeof(RowTerms));
           JAXATTN_UNROLL
           for (int i = 0; i < Scores::kOwnRows; ++i) {
             const int key = first_key + Scores::row(i);

@@ -16,9 +16,11 @@ struct SharedTile {
 
   u32 base;
 
-  JAXATTN_INLINE u32 at(int row, int column) const {
-    return base + row * kPitch + column * kElementBytes;
+  // A lane's address plus a constant offset takes one register for all of a loop's accesses.
+  static JAXATTN_INLINE int offset(int rows, int columns) {
+    return rows * kPitch + columns * kElementBytes;
   }
+  JAXATTN_INLINE u32 at(int row, int column) const { return base + offset(row, column); }
 
   // Starts to load kDim columns of the rows from `first_row` on. Rows from `end_row` on are not
   // read and become zeros, so that a NaN in padding reaches no product.
@@ -28,7 +30,8 @@ struct SharedTile {
     constexpr int kRowsAtOnce = kThreads / 8;
     const int own_row = ptx::thread_index() / 8,
               own_column = ptx::thread_index() % 8 * kChunkElements;
-    const char* own = from.row(first_row + own_row);
+    const char* own = from.row(first_row + own_row) + own_column * kElementBytes;
+    const int own_rows = end_row - first_row - own_row;
     JAXATTN_UNROLL
     for (int first_column = 0; first_column < kColumns; first_column += 8 * kChunkElements) {
       const int column = first_column + own_column;
@@ -37,12 +40,13 @@ struct SharedTile {
       for (int step = 0; step < kRows; step += kRowsAtOnce) {
         const int row = step + own_row;
         if (step + kRowsAtOnce > kRows && row >= kRows) break;
-        const char* source = own + step * from.row_stride;
-        const bool real = first_row + row < end_row && (kDim == kColumns || column < kDim);
+        const char* source = own + step * from.row_stride + first_column * kElementBytes;
+        const u32 target = at(own_row, own_column) + offset(step, first_column);
+        const bool real = step < own_rows && (kDim == kColumns || column < kDim);
         if constexpr (kAligned) {
-          ptx::copy_async(at(row, column), source + column * kElementBytes, real);
+          ptx::copy_async(target, source, real);
         } else {
-          ptx::store_shared(at(row, column), load_chunk(source, column, real ? kDim : 0));
+          ptx::store_shared(target, load_chunk(source, real ? kDim - column : 0));
         }
       }
     }

@@ -15,8 +15,11 @@ extern __shared__ __align__(128) char jaxattn_shared_memory[];
 namespace jaxattn::ptx {
 
 JAXATTN_INLINE int thread_index() { return threadIdx.x; }
+// The shuffle proves to the compiler that a warp agrees on this. Every lane must call it.
+JAXATTN_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 JAXATTN_INLINE int block_index() { return blockIdx.x; }
 JAXATTN_INLINE void sync_block() { __syncthreads(); }
+
 JAXATTN_INLINE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 
 template <class T>

@@ -50,7 +50,8 @@ def forward_tiling(rows: Rows, card: Card) -> Tiling:
         shared = rows.tile_bytes(query_tile, rows.head_dim) + rows.both_bytes(key_tile)
         tiling = Tiling(warps, query_tile, key_tile, shared)
         sums = warp_queries * (rows.value_dim + key_tile) // 32
-        if sums <= rows.accumulators and (blocks := tiling.resident_blocks(card)):
+        fits = sums <= rows.accumulators and query_tile <= 128
+        if fits and (blocks := tiling.resident_blocks(card)):
             # Two barriers and a rescaling come with every key tile, so 16 keys are a last resort.
             # With 32 queries a warp uses each key that it loads twice.
             ranked.append(((key_tile > 16, blocks * warps, warp_queries, key_tile, -warps), tiling))
