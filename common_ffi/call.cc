@@ -46,7 +46,7 @@ std::vector<Operand> operands_of(const Params& p, bool backward) {
       {"query_offset", &Params::query_offset, Use::kMayRead, s32, 1, 1, 1},
       {"query_segments", &Params::query_segments, Use::kMayRead, s32, 1, t, 1},
       {"key_segments", &Params::key_segments, Use::kMayRead, s32, 1, s, 1},
-      {"seeds", &Params::seeds, Use::kMayRead, Dtype::kUint32, h, 1, 2, Columns::kStrided},
+      {"seeds", &Params::seeds, Use::kMayRead, s32, h, 1, 2, Columns::kStrided},
       {"sinks", &Params::sinks, Use::kMayRead, f32, h, 1, 1},
       {"out", &Params::out, saved, p.dtype, h, t, e},
       {"stats", &Params::stats, saved, f32, h, t, 2, Columns::kStrided},
@@ -74,8 +74,7 @@ Dtype dtype_of(const ffi::AnyBuffer& buffer, std::string_view name) {
       return Dtype::kBool;
     case ffi::S32:
       return Dtype::kInt32;
-    case ffi::U32:
-      return Dtype::kUint32;
+
     default:
       throw std::invalid_argument(std::string(name) + " has a dtype that no kernel takes");
   }
@@ -162,8 +161,7 @@ Tensor read_tensor(const Operand& operand, const ffi::AnyBuffer& buffer, Integer
 }  // namespace
 
 std::string_view dtype_name(Dtype dtype) {
-  constexpr std::string_view kNames[] = {"float32", "bfloat16", "float16",
-                                         "bool",    "int32",    "uint32"};
+  constexpr std::string_view kNames[] = {"float32", "bfloat16", "float16", "bool", "int32"};
   return kNames[static_cast<int>(dtype)];
 }
 

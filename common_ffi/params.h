@@ -8,7 +8,7 @@ namespace jaxattn {
 constexpr int kMaxBatchRank = 6;
 constexpr int kMaxHeadDim = 256;
 
-enum class Dtype : int { kFloat32, kBfloat16, kFloat16, kBool, kInt32, kUint32 };
+enum class Dtype : int { kFloat32, kBfloat16, kFloat16, kBool, kInt32 };
 
 JAXATTN_INLINE constexpr int byte_width(Dtype dtype) {
   return dtype == Dtype::kBool ? 1 : dtype == Dtype::kBfloat16 || dtype == Dtype::kFloat16 ? 2 : 4;

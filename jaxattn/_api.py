@@ -80,9 +80,7 @@ def dot_product_attention(
     Returns:
         `[batch..., T, heads, value_dim]`, and the log-sum-exp if `return_residual`.
     """
-    given = dict(locals())
-    options, arguments = _check(given)
-    return _attention(options, _options.check_flag("return_residual", return_residual), arguments)
+    return attend(dict(locals()))
 
 
 def explain(*args: Any, **kwargs: Any) -> _backends.Choice:
@@ -92,9 +90,7 @@ def explain(*args: Any, **kwargs: Any) -> _backends.Choice:
     back to `"xla"` and is otherwise None. Arrays may be given as `jax.ShapeDtypeStruct`. It raises
     whatever the call would.
     """
-    bound = inspect.signature(dot_product_attention).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
+    given = with_defaults(*args, **kwargs)
     abstract = {name: x for name, x in given.items() if isinstance(x, jax.ShapeDtypeStruct)}
     platform = _platform_of(given["query"], given["key"], given["value"])
     choices = []
@@ -106,6 +102,20 @@ def explain(*args: Any, **kwargs: Any) -> _backends.Choice:
 
     jax.eval_shape(choose, abstract)
     return choices[0]
+
+
+def with_defaults(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    """All the arguments of dot_product_attention, by name."""
+    bound = inspect.signature(dot_product_attention).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def attend(given: dict[str, Any], shared_dropout: bool = False) -> Any:
+    """With `shared_dropout`, all examples and heads have one dropout mask."""
+    options, arguments = _check(given)
+    return_residual = _options.check_flag("return_residual", given["return_residual"])
+    return _attention(options, return_residual, shared_dropout, arguments)
 
 
 def _check(given: dict[str, Any]) -> tuple[Options, Arrays]:
@@ -134,9 +144,11 @@ def _check(given: dict[str, Any]) -> tuple[Options, Arrays]:
     return options, arguments
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _attention(options: Options, return_residual: bool, arguments: Arrays) -> Any:
-    operands = _arguments.make_operands(arguments)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _attention(
+    options: Options, return_residual: bool, shared_dropout: bool, arguments: Arrays
+) -> Any:
+    operands = _arguments.make_operands(arguments, shared_dropout)
     dtype = operands["query"].dtype
     if "scale" in arguments:  # A traced scale cannot be an attribute of the kernel.
         wide = accumulator_dtype(dtype)

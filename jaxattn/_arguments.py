@@ -68,7 +68,7 @@ def check_attention_inputs(query: jax.Array, key: jax.Array, value: jax.Array) -
     return {"query": q, "key": k, "value": v}
 
 
-def make_operands(arguments: Arrays) -> Arrays:
+def make_operands(arguments: Arrays, shared_dropout: bool = False) -> Arrays:
     """`arguments` holds the array arguments that were given, by their public names."""
     operands = check_attention_inputs(arguments["query"], arguments["key"], arguments["value"])
     sizes, dtype = Sizes.of(operands), operands["query"].dtype
@@ -98,7 +98,8 @@ def make_operands(arguments: Arrays) -> Arrays:
         raise ValueError("query_segment_ids and key_segment_ids must be given together, got one")
     if "dropout_key" in arguments:
         key = _check_key(arguments["dropout_key"])
-        operands["seeds"] = _dropout.draw_seeds(key, sizes.shape("seeds"))
+        shape = (*[1] * len(sizes.batch), 1, 2) if shared_dropout else sizes.shape("seeds")
+        operands["seeds"] = _dropout.draw_seeds(key, shape)
     return operands
 
 

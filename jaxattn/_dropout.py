@@ -7,12 +7,12 @@ import numpy as np
 
 def draw_seeds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """One seed per example and head. As an operand, it follows vmap and sharding by itself."""
-    return jax.random.bits(key, shape, jnp.uint32)
+    return jax.random.bits(key, shape, jnp.uint32).view(jnp.int32)  # torch has no uint32 to draw.
 
 
 def is_kept(seeds: jax.Array, query: jax.Array, keys: jax.Array, rate: float) -> jax.Array:
     """Which of `keys` [S] the scalar position `query` keeps, for `seeds` [..., 2], as [..., S]."""
-    keys = jnp.expand_dims(keys, range(seeds.ndim - 1))
+    seeds, keys = seeds.view(jnp.uint32), jnp.expand_dims(keys, range(seeds.ndim - 1))
     bits = _scramble(_position_code(seeds[..., :1], query) ^ _position_code(seeds[..., 1:], keys))
     return bits >= np.uint32(min(int(rate * 2**32), 2**32 - 1))
 

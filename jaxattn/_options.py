@@ -25,12 +25,13 @@ def check_options(
     softcap: Any,
     allow_tf32: bool,
     implementation: Any,
+    dropout_name: str = "dropout_rate",
 ) -> Options:
     check_implementation(implementation)
     scale = 1 / math.sqrt(max(head_dim, 1)) if scale is None else _number("scale", scale)
-    rate = _number("dropout_rate", dropout_rate)
+    rate = _number(dropout_name, dropout_rate)
     if not 0 <= rate <= 1:
-        raise ValueError(f"dropout_rate must be from 0 to 1, got {rate}")
+        raise ValueError(f"{dropout_name} must be from 0 to 1, got {rate}")
     cap = 0.0 if softcap is None else _number("softcap", softcap)
     if softcap is not None and cap < float(_FLOAT32.tiny):
         raise ValueError(f"softcap must be positive or None, got {softcap}")

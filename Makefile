@@ -1,0 +1,76 @@
+# Everything here needs only Python 3.11+, make and a C++ compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PYTHONPATH := $(CURDIR)
+
+# JAX's CUDA plugin, where there is a card. torch 2.13 is built for CUDA 13.
+GPU_PACKAGES := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda13]==0.10.2'")
+CXX_SOURCES = $(shell find common_ffi cpu_ffi cuda_ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
+JAX_TESTS := tests --ignore=tests/bridge --ignore=tests/project
+
+# $(call compile,python,build folder,install prefix,options)
+compile = cmake -B $(2) -DPython_EXECUTABLE=$(1) --log-level=WARNING $(4) \
+	&& cmake --build $(2) --parallel 4 \
+	&& cmake --install $(2) --prefix $(3) >/dev/null
+
+.PHONY: build demo test lint format bench sanitize test-newest-jax gpu-check clean
+
+$(VENV)/ready: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt $(GPU_PACKAGES)
+	$(BIN)/python -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0  # For CuTe's headers.
+	touch $@
+
+# The libraries go to jaxattn/_lib, so the package runs from the checkout.
+build: $(VENV)/ready
+	export PATH="$(BIN):$$PATH" && $(call compile,"$(BIN)/python",build/native,.,-G Ninja $(CMAKE_ARGS))
+
+demo: build
+	$(BIN)/python examples/vit_demo.py $(if $(IMAGES),--images "$(IMAGES)") $(ARGS)
+
+test: build
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/ready
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+bench: build
+	$(BIN)/python benchmarks/attention.py $(ARGS)
+
+# The kernels, handlers and emulator under AddressSanitizer and UBSan, in a copy of the package.
+# Python and XLA never free everything, so leaks are not checked.
+sanitize: $(VENV)/ready
+	rm -rf build/sanitized && mkdir -p build/sanitized
+	cp -R jaxattn tests pyproject.toml build/sanitized
+	export PATH="$(BIN):$$PATH" && $(call compile,"$(BIN)/python",build/sanitize,build/sanitized,-G Ninja -DJAXATTN_SANITIZE=ON --fresh)
+	cd build/sanitized && PYTHONPATH=. ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(BIN)/python -m pytest -n auto --capture=sys -k "not xla" \
+		tests/attention/test_conformance.py tests/attention/test_properties.py tests/native $(ARGS)
+
+# The JAX tests on the newest jax, with the libraries that were built against the oldest.
+NEWEST_PYTHON ?= python3.12
+test-newest-jax: build
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install --quiet --upgrade jax flax hypothesis pytest pytest-xdist \
+		$$(sed -n 's/; sys_platform.*//p' requirements-dev.txt)
+	.venv-newest/bin/python -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
+	.venv-newest/bin/python -m pytest -n auto $(JAX_TESTS) $(ARGS)
+
+# For a machine with a card and no network: it uses the Python that is there and installs nothing.
+REPORT ?= build/gpu-report.md
+gpu-check:
+	$(call compile,"$$($(PYTHON) -c 'import sys; print(sys.executable)')",build/gpu,.,)
+	$(PYTHON) benchmarks/gpu_check.py --report "$(REPORT)"
+
+clean:
+	rm -rf build dist jaxattn/_lib
