@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxattn import _arguments, _backends, _options, _rules, _xla
-from jaxattn._operands import Arrays, Options, accumulator_dtype
+from jaxattn import _arguments, _backends, _options, _rules, _sharding, _xla
+from jaxattn._operands import Arrays, Options, Pass, accumulator_dtype
 
 Implementation = Literal["cuda", "cpu", "xla", "cuda_emulator"]
 
@@ -114,12 +114,12 @@ def with_defaults(*args: Any, **kwargs: Any) -> dict[str, Any]:
 def attend(given: dict[str, Any], shared_dropout: bool = False) -> Any:
     """With `shared_dropout`, all examples and heads have one dropout mask."""
     options, arguments = _check(given)
-    return_residual = _options.check_flag("return_residual", given["return_residual"])
-    return _attention(options, return_residual, shared_dropout, arguments)
+    return _attention(options, bool(given["return_residual"]), shared_dropout, arguments)
 
 
 def _check(given: dict[str, Any]) -> tuple[Options, Arrays]:
     """Splits the arguments into options and the arrays that take part."""
+    _options.check_flag("return_residual", given["return_residual"])
     others = (*_OPTION_NAMES, "precision", "return_residual")
     arguments = {
         name: _arguments.as_array(name, x)
@@ -157,7 +157,7 @@ def _attention(
 
     if choice := _backends.choose_on_any_platform(options.implementation, operands):
         _backends.warn_once_of_fallback(choice)
-        results = _xla.forward(options, operands)
+        results = _sharding.with_automatic_axes(_xla.run, Pass(options), operands)
     else:
         results = _rules.attend(options, operands)
 
@@ -177,7 +177,7 @@ def _platform_of(*arrays: Any) -> str:
         for x in arrays
         if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
     ]
-    device = placed[0] if placed else jax.config.jax_default_device
+    device = placed[0] if placed else jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return _backends.platform_name(device)

@@ -10,6 +10,7 @@ from jaxattn import _dropout
 from jaxattn._operands import Arrays, Shape, Sizes, accumulator_dtype
 
 _INT32 = np.iinfo(np.int32)
+_SEGMENTS = ("query_segments", "key_segments")
 
 # argument: (operand, what its axes mean)
 _INTEGER_ARGUMENTS = {
@@ -24,15 +25,16 @@ _INTEGER_ARGUMENTS = {
 def as_array(name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
+    on_host = name in _INTEGER_ARGUMENTS and not _holds_tracer(value)
     try:
-        if name in _INTEGER_ARGUMENTS and not _holds_tracer(value):
-            # JAX would silently wrap what does not fit, and two segments could become one.
-            value = np.asarray(value)
-            if value.dtype.kind in "iu" and (value != value.astype(np.int32)).any():
-                raise ValueError("its values must fit in int32")
-        return jnp.asarray(value)
+        x = np.asarray(value) if on_host else value
+        array = jnp.asarray(x)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}: {error}") from None
+    # JAX silently wraps what does not fit, and two segments could become one.
+    if on_host and x.dtype.kind in "iu" and (wrapped := x[x != x.astype(array.dtype)]).size:
+        raise ValueError(f"{name} must fit in {array.dtype}, got {wrapped[0]}")
+    return array
 
 
 def check_attention_inputs(query: jax.Array, key: jax.Array, value: jax.Array) -> Arrays:
@@ -91,11 +93,14 @@ def make_operands(arguments: Arrays, shared_dropout: bool = False) -> Arrays:
         operands["sinks"] = fitted("sinks", "sinks", "[heads]", real, "a real").astype(wide)
     for name, (operand, axes) in _INTEGER_ARGUMENTS.items():
         if name in arguments:
-            operands[operand] = _as_int32(
-                operand, fitted(name, operand, axes, (jnp.integer,), "an integer")
+            x = fitted(name, operand, axes, (jnp.integer,), "an integer")
+            operands[operand] = x if operand in _SEGMENTS else _saturate_to_int32(x)
+    if ids := [operands[name] for name in _SEGMENTS if name in operands]:
+        if len(ids) == 1:
+            raise ValueError(
+                "query_segment_ids and key_segment_ids must be given together, got one"
             )
-    if ("query_segment_ids" in arguments) != ("key_segment_ids" in arguments):
-        raise ValueError("query_segment_ids and key_segment_ids must be given together, got one")
+        operands.update(zip(_SEGMENTS, _int32_segments(*ids), strict=True))
     if "dropout_key" in arguments:
         key = _check_key(arguments["dropout_key"])
         shape = (*[1] * len(sizes.batch), 1, 2) if shared_dropout else sizes.shape("seeds")
@@ -103,14 +108,23 @@ def make_operands(arguments: Arrays, shared_dropout: bool = False) -> Arrays:
     return operands
 
 
-def _as_int32(operand: str, x: jax.Array) -> jax.Array:
+def _saturate_to_int32(x: jax.Array) -> jax.Array:
+    """This keeps the meaning of a length or an offset."""
     limits = jnp.iinfo(x.dtype)
-    if limits.max > _INT32.max and not operand.endswith("segments"):
-        # Saturating keeps the meaning of a length or an offset.
+    if limits.max > _INT32.max:
         x = jnp.clip(x, max(limits.min, _INT32.min), _INT32.max)
-    elif limits.bits > 32:
-        raise TypeError(f"segment ids must have at most 32 bits, got {x.dtype}; cast them to int32")
     return x.astype(jnp.int32)
+
+
+def _int32_segments(query_ids: jax.Array, key_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if max(query_ids.itemsize, key_ids.itemsize) > 4 and key_ids.size:
+        # Ranks among the keys' ids are equal exactly where the ids are.
+        query_ids, key_ids = query_ids.astype(jnp.int64), key_ids.astype(jnp.int64)
+        known = jnp.sort(key_ids, axis=None)
+        ranks = jnp.searchsorted(known, query_ids)
+        query_ids = jnp.where(known[ranks] == query_ids, ranks, -1)
+        key_ids = jnp.searchsorted(known, key_ids)
+    return query_ids.astype(jnp.int32), key_ids.astype(jnp.int32)
 
 
 def _check_key(key: jax.Array) -> jax.Array:

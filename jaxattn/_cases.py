@@ -76,7 +76,7 @@ class Case:
         return arguments | dict(self.options)
 
 
-def split(arguments: Arguments) -> tuple[Arrays, Arguments]:
+def split(arguments: Arguments) -> tuple[Arguments, Arguments]:
     """The arrays, and the options."""
     arrays = {n: x for n, x in arguments.items() if isinstance(x, np.ndarray | jax.Array)}
     return arrays, {name: x for name, x in arguments.items() if name not in arrays}
@@ -88,7 +88,7 @@ def results_of(arrays: Arrays, **options: Any) -> Arrays:
     weights = arguments.pop("loss_weights")
     wide = np.float64 if weights.dtype == np.float64 else np.float32
 
-    def loss(inputs: Arrays) -> tuple[jax.Array, Arrays]:
+    def loss(inputs: Arguments) -> tuple[jax.Array, Arrays]:
         out, log_sum_exp = dot_product_attention(**arguments | inputs, return_residual=True)
         value = jnp.sum(weights.astype(wide) * jnp.sin(out.astype(wide)))
         return value, {"out": out, "log_sum_exp": log_sum_exp}

@@ -60,7 +60,7 @@ def check_flag(name: str, value: Any) -> bool:
 def allows_tf32(precision: Any) -> bool:
     """Whether JAX's own float32 matrix product would use TF32 on a GPU at this precision."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or "default"
+        precision = jax.default_matmul_precision.value or "default"
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return all([allows_tf32(side) for side in precision])  # noqa: C419 (checks both)
     presets = lax.DotAlgorithmPreset

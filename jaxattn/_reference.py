@@ -75,6 +75,8 @@ def expect(arguments: Mapping[str, Any], arithmetic: Arithmetic) -> Expected:
     exact = _loop(arguments, lambda x: _one_example(x, Arithmetic()))
     plain = _loop(arguments, lambda x: _one_example(x, arithmetic))
     terms = _loop(arguments, lambda x: _one_example(x, Arithmetic(), cancel=False))
+    if "bias" in plain:  # Its gradient has its dtype, which need not be the others'.
+        plain["bias"] = plain["bias"].astype(arguments["bias"].dtype)
     tolerances = {}
     for name, value in exact.items():
         size = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in (value, terms[name]))

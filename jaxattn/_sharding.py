@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,23 +15,27 @@ from jaxattn import _lowering
 from jaxattn._operands import AXES, Arrays, Pass, Sizes, Typed, result_types
 
 MeshAxes = tuple[str, ...]
+RunPass = Callable[[Pass, Arrays], Arrays]
 
 
 def run(step: Pass, operands: Arrays) -> Arrays:
+    """For the fused kernels, which the compiler cannot partition by itself."""
+    return with_automatic_axes(_run_partitioned, step, operands)
+
+
+def with_automatic_axes(run_pass: RunPass, step: Pass, operands: Arrays) -> Arrays:
+    """On an explicit mesh, types say how the operands are sharded and must say how results are."""
     shardings = {name: jax.typeof(x).sharding for name, x in operands.items()}
-    if not any(axes for sharding in shardings.values() for axes in sharding.spec):
-        return _run_on_automatic_mesh(step, operands)
-    # On an explicit mesh the operands' types say how they are sharded, and the results' must too.
-    mesh = next(s.mesh for s in shardings.values() if any(s.spec))
+    mesh = next((s.mesh for s in shardings.values() if any(s.spec)), None)
+    if mesh is None:
+        return run_pass(step, operands)
     split = _Split(step, operands, shardings, mesh)
-    operands = jax.reshard(operands, split.shardings(operands))
-    return jax.shard_map(
-        functools.partial(split.run_shard, _run_on_automatic_mesh),
-        mesh=mesh,
-        out_specs={name: s.spec for name, s in split.shardings(split.results).items()},
-        axis_names=set(mesh.explicit_axes),
-        check_vma=False,
-    )(operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(
+            functools.partial(run_pass, step),
+            axes=mesh.explicit_axes,
+            out_sharding=split.shardings(split.results),
+        )(jax.reshard(operands, split.shardings(operands)))
 
 
 def vary_alike(operands: Arrays) -> Arrays:
@@ -90,14 +94,14 @@ class _Split:
             for name, x in arrays.items()
         }
 
-    def run_shard(self, run_pass: Any, operands: Arrays) -> Arrays:
+    def run_shard(self, operands: Arrays) -> Arrays:
         if not self.picks_key_head:
-            results = run_pass(self.step, operands)
+            results = _lowering.run(self.step, operands)
         else:
             axes, axis = self.axes["h"], len(self.sizes.batch) + 1
             head = lax.axis_index(axes) // (self._count(axes) // self.sizes.key_heads)
             own = {n: lax.dynamic_index_in_dim(operands[n], head, axis) for n in ("key", "value")}
-            results = run_pass(self.step, operands | own)
+            results = _lowering.run(self.step, operands | own)
             is_own = lax.expand_dims(jnp.arange(self.sizes.key_heads) == head, [*range(axis), -1])
             for name in {"key_grad", "value_grad"} & results.keys():
                 results[name] = jnp.where(is_own, results[name], 0)
@@ -118,7 +122,11 @@ def _labels(name: str, x: Typed, sizes: Sizes) -> list[str | None]:
     return [label if n == full else None for label, n, full in extents]
 
 
-def _run_on_automatic_mesh(step: Pass, operands: Arrays) -> Arrays:
+def _run_partitioned(step: Pass, operands: Arrays) -> Arrays:
+    # Under shard_map the call is already one shard's. custom_partitioning is not told of a mesh
+    # that is only partly manual, so there the other axes are gathered.
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return _lowering.run(step, operands)
     return _partitioned(step, tuple(sorted(operands)), operands)
 
 
@@ -130,12 +138,8 @@ def _partitioned(step: Pass, names: tuple[str, ...], operands: Arrays) -> Arrays
 def _partition(step: Pass, names: tuple[str, ...], mesh: Any, arguments: Any, results: Any) -> Any:
     (operands,) = arguments
     shardings = {name: x.sharding for name, x in operands.items()}
-    if mesh.empty:  # Devices without a mesh: every one runs the whole call.
-        whole = NamedSharding(mesh, PartitionSpec())
-        return mesh, functools.partial(_lowering.run, step), whole, (whole,)
     split = _Split(step, operands, shardings, mesh)
-    run_shard = functools.partial(split.run_shard, _lowering.run)
-    return mesh, run_shard, split.shardings(results), (split.shardings(operands),)
+    return mesh, split.run_shard, split.shardings(results), (split.shardings(operands),)
 
 
 def _sharding_rule(

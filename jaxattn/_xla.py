@@ -10,6 +10,7 @@ from jaxattn import _dropout
 from jaxattn._operands import (
     AXES,
     DIFFERENTIABLE,
+    NO_LIMIT,
     Arrays,
     Options,
     Pass,
@@ -24,10 +25,10 @@ _QUERY_BLOCK = 128
 
 
 def run(step: Pass, operands: Arrays) -> Arrays:
-    return _backward(step, operands) if "out_grad" in operands else forward(step.options, operands)
+    return _backward(step, operands) if "out_grad" in operands else _forward(step.options, operands)
 
 
-def forward(options: Options, operands: Arrays) -> Arrays:
+def _forward(options: Options, operands: Arrays) -> Arrays:
     sizes = Sizes.of(operands)
     dtype = operands["query"].dtype
     wide = accumulator_dtype(dtype)
@@ -66,9 +67,11 @@ def _attend_one_query(options: Options, sizes: Sizes, row: Arrays) -> tuple[jax.
         live = (row["position"] < row["query_lengths"])[..., None, None]
         query = jnp.where(live, query, 0)
 
-    query = query.reshape(*grouped, sizes.head_dim)
+    # Scaled first: XLA would fuse a later multiplication with the subtraction of the maximum, and
+    # the rounding that this skips overflows exp for very large logits.
+    query = query.reshape(*grouped, sizes.head_dim) * options.scale
     logits = jnp.einsum("...kgd,...skd->...kgs", query, row["key"], precision=precision)
-    logits = logits.reshape(*flat, sizes.keys) * options.scale
+    logits = logits.reshape(*flat, sizes.keys)
     if options.softcap:
         logits = options.softcap * jnp.tanh(logits / options.softcap)
     if "bias" in row:
@@ -108,15 +111,18 @@ def _position_masks(options: Options, sizes: Sizes, row: Arrays) -> list[jax.Arr
     if "query_segments" in row:
         masks.append(row["query_segments"][..., None] == row["key_segments"])
 
-    # -left <= distance - offset <= right, arranged so that no int32 can overflow.
     distance = keys - row["position"]
     offset = row["query_offset"][..., None] if "query_offset" in row else 0
     left, right = options.window
-    if left < 2**31:
-        masks.append(distance >= jnp.maximum(offset, left - 2**31) - left)
-    if right < 2**31:
-        masks.append(distance <= jnp.minimum(offset, 2**31 - 1 - right) + right)
+    if left != NO_LIMIT:
+        masks.append(distance >= _saturating_add(offset, -left))
+    if right != NO_LIMIT:
+        masks.append(distance <= _saturating_add(offset, right))
     return [mask[..., None, :] for mask in masks]
+
+
+def _saturating_add(x: jax.Array | int, y: int) -> jax.Array:
+    return jnp.clip(x, -(2**31) - min(y, 0), 2**31 - 1 - max(y, 0)) + y
 
 
 def _key_positions(sizes: Sizes) -> jax.Array:
@@ -136,6 +142,6 @@ def _backward(step: Pass, operands: Arrays) -> Arrays:
         for name in DIFFERENTIABLE
         if (grad := types.get(f"{name}_grad")) is not None
     }
-    out, pull_back = jax.vjp(lambda x: forward(step.options, inputs | x)["out"], primals)
+    out, pull_back = jax.vjp(lambda x: _forward(step.options, inputs | x)["out"], primals)
     (grads,) = pull_back(_broadcast(operands["out_grad"], out.shape))
     return {f"{name}_grad": grad for name, grad in grads.items()}

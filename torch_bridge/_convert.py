@@ -28,8 +28,8 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
     parts = _transformers_models(model)
     if not parts:
         raise ValueError(
-            f"found no attention to convert in {type(model).__name__}: convert handles transformers "
-            "models; elsewhere, call torch_bridge.scaled_dot_product_attention yourself"
+            f"found no attention to convert in {type(model).__name__}: convert handles "
+            "transformers models; elsewhere, call torch_bridge.scaled_dot_product_attention"
         )
     for part in parts:
         # A model that cannot take sdpa needs more from its attention than the interface passes.

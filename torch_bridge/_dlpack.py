@@ -33,22 +33,23 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 def share(tensor: torch.Tensor) -> tuple[jax.Array, Layout]:
     """A flat array over a non-empty tensor's own memory, and where the tensor lies in it."""
+    tensor = tensor.detach().resolve_neg()  # DLPack drops the flag of a lazily negated view.
     first = int(tensor.storage_offset())
     lead = min(tensor.data_ptr() % _ALIGNMENT // tensor.element_size(), first)
     span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    flat = tensor.detach().as_strided((lead + span,), (1,), first - lead)
+    flat = tensor.as_strided((lead + span,), (1,), first - lead)
     layout = Layout(tuple(tensor.shape), numpy_dtype(tensor.dtype), tensor.stride(), lead)
     return jax.dlpack.from_dlpack(flat), layout
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
     """An array of the tensor's shape. It is a copy unless the tensor is contiguous."""
-    return jax.dlpack.from_dlpack(tensor.detach().contiguous())
+    return jax.dlpack.from_dlpack(tensor.detach().resolve_neg().contiguous())
 
 
 def to_torch(array: jax.Array, layout: Layout | None = None) -> torch.Tensor:
     """On the CPU this waits for the array; on a card it makes torch's current stream wait."""
-    if array.device.platform == "cpu":
+    if next(iter(array.devices())).platform == "cpu":
         array.block_until_ready()  # Raises if the computation failed.
     tensor = torch.from_dlpack(array)
     # In place, because autograd forbids changing an output that is a view.

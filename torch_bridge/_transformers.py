@@ -61,7 +61,7 @@ def _attend(
     _refuse_unknown(module, others)
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    # As for transformers' sdpa: a mask holds the causality, and a single query sees the whole cache.
+    # As for transformers' sdpa: a mask holds the causality, and one query sees the whole cache.
     is_causal = is_causal and attention_mask is None and query.shape[-2] > 1
     bias, mask = position_bias, attention_mask
     if mask is not None and mask.dtype != torch.bool:
