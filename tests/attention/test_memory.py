@@ -1,0 +1,35 @@
+"""XLA's temporaries are linear in the length."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxattn
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+def temporary_megabytes(implementation, length, with_key_bias=False):
+    def loss(query, key, value, bias):
+        mask = None if bias is None else bias > -1
+        out = jaxattn.dot_product_attention(
+            query, key, value, bias, mask, is_causal=True, implementation=implementation
+        )
+        return jnp.sin(out).sum()
+
+    x = jax.ShapeDtypeStruct((1, length, 8, 64), jnp.float32)
+    bias = jax.ShapeDtypeStruct((1, 1, 1, length), jnp.float32) if with_key_bias else None
+    program = jax.jit(jax.vmap(jax.grad(loss, (0, 1, 2, 3)))).lower(x, x, x, bias).compile()
+    return program.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def test_4096_tokens_need_at_most_64_mb():
+    assert temporary_megabytes("cpu", 4096) <= 64
+
+
+@pytest.mark.parametrize("with_key_bias", [False, True])
+@pytest.mark.parametrize("name", ["cpu", "xla"])
+def test_ten_times_the_length_takes_at_most_twelve_times_the_memory(name, with_key_bias):
+    assert temporary_megabytes(name, 40960, with_key_bias) <= 12 * temporary_megabytes(
+        name, 4096, with_key_bias
+    )

@@ -1,0 +1,167 @@
+"""JAX's other transforms. Derivatives of every order, against plain attention in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattn
+from jaxattn import _cases
+from jaxattn._cases import Case
+from tests.support import assert_close, assert_same_bits, kernel_calls
+
+CASE = Case(queries=5, keys=7, heads=4, key_heads=2, dim=8, bias="hts", sinks=True)
+INPUTS = {name: CASE.arguments()[name] for name in ("query", "key", "value", "bias", "sinks")}
+DIRECTION = {name: np.cos(3 * x) for name, x in INPUTS.items()}
+
+
+def plain(x):
+    key, value = (jnp.repeat(x[name], 2, axis=-2) for name in ("key", "value"))
+    logits = jnp.einsum("bthd,bshd->bhts", x["query"], key) / 8**0.5
+    logits = jnp.where(
+        np.tri(5, 7, dtype=bool)[None, None], 4 * jnp.tanh(logits / 4) + x["bias"], -jnp.inf
+    )
+    weights = jnp.exp(logits)
+    weights /= weights.sum(-1, keepdims=True) + jnp.exp(x["sinks"])[None, :, None, None]
+    return jnp.einsum("bhts,bshd->bthd", weights, value)
+
+
+def ours(implementation):
+    options = {
+        "is_causal": True,
+        "softcap": 4.0,
+        "precision": "highest",
+        "implementation": implementation,
+    }
+    return lambda x: jaxattn.dot_product_attention(**x, **options)
+
+
+def loss_of(attend):
+    return lambda x: jnp.sum(jnp.sin(attend(x)) ** 2)
+
+
+def like(tree, x):
+    return jax.tree.map(lambda a, b: a.astype(b.dtype), tree, x)
+
+
+def gradient_norm(attend):
+    return lambda x: sum(jnp.sum(g**2) for g in jax.grad(loss_of(attend))(x).values())
+
+
+def in_scan(attend):
+    def layers(x):
+        return jax.lax.scan(
+            lambda query, _: (query + attend(x | {"query": query}), None), x["query"], length=3
+        )[0]
+
+    return layers
+
+
+def per_example(function):
+    return lambda x: jax.vmap(lambda factor: function(x | {"query": x["query"] * factor}))(
+        jnp.array([1, 2, -1], x["query"].dtype)
+    )
+
+
+TRANSFORMS = {
+    "jacrev": jax.jacrev,
+    "checkpoint": lambda f: jax.grad(loss_of(jax.checkpoint(f))),
+    "scan": lambda f: jax.grad(loss_of(in_scan(f))),
+    "vmap_grad_scan_checkpoint": lambda f: per_example(
+        jax.grad(loss_of(in_scan(jax.checkpoint(f))))
+    ),
+    "cond": lambda f: jax.grad(
+        loss_of(lambda x: jax.lax.cond(x["sinks"][0] < 9, f, lambda x: x["query"], x))
+    ),
+    "grad_of_grad": lambda f: jax.grad(gradient_norm(f)),
+    "vmap_of_grad_of_grad": lambda f: per_example(jax.grad(gradient_norm(f))),
+    "grad_of_vmap_of_grad": lambda f: jax.grad(lambda x: per_example(gradient_norm(f))(x).sum()),
+    "hessian_vector": lambda f: (
+        lambda x: jax.jvp(jax.grad(loss_of(f)), (x,), (like(DIRECTION, x),))[1]
+    ),
+    "hessian": lambda f: lambda x: jax.hessian(lambda s: loss_of(f)(x | {"sinks": s}))(x["sinks"]),
+}
+ONLY_ON_XLA = {
+    "jvp": lambda f: lambda x: jax.jvp(f, (x,), (like(DIRECTION, x),))[1],
+    "grad_of_grad_in_scan": lambda f: jax.grad(gradient_norm(in_scan(f))),
+}
+
+
+@functools.cache
+def expected(name):
+    with jax.enable_x64(True):
+        inputs = {name: jnp.asarray(x, jnp.float64) for name, x in INPUTS.items()}
+        return jax.device_get(jax.jit((TRANSFORMS | ONLY_ON_XLA)[name](plain))(inputs))
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transform(implementation, name):
+    assert_close(jax.jit(TRANSFORMS[name](ours(implementation)))(INPUTS), expected(name))
+
+
+@pytest.mark.parametrize("name", ONLY_ON_XLA)
+def test_transform_on_xla(name):
+    assert_close(jax.jit(ONLY_ON_XLA[name](ours("xla")))(INPUTS), expected(name))
+
+
+def test_forward_mode_on_a_fused_kernel_is_refused(fused):
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jit(ONLY_ON_XLA["jvp"](ours(fused)))(INPUTS)
+
+
+def test_jacrev_is_one_backward_call(fused):
+    assert kernel_calls(jax.jacrev(ours(fused)), INPUTS) == [fused, fused]
+
+
+def test_eager_jitted_and_with_jit_disabled_agree(fused):
+    function = jax.grad(loss_of(ours(fused)))
+    jitted = jax.jit(function)(INPUTS)
+    assert_close(function(INPUTS), jitted)
+    with jax.disable_jit():
+        assert_close(function(INPUTS), jitted)
+
+
+def test_a_constant_bias_costs_no_gradient(fused):
+    def lowered(names):
+        function = jax.grad(lambda moving, fixed: loss_of(ours(fused))(fixed | moving))
+        return jax.jit(function).lower({name: INPUTS[name] for name in names}, INPUTS).as_text()
+
+    assert "bias_grad" in lowered(["query", "bias"])
+    assert "bias_grad" not in lowered(["query"])
+
+
+def test_a_traced_scale_has_a_gradient(implementation):
+    def loss(scale, **options):
+        return jnp.sin(
+            jaxattn.dot_product_attention(**INPUTS, scale=scale, precision="highest", **options)
+        ).sum()
+
+    with jax.enable_x64(True):
+        wide = {name: x.astype(np.float64) for name, x in INPUTS.items()}
+        low, high = (
+            np.sin(jaxattn.dot_product_attention(**wide, scale=0.3 + h, implementation="xla")).sum()
+            for h in (-1e-6, 1e-6)
+        )
+    assert jax.grad(loss)(0.3, implementation=implementation) == pytest.approx(
+        (high - low) / 2e-6, rel=1e-4
+    )
+
+
+def test_the_residual_has_no_gradient(implementation):
+    def log_sum_exp(x):
+        return jaxattn.dot_product_attention(
+            **x, return_residual=True, implementation=implementation
+        )[1].sum()
+
+    assert not any(grad.any() for grad in jax.grad(log_sum_exp)(INPUTS).values())
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_an_exported_gradient_gives_the_same_bits():
+    function = jax.jit(jax.grad(loss_of(ours("cpu"))))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxattn_cpu")]
+    exported = jax.export.export(function, platforms=["cpu"], disabled_checks=allowed)(INPUTS)
+    assert _cases.kernel_calls(exported.mlir_module()) == ["cpu", "cpu"]
+    assert_same_bits(exported.call(INPUTS), function(INPUTS))

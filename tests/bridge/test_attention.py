@@ -1,0 +1,297 @@
+import itertools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import grad, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from tests.bridge.support import assert_as_accurate
+from tests.support import run_python
+from torch_bridge import scaled_dot_product_attention as ours
+
+SHAPES = [(2, 6, 37, 32), (2, 6, 45, 32), (2, 6, 45, 32)]
+
+
+def plain(*arguments, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*arguments, **options)
+
+
+def widen(x):
+    return x.double() if x.is_floating_point() else x
+
+
+def results(function, tensors, **options):
+    leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+    out = function(*leaves, **options)
+    return out, *torch.autograd.grad(out.sin().sum(), [x for x in leaves if x.requires_grad])
+
+
+def assert_matches_torch(tensors, implementation=None, **options):
+    exact = results(plain, map(widen, tensors), **options)
+    actual = results(ours, tensors, **options, implementation=implementation)
+    for triple in zip(actual, results(plain, tensors, **options), exact, strict=True):
+        assert_as_accurate(*triple)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_dtypes(device, calls, dtype, is_causal):
+    assert_matches_torch(
+        [torch.randn(s, dtype=dtype, device=device) for s in SHAPES], is_causal=is_causal
+    )
+    assert calls == [device, device]
+
+
+@pytest.mark.parametrize("implementation", ["cuda_emulator", "xla"])
+def test_named_back_ends(calls, implementation):
+    fused = torch.randn(2, 37, 3, 6, 32).permute(2, 0, 3, 1, 4)
+    assert_matches_torch([*fused, torch.randn(6, 37, 37)], implementation)
+    assert calls == [implementation] * 2 * (implementation != "xla")
+
+
+def test_float64_is_not_narrowed(device, fresh):
+    tensors = [torch.randn(s, dtype=torch.float64, device=device) for s in SHAPES]
+    with pytest.warns(UserWarning, match="got float64"):
+        actual = results(ours, tensors)
+    torch.testing.assert_close(actual, results(plain, tensors), rtol=0, atol=1e-13)
+
+
+CALLS = {
+    "2d": ([(5, 8), (7, 8), (7, 4)], {}),
+    "3d": ([(3, 5, 8), (3, 7, 8), (3, 7, 8)], {"scale": 0.9}),
+    "5d": ([(2, 3, 4, 5, 8), (2, 3, 4, 7, 8), (2, 3, 4, 7, 8)], {}),
+    "broadcast": ([(2, 1, 5, 8), (1, 3, 7, 8), (7, 8)], {}),
+    "grouped": ([(2, 6, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8)], {"enable_gqa": True}),
+    "unlike_groups": ([(2, 12, 5, 8), (2, 2, 7, 8), (2, 3, 7, 8)], {"enable_gqa": True}),
+    "learned_mask": ([*SHAPES, (6, 37, 45)], {}),
+    "learned_key_mask": ([*SHAPES, (2, 1, 1, 45)], {}),
+}
+
+
+@pytest.mark.parametrize(("shapes", "options"), CALLS.values(), ids=CALLS)
+def test_shapes(device, shapes, options):
+    assert_matches_torch([torch.randn(s, device=device) for s in shapes], **options)
+
+
+def test_boolean_mask_with_an_empty_row(device):
+    mask = torch.rand(2, 1, 37, 45, device=device) < 0.7
+    mask[0, 0, 3] = False
+    assert_matches_torch([*(torch.randn(s, device=device) for s in SHAPES), mask])
+
+
+VIEWS = {
+    "transposed": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "length_first": lambda x: x.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3),
+    "slice_of_fused": lambda x: torch.cat([x, x, x], dim=-1)[..., 32:64],
+    "unaligned": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+    "expanded": lambda x: x[:1, :1].expand(x.shape),
+    "strided_last_axis": lambda x: x.mT.contiguous().mT,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_any_strides_give_the_contiguous_result(device, view):
+    tensors = [
+        view(torch.randn(s, device=device))
+        for s in [*SHAPES, (2, 6, 37, 45)][: 3 + (view is not VIEWS["slice_of_fused"])]
+    ]
+    torch.testing.assert_close(
+        results(ours, tensors), results(ours, [x.contiguous() for x in tensors]), rtol=0, atol=0
+    )
+
+
+def test_the_stride_0_gradient_of_a_sum(device):
+    tensors = [torch.randn(s, device=device, requires_grad=True) for s in SHAPES]
+    out = ours(*tensors)
+    summed = torch.autograd.grad(out.sum(), tensors, retain_graph=True)
+    torch.testing.assert_close(
+        summed, torch.autograd.grad(out, tensors, torch.ones_like(out)), rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    "in_dims", [d for d in itertools.product((0, None), repeat=4) if 0 in d], ids=str
+)
+def test_vmap_of_grad_is_the_loop_in_two_calls(device, calls, in_dims):
+    shapes = [(2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 8), (4, 5, 7)]
+    tensors = [
+        torch.randn(s if dim is None else (3, *s), device=device)
+        for s, dim in zip(shapes, in_dims, strict=True)
+    ]
+    grads = vmap(grad(lambda *x: ours(*x).sin().sum(), (0, 1, 2, 3)), in_dims)(*tensors)
+    assert calls == [device, device]
+    for i in range(3):
+        example = [x if dim is None else x[i] for x, dim in zip(tensors, in_dims, strict=True)]
+        for actual, *references in zip(
+            grads, results(plain, example)[1:], results(plain, map(widen, example))[1:], strict=True
+        ):
+            assert_as_accurate(actual[i], *references)
+
+
+def test_nested_vmap_and_backward_through_vmap(device, calls):
+    tensors = [
+        torch.randn(s, device=device) for s in [(4, 3, 5, 8), (2, 4, 7, 8), (4, 7, 8), (5, 7)]
+    ]
+
+    def nested(function):
+        return vmap(vmap(function, (1, None, None, None)), (None, 0, None, None))
+
+    expected = results(nested(plain), tensors)
+    torch.testing.assert_close(results(nested(ours), tensors), expected)
+    assert calls == [device, device]
+
+
+def test_dropout_follows_vmaps_randomness(device):
+    x = torch.randn(2, 9, 8, device=device).expand(4, 2, 9, 8)
+
+    def grads(randomness):
+        return vmap(
+            grad(lambda x: ours(x, x, x, dropout_p=0.5).sin().sum()), randomness=randomness
+        )(x)
+
+    with pytest.raises(RuntimeError, match="randomness"):
+        grads("error")
+    assert len(grads("same").unique(dim=0)) == 1
+    assert len(grads("different").unique(dim=0)) == 4
+
+
+def test_dropout_follows_the_seed_also_when_recomputed(device):
+    x = torch.randn(2, 9, 8, device=device)
+
+    def attend(x):
+        return ours(x, x, x, dropout_p=0.5)
+
+    def seeded(seed, function):
+        torch.manual_seed(seed)
+        return results(function, [x])[1]
+
+    assert torch.equal(
+        seeded(1, attend),
+        seeded(1, lambda x: torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False)),
+    )
+    assert not torch.equal(seeded(1, attend), seeded(2, attend))
+
+
+def test_autocast(device):
+    tensors = [torch.randn(s, device=device) for s in SHAPES]
+    with torch.autocast(device, torch.bfloat16):
+        out = ours(*tensors)
+    assert torch.equal(out, ours(*(x.bfloat16() for x in tensors)))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [[(0, 2, 5, 8)] * 3, [(2, 0, 8), (2, 7, 8), (2, 7, 8)], [(2, 5, 8), (2, 0, 8), (2, 0, 8)]],
+)
+def test_zero_sized_inputs(device, shapes):
+    actual = results(ours, [torch.randn(s, device=device) for s in shapes])
+    assert [x.shape for x in actual] == [shapes[0], *shapes]
+    assert not any(x.any() for x in actual)
+
+
+def test_an_input_changed_in_place_gets_autograds_error():
+    x = torch.randn(2, 5, 8, requires_grad=True) * 1
+    out = ours(x, x, x)
+    before = out.detach().clone()
+    x.zero_()
+    assert torch.equal(out, before)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # From within torch.func.jvp.
+def test_derivatives_that_it_lacks_are_refused():
+    x = torch.randn(2, 5, 8)
+    with pytest.raises(NotImplementedError, match="no second derivatives"):
+        grad(lambda x: grad(lambda y: ours(y, y, y).sin().sum())(x).sum())(x)
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(lambda x: ours(x, x, x), (x,), (x,))
+
+
+@pytest.mark.gpu
+def test_a_side_streams_work_is_waited_for():
+    x = torch.randn(2, 4, 256, 64, device="cuda")
+    expected, stream = ours(x, x, x), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        query = torch.zeros_like(x)
+        torch.cuda._sleep(10**9)
+        out = ours(query.copy_(x), x, x)
+        query.zero_()
+    torch.cuda.synchronize()
+    assert torch.equal(out, expected)
+
+
+FORK = """
+import os, torch, torch_bridge
+x = torch.ones(1, 2, 2)
+torch_bridge.scaled_dot_product_attention(x, x, x)
+if os.fork() == 0:
+    try:
+        torch_bridge.scaled_dot_product_attention(x, x, x)
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_forked_child_is_refused():
+    assert "cannot run in a forked child" in run_python("-c", FORK).stdout
+
+
+GOOD = {
+    "query": torch.zeros(2, 6, 5, 8),
+    "key": torch.zeros(2, 6, 7, 8),
+    "value": torch.zeros(2, 6, 7, 4),
+}
+GROUPED = {"key": torch.zeros(2, 4, 7, 8), "value": torch.zeros(2, 4, 7, 4)}
+REFUSALS = [
+    ({"query": [1.0]}, TypeError, "query must be a torch.Tensor, got list"),
+    ({"query": torch.zeros(8)}, ValueError, "query must have shape [..., length, dim], got (8,)"),
+    ({"query": GOOD["query"].long()}, TypeError, "got torch.int64"),
+    (
+        {"key": GOOD["key"].half()},
+        TypeError,
+        "key must have query's dtype, torch.float32, got torch.float16",
+    ),
+    ({"key": GOOD["key"].to("meta")}, ValueError, "key must be on a cpu or cuda device, got meta"),
+    ({"key": GOOD["key"].to_sparse()}, TypeError, "key must be a dense tensor"),
+    ({"key": torch.zeros(2, 6, 7, 9)}, ValueError, "key must have query's head dim, 8, got 9"),
+    ({"value": torch.zeros(2, 6, 8, 4)}, ValueError, "value must have key's length, 7, got 8"),
+    (
+        {"key": torch.zeros(3, 6, 7, 8)},
+        ValueError,
+        "must broadcast, got {'query': (2, 6, 5, 8), 'key': (3, 6, 7, 8)",
+    ),
+    (GROUPED, ValueError, "key's number of heads must be 1 or 6 (without enable_gqa), got 4"),
+    (
+        GROUPED | {"enable_gqa": True},
+        ValueError,
+        "key's number of heads must be a divisor of 6, got 4",
+    ),
+    (
+        {"attn_mask": torch.zeros(7, 5)},
+        ValueError,
+        "attn_mask must broadcast to (2, 6, 5, 7), got (7, 5)",
+    ),
+    (
+        {"attn_mask": torch.zeros(5, 7).long()},
+        TypeError,
+        "attn_mask must have a boolean or floating dtype, got torch.int64",
+    ),
+    ({"dropout_p": -0.1}, ValueError, "dropout_p must be from 0 to 1, got -0.1"),
+    ({"implementation": "flash"}, ValueError, "implementation must be None or one of"),
+]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"), REFUSALS, ids=[row[2][:40] for row in REFUSALS]
+)
+def test_refusal(calls, changes, error, words):
+    with pytest.raises(error, match=re.escape(words)):
+        ours(**GOOD | changes)
+    assert calls == []

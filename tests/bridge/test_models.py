@@ -1,0 +1,211 @@
+"""convert and per_sample_grads, on tiny models with random weights."""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from tests.bridge.support import assert_same_grads, loop_grads
+from torch_bridge import convert, per_sample_grads
+
+SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+    "initializer_range": 0.2,
+}
+
+
+def tiny_vit(**changes):
+    config = transformers.ViTConfig(**SIZES, image_size=16, patch_size=4, num_labels=5, **changes)
+    return transformers.ViTForImageClassification(config).eval()
+
+
+def images(count=3, device="cpu"):
+    return {
+        "pixel_values": torch.randn(count, 3, 16, 16, device=device),
+        "labels": torch.arange(count, device=device) % 5,
+    }
+
+
+def model_loss(model, batch):
+    return model(**batch).loss
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 2])
+def test_a_converted_vit_gives_the_loops_gradients(device, calls, microbatch_size):
+    model, batch = tiny_vit().to(device), images(3, device)
+    expected = loop_grads(model_loss, model, batch)
+    assert calls == []
+    assert_same_grads(
+        per_sample_grads(model_loss, convert(model), batch, microbatch_size=microbatch_size),
+        expected,
+    )
+    assert calls == [device] * (8 if microbatch_size else 4)  # Two layers, two passes.
+    assert all(p.grad is None for p in model.parameters())
+
+
+def test_the_cuda_kernels_give_the_same_vit_gradients(calls):
+    model, batch = tiny_vit(), images()
+    expected = loop_grads(model_loss, model, batch)
+    assert_same_grads(
+        per_sample_grads(model_loss, convert(model, implementation="cuda_emulator"), batch),
+        expected,
+    )
+    assert calls == ["cuda_emulator"] * 4
+
+
+def test_convert_keeps_the_model_and_leaves_others_alone(calls):
+    model, batch = nn.ModuleDict({"wrapped": tiny_vit()}), images()
+    stock, parameters, keys = (
+        copy.deepcopy(model),
+        list(model.parameters()),
+        list(model.state_dict()),
+    )
+    assert convert(model) is model
+    assert list(model.state_dict()) == keys
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    expected = stock["wrapped"](**batch).logits
+    assert calls == []
+    torch.testing.assert_close(copy.deepcopy(model)["wrapped"](**batch).logits, expected)
+    assert calls == ["cpu", "cpu"]
+
+
+TEXT = {**SIZES, "vocab_size": 50}
+TEXT_MODELS = {
+    "bert": lambda: transformers.BertModel(
+        transformers.BertConfig(**TEXT), add_pooling_layer=False
+    ),
+    "llama": lambda: transformers.LlamaModel(
+        transformers.LlamaConfig(**TEXT, num_key_value_heads=2)
+    ),
+    "mistral": lambda: transformers.MistralModel(
+        transformers.MistralConfig(**TEXT, num_key_value_heads=2, sliding_window=3)
+    ),
+    "t5": lambda: transformers.T5EncoderModel(
+        transformers.T5Config(vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4)
+    ),
+}
+
+
+@pytest.mark.parametrize("build", TEXT_MODELS.values(), ids=TEXT_MODELS)
+def test_padding_causality_windows_and_biases_are_never_dropped(calls, build):
+    model = build().eval()
+    mask = torch.tensor([[1] * 7, [1] * 4 + [0] * 3, [0] * 2 + [1] * 5])
+    batch = {"input_ids": torch.randint(1, 50, (3, 7)), "attention_mask": mask}
+
+    def loss(model, batch):
+        return (model(**batch).last_hidden_state.sin() * batch["attention_mask"][..., None]).sum()
+
+    expected, unpadded = loop_grads(loss, model, batch), model(batch["input_ids"]).last_hidden_state
+    assert_same_grads(per_sample_grads(loss, convert(model), batch), expected)
+    assert calls == ["cpu"] * 4
+    torch.testing.assert_close(model(batch["input_ids"]).last_hidden_state, unpadded)
+
+
+def test_dropout_is_independent_for_each_example():
+    model = convert(tiny_vit(attention_probs_dropout_prob=0.5))
+    batch = {name: x.expand(4, *x.shape[1:]) for name, x in images(1).items()}
+    assert (
+        len(per_sample_grads(model_loss, model.train(), batch)["classifier.bias"].unique(dim=0))
+        == 4
+    )
+
+
+def test_attention_weights_are_refused_by_name():
+    with pytest.raises(ValueError, match="cannot honour output_attentions=True"):
+        convert(tiny_vit())(**images(), output_attentions=True)
+
+
+def test_an_unknown_tensor_argument_is_refused_by_name():
+    with pytest.raises(ValueError, match="cannot honour the argument 'head_mask' of ViT"):
+        convert(tiny_vit())(**images(), head_mask=torch.ones(4))
+
+
+def test_what_cannot_be_converted_is_named_and_nothing_changes():
+    with pytest.raises(ValueError, match="found no attention to convert in Linear"):
+        convert(nn.Linear(2, 2))
+    bloom = transformers.BloomModel(
+        transformers.BloomConfig(vocab_size=50, hidden_size=8, n_layer=1, n_head=2)
+    )
+    model = nn.ModuleList([tiny_vit(), bloom])
+    with pytest.raises(ValueError, match="cannot convert BloomModel"):
+        convert(model)
+    with pytest.raises(ValueError, match="implementation must be None or one of"):
+        convert(model[0], implementation="flash")
+    assert model[0].config._attn_implementation == "sdpa"
+    with pytest.warns(UserWarning, match=r"leaves nn.MultiheadAttention as it is, in \['1'\]"):
+        convert(nn.ModuleList([tiny_vit(), nn.MultiheadAttention(8, 2)]))
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.tied, self.frozen, self.unused = (nn.Linear(4, 4) for _ in range(4))
+        self.tied.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+
+    def forward(self, x):
+        return self.tied(self.frozen(self.first(x)).tanh())
+
+
+def awkward_loss(model, batch):
+    return model(batch["x"]).sin().sum() + model.first.bias.square().sum()
+
+
+def test_tied_frozen_and_unused_parameters():
+    model, batch = Awkward(), {"x": torch.randn(3, 4)}
+    grads = per_sample_grads(awkward_loss, model, transformers.BatchFeature(batch))
+    assert_same_grads(grads, loop_grads(awkward_loss, model, batch))
+    assert not grads["unused.weight"].mul_(torch.ones(3, 1, 1)).any()  # Clipping in place works.
+    assert model.tied.weight is model.first.weight
+
+
+def test_an_empty_batch():
+    assert per_sample_grads(awkward_loss, Awkward(), {"x": torch.zeros(0, 4)})[
+        "first.weight"
+    ].shape == (0, 4, 4)
+
+
+X = torch.zeros(3, 4)
+REFUSALS = [
+    (
+        {"batch": {"x": X, "y": X[:2]}},
+        ValueError,
+        """leading example axis, got {"batch['x']": (3, 4), "batch['y']": (2, 4)}""",
+    ),
+    (
+        {"batch": {"x": X, "y": [0, 1, 2]}},
+        TypeError,
+        "batch['y'][0] must be a dense tensor, None or a flag, got int",
+    ),
+    ({"batch": {"x": X.to_sparse()}}, TypeError, "got torch.sparse_coo"),
+    ({"batch": {}}, ValueError, "leading example axis, got {}"),
+    ({"microbatch_size": 0}, ValueError, "microbatch_size must be a positive int or None, got 0"),
+    (
+        {"loss_fn": lambda m, b: m(b["x"])},
+        ValueError,
+        "loss_fn must return a scalar, got shape (1, 4)",
+    ),
+    (
+        {"model": nn.Sequential(nn.BatchNorm1d(4))},
+        ValueError,
+        "0 is a BatchNorm1d in training mode",
+    ),
+    ({"model": nn.Identity()}, ValueError, "a parameter that requires grad"),
+]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"), REFUSALS, ids=[row[2][:30] for row in REFUSALS]
+)
+def test_refusal_leaves_the_model_as_it_was(changes, error, words):
+    arguments = {"loss_fn": awkward_loss, "model": Awkward(), "batch": {"x": X}} | changes
+    parameters = list(arguments["model"].parameters())
+    with pytest.raises(error, match=re.escape(words)):
+        per_sample_grads(**arguments)
+    assert all(a is b for a, b in zip(arguments["model"].parameters(), parameters, strict=True))

@@ -1,0 +1,74 @@
+"""Tensors cross in both directions without a copy."""
+
+import re
+
+import pytest
+import torch
+
+import torch_bridge
+from jaxattn import _cases
+from tests.bridge.test_attention import VIEWS
+from torch_bridge import _passes
+
+SHAREABLE = {"contiguous": lambda x: x} | {
+    name: view for name, view in VIEWS.items() if name != "strided_last_axis"
+}
+
+
+@pytest.mark.parametrize("view", SHAREABLE.values(), ids=SHAREABLE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_both_passes_read_and_write_torchs_own_memory(monkeypatch, device, view, dtype):
+    seen, fused_program = [], _passes.fused_program
+
+    def spy(implementation, step, layouts):
+        program = fused_program(implementation, step, layouts)
+
+        def call(buffers):
+            results = program(buffers)
+            addresses = {
+                name: x.unsafe_buffer_pointer() + dict(layouts)[name].offset * x.dtype.itemsize
+                for name, x in (buffers | results).items()
+                if name != "stats"
+            }
+            seen.append((addresses, program.lower(buffers).compile().as_text()))
+            return results
+
+        return call
+
+    monkeypatch.setattr(_passes, "fused_program", spy)
+    names = ("query", "key", "value", "out_grad")
+    tensors = {
+        name: view(torch.randn(2, 6, 37, 32, dtype=dtype, device=device)).requires_grad_()
+        for name in names
+    }
+    *inputs, out_grad = tensors.values()
+    tensors["out"] = torch_bridge.scaled_dot_product_attention(*inputs)
+    grads = torch.autograd.grad(tensors["out"], inputs, out_grad)
+    tensors |= {f"{name}_grad": x for name, x in zip(names, grads, strict=False)}
+
+    assert [len(addresses) for addresses, _ in seen] == [4, 8]
+    for addresses, program in seen:
+        assert addresses == {name: tensors[name].data_ptr() for name in addresses}
+        assert _cases.kernel_calls(program) == [device]
+        operations = set(re.findall(r"[\])}] ([a-z-]+)\(", program))
+        assert "custom-call" in operations
+        assert operations <= {"parameter", "custom-call", "get-tuple-element", "tuple", "bitcast"}
+
+
+@pytest.mark.parametrize("view", ["contiguous", "transposed"])
+def test_results_are_laid_out_like_the_inputs(view):
+    x = SHAREABLE[view](torch.randn(2, 6, 37, 32)).requires_grad_()
+    out = torch_bridge.scaled_dot_product_attention(x, x.detach(), x.detach())
+    assert out.stride() == torch.autograd.grad(out, x, out)[0].stride() == x.stride()
+
+
+def test_storage_that_xla_cannot_share_is_still_right():
+    x = torch.frombuffer(bytearray(4 * 161), dtype=torch.float32, offset=4).view(2, 10, 8).normal_()
+    attend = torch_bridge.scaled_dot_product_attention
+    assert torch.equal(attend(x, x, x), attend(x.clone(), x.clone(), x.clone()))
+
+
+def test_a_lazily_negated_view_keeps_its_sign():
+    x = torch.randn(2, 10, 8)
+    attend = torch_bridge.scaled_dot_product_attention
+    assert torch.equal(attend(x, x, torch._neg_view(x)), attend(x, x, -x))

@@ -1,0 +1,71 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+from jaxattn import _backends, _cases
+
+os.environ.setdefault("JAXATTN_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernel-cache"))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share the card.
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    # Only the lack of a card skips. With one, a broken cuda back end is a failure.
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", "cuda_emulator", "xla", CUDA])
+def implementation(request):
+    with jax.default_device(_cases.device_for(request.param)):
+        yield request.param
+
+
+@pytest.fixture(params=["cpu", "cuda_emulator", CUDA])
+def fused(request):
+    with jax.default_device(_cases.device_for(request.param)):
+        yield request.param
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(_cases.device_for("cpu")):
+        yield
+
+
+@pytest.fixture
+def fresh():
+    """Forgets the traces and warnings that other tests, or this one's patches, leave behind."""
+    jax.clear_caches()
+    _backends.warn_once_of_fallback.cache_clear()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def lenient_promotion():
+    """For code that is not ours."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_programs():
+    yield
+    jax.clear_caches()  # Thousands of live programs exhaust a process's memory maps.

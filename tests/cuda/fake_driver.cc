@@ -1,0 +1,192 @@
+// A strict double of libcuda.so.1 with two contexts, compiled against the real cuda.h. It refuses
+// what the driver would, logs the rest, and has no function that synchronises. It also gives XLA on
+// the CPU a handler that calls the real ones with a stream.
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstring>
+#include <deque>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "common_ffi/params.h"
+#include "xla/ffi/api/c_api.h"
+
+// Exported programs hold kernels that were compiled for these places.
+static_assert(offsetof(jaxattn::Params, window_left) == 64);
+static_assert(offsetof(jaxattn::Params, query) == 96);
+static_assert(offsetof(jaxattn::Params, query_grad_parts) == 96 + 21 * 80);
+
+struct CUctx_st {
+  unsigned long long id;
+};
+struct CUstream_st {
+  CUctx_st* context;
+};
+struct CUmod_st {
+  unsigned long long context_id;
+  std::string image;
+};
+struct CUfunc_st {
+  CUmod_st* module;
+  std::string name;
+  unsigned shared_limit;
+};
+
+namespace {
+
+constexpr unsigned kDefaultSharedLimit = 48 * 1024, kCardSharedLimit = 99 * 1024;
+
+CUctx_st contexts[2] = {{1}, {2}};
+CUstream_st streams[2] = {{&contexts[0]}, {&contexts[1]}};
+thread_local std::vector<CUctx_st*> context_stack;
+std::deque<CUmod_st> modules;
+std::deque<CUfunc_st> functions;
+
+std::ostringstream events;
+std::string failing;
+bool capturing = false, initializes = true;
+CUstream_st* current_stream = nullptr;
+XLA_FFI_Handler *initialize_handler, *execute_handler;
+
+bool is_current(unsigned long long id) {
+  return !context_stack.empty() && context_stack.back()->id == id;
+}
+
+}  // namespace
+
+#define FAIL_IF_ASKED() \
+  if (failing == __func__) return CUDA_ERROR_OUT_OF_MEMORY
+
+extern "C" {
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+  *name = error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : nullptr;
+  return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  FAIL_IF_ASKED();
+  if (stream != &streams[0] && stream != &streams[1]) return CUDA_ERROR_INVALID_HANDLE;
+  *context = stream->context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  FAIL_IF_ASKED();
+  *id = context->id;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  FAIL_IF_ASKED();
+  context_stack.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  if (context_stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  *context = context_stack.back();
+  context_stack.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  FAIL_IF_ASKED();
+  if (context_stack.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (reinterpret_cast<uintptr_t>(image) % 8 || std::memcmp(image, "\177ELF", 4))
+    return CUDA_ERROR_INVALID_IMAGE;
+  const char* bytes = static_cast<const char*>(image);
+  uint64_t section_table;
+  std::memcpy(&section_table, bytes + 40, sizeof(section_table));
+  *module = &modules.emplace_back(CUmod_st{context_stack.back()->id, {bytes, section_table}});
+  events << "load " << context_stack.back()->id << '\n';
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  FAIL_IF_ASKED();
+  if (!is_current(module->context_id)) return CUDA_ERROR_INVALID_CONTEXT;
+  if (module->image.find(std::string(".text.") + name + '\0') == std::string::npos)
+    return CUDA_ERROR_NOT_FOUND;
+  *function = &functions.emplace_back(CUfunc_st{module, name, kDefaultSharedLimit});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  FAIL_IF_ASKED();
+  if (!is_current(function->module->context_id)) return CUDA_ERROR_INVALID_CONTEXT;
+  if (capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
+      static_cast<unsigned>(value) > kCardSharedLimit) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  function->shared_limit = value;
+  events << "limit " << function->module->context_id << ' ' << function->name << '\n';
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                        CUstream stream, void** arguments, void** extra) {
+  FAIL_IF_ASKED();
+  const auto id = function->module->context_id;
+  if (stream != current_stream || stream->context->id != id || !is_current(id))
+    return CUDA_ERROR_INVALID_HANDLE;
+  if (grid_x == 0 || grid_y * grid_z != 1 || block_x > 1024 || block_y * block_z != 1 ||
+      shared > function->shared_limit || !arguments || extra) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const auto& p = *static_cast<const jaxattn::Params*>(arguments[0]);
+  events << "launch " << id << ' ' << function->name << ' ' << grid_x << ' ' << block_x << ' '
+         << shared << ' ' << p.queries << ' ' << reinterpret_cast<uintptr_t>(p.query.data) << '\n';
+  return CUDA_SUCCESS;
+}
+
+void fake_set_handlers(XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
+  initialize_handler = initialize;
+  execute_handler = execute;
+}
+
+void fake_prepare(int stream, bool with_initialize, const char* failing_function) {
+  current_stream = &streams[stream];
+  initializes = with_initialize;
+  failing = failing_function;
+}
+
+// As when a context is destroyed and the next one gets its address.
+void fake_replace_context(int index) { contexts[index].id += 2; }
+
+const char* fake_take_events() {
+  static std::string taken;
+  taken = events.str();
+  events.str("");
+  return taken.c_str();
+}
+
+XLA_FFI_Error* fake_handler(XLA_FFI_CallFrame* original) {
+  if (original->extension_start) return execute_handler(original);  // XLA asks for metadata.
+  std::vector<char> api_bytes(original->api->struct_size);
+  auto* api =
+      static_cast<XLA_FFI_Api*>(std::memcpy(api_bytes.data(), original->api, api_bytes.size()));
+  api->XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
+    args->stream = current_stream;
+    return nullptr;
+  };
+  XLA_FFI_CallFrame frame = *original;
+  frame.api = api;
+  // The thread starts in the wrong context, and must end in it.
+  context_stack = {&contexts[current_stream == &streams[0]]};
+  frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+  XLA_FFI_Error* error = initializes ? initialize_handler(&frame) : nullptr;
+  capturing = initializes;
+  frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  if (!error) error = execute_handler(&frame);
+  capturing = false;
+  if (context_stack.size() != 1) events << "unbalanced\n";
+  return error;
+}
+
+}  // extern "C"

@@ -1,0 +1,138 @@
+"""The kernels compile for every supported card, and a real call lowers for CUDA, without a GPU."""
+
+import functools
+import itertools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from jaxattn import _cases
+from jaxattn._cases import Case
+from jaxattn._cuda import nvrtc
+from jaxattn._cuda.cards import Card
+from jaxattn._cuda.plan import Specialisation
+from tests.support import package_file, run
+
+# The most shared memory that a block may ask for, from the CUDA programming guide.
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+ALL_FEATURES = {
+    "bias_dtype": "float32",
+    "mask": True,
+    "segments": True,
+    "dropout": True,
+    "softcap": True,
+}
+KERNELS = {
+    "bfloat16_64": {"dtype": "bfloat16", "head_dim": 64, "value_dim": 64},
+    "float32_256": {"dtype": "float32", "head_dim": 256, "value_dim": 256, "split_float32": True},
+    "tf32_80": {"dtype": "float32", "head_dim": 80, "value_dim": 80},
+    "float16_odd_all_features": {
+        "dtype": "float16",
+        "head_dim": 7,
+        "value_dim": 129,
+        "aligned": False,
+        **ALL_FEATURES,
+    },
+}
+
+
+@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_both_passes_compile_within_the_cards_limits(arch, kernel):
+    for backward in (False, True):
+        specialisation, card = Specialisation(backward, **kernel), Card(arch)
+        compiled = nvrtc.compile_source(specialisation.source(card), arch)
+        assert compiled.image.startswith(b"\x7fELF")
+        assert f"for 'sm_{arch}'" in compiled.log
+        assert "warning" not in compiled.log
+        assert "bytes smem" not in compiled.log  # None is static, so the plan's figure is all.
+        assert specialisation.tiling(card).shared_bytes <= SHARED_KB[arch] * 1024
+
+
+@pytest.mark.parametrize("arch", SHARED_KB)
+def test_every_pair_of_head_dims_has_a_tiling_that_fits(arch):
+    dims = range(16, 257, 16)
+    assert Card(arch).shared_per_block == SHARED_KB[arch] * 1024
+    for backward, dtype, d, e, bias in itertools.product(
+        (False, True), ("float16", "float32"), dims, dims, (None, "float32")
+    ):
+        tiling = Specialisation(backward, dtype, d, e, bias).tiling(Card(arch))
+        assert tiling.shared_bytes <= SHARED_KB[arch] * 1024
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(
+    ("kernel", "product"),
+    [("bfloat16_64", "HMMA.16816.F32.BF16"), ("tf32_80", "HMMA.1688.F32.TF32")],
+)
+def test_the_machine_code_uses_tensor_cores_and_asynchronous_copies(
+    tmp_path, kernel, product, backward
+):
+    (tmp_path / "kernel").write_bytes(
+        nvrtc.cached_image(Specialisation(backward, **KERNELS[kernel]).source(Card(80)), 80)
+    )
+    code = run(package_file("nvidia", "cu13/bin/nvdisasm"), tmp_path / "kernel").stdout
+    assert product in code
+    assert re.search(r"LDGSTS\S*\.128", code)
+    assert "LDSM" in code
+    assert not re.search(r"\b(ATOM|RED)\w*\.", code)
+
+
+@pytest.fixture
+def lower(monkeypatch, fresh):
+    monkeypatch.setenv("JAXATTN_CUDA_ARCH", "sm90")
+
+    def lower(case, platforms=("cuda",)):
+        arrays, options = _cases.split(case.arguments())
+        arrays["query"] = np.stack([arrays["query"]] * 3)
+        axes = dict.fromkeys(arrays) | {"query": 0}
+        function = jax.jit(jax.vmap(functools.partial(_cases.results_of, **options), (axes,)))
+        return function.trace(arrays).lower(lowering_platforms=platforms).as_text()
+
+    return lower
+
+
+def test_a_call_lowers_for_cuda_with_its_kernels_inside(lower):
+    program = lower(Case(dtype="bfloat16", bias="hts"))
+    assert _cases.kernel_calls(program) == ["cuda", "cuda"]
+    assert program.count('image = "\\7FELF') == 2
+    assert (
+        "attention_row_terms attention_backward attention_query_grad attention_bias_grad" in program
+    )
+
+
+def test_one_program_can_serve_both_platforms(lower):
+    assert sorted(_cases.kernel_calls(lower(Case(dtype="bfloat16"), ("cpu", "cuda")))) == [
+        "cpu",
+        "cpu",
+        "cuda",
+        "cuda",
+    ]
+
+
+def test_batch_sizes_and_lengths_share_their_kernels(lower):
+    def digests(**changes):
+        return re.findall(r'digest = "(\w+)"', lower(Case(dtype="bfloat16", **changes)))
+
+    assert len(set(digests())) == 2
+    assert (
+        digests(batch=(5,), queries=300, keys=1, heads=3, lengths=True, options={"is_causal": True})
+        == digests()
+    )
+    assert digests(dim=16) != digests()
+
+
+def test_precision_decides_between_one_and_three_tf32_products(lower):
+    def digests(precision):
+        return re.findall(r'digest = "(\w+)"', lower(Case(options={"precision": precision})))
+
+    fast, exact = digests(None), digests("highest")
+    assert fast != exact
+    assert digests("tensorfloat32") == digests(jax.lax.Precision.HIGH) == fast
+    assert (
+        digests(jax.lax.DotAlgorithmPreset.F32_F32_F32) == digests(("default", "float32")) == exact
+    )
+    with jax.default_matmul_precision("highest"):
+        assert digests(None) == exact

@@ -1,0 +1,81 @@
+"""Every instruction set that this processor runs, and the threading."""
+
+import concurrent.futures
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxattn
+from jaxattn import _cases, _cpu
+from jaxattn._cases import Case
+from tests.attention.test_conformance import EVERYTHING, LONG
+from tests.support import assert_conforms, assert_same_bits
+
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
+
+@pytest.fixture(params=_cpu.instruction_sets())
+def instruction_set(request, monkeypatch, fresh):
+    monkeypatch.setenv("JAXATTN_CPU_ISA", request.param)
+    x = jnp.zeros((1, 1, 1))
+    assert f'"{request.param}"' in jax.jit(jaxattn.dot_product_attention).lower(x, x, x).as_text()
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_each_instruction_set_conforms(dtype):
+    for case in (EVERYTHING, LONG, Case(dim=7, value_dim=83)):
+        assert_conforms(dataclasses.replace(case, dtype=dtype), "cpu")
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_16_bit_conversions_round_to_nearest_even(dtype):
+    """Equal weights on two keys give the mean of two neighbours: every tie there is."""
+    bits = np.arange(2**16, dtype=np.uint16)
+    pairs = np.stack([bits, bits + np.uint16(1), bits, bits]).view(dtype).reshape(2, 2, 256, 256)
+    zeros = jnp.zeros((2, 2, 256, 1), dtype)
+    out = np.asarray(jaxattn.dot_product_attention(zeros[:, :1], zeros, pairs), np.float32)[:, 0]
+    with np.errstate(all="ignore"):
+        wide = pairs.astype(np.float32)
+        expected = (wide.sum(axis=1) / 2).astype(dtype).astype(np.float32)
+    flushed = np.abs(wide).min(axis=1) < np.finfo(np.float32).tiny  # XLA flushes denormals.
+    np.testing.assert_array_equal(out[~flushed], expected[~flushed])
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch, fresh):
+    monkeypatch.setenv("JAXATTN_CPU_ISA", "mmx")
+    with pytest.raises(ValueError, match=r"JAXATTN_CPU_ISA must be one of .* got 'mmx'"):
+        _cases.run(Case().arguments(), "cpu")
+
+
+@pytest.mark.parametrize("bias", [None, "ts", "s"])
+def test_one_long_head_is_split_along_the_keys(bias):
+    case = Case(
+        batch=(),
+        queries=600,
+        keys=1100,
+        heads=1,
+        key_heads=1,
+        dim=20,
+        bias=bias,
+        sinks=True,
+        lengths=True,
+    )
+    assert_conforms(
+        dataclasses.replace(case, options={"is_causal": True, "query_offset": 300}), "cpu"
+    )
+
+
+def test_calls_from_many_threads_at_once():
+    arrays, options = _cases.split(LONG.arguments())
+    function = jax.jit(functools.partial(_cases.results_of, **options, implementation="cpu"))
+    arrays = jax.device_put(arrays, _cases.device_for("cpu"))
+    expected = jax.device_get(function(arrays))
+    with concurrent.futures.ThreadPoolExecutor(12) as pool:
+        for results in pool.map(lambda _: jax.device_get(function(arrays)), range(48)):
+            assert_same_bits(results, expected)

@@ -1,0 +1,81 @@
+import sys
+
+import jax
+import pytest
+
+from benchmarks import gpu_check
+from jaxattn import __main__ as commands
+from jaxattn import _cpu
+from tests.support import run_python
+
+without_a_gpu = pytest.mark.skipif(
+    jax.default_backend() == "gpu", reason="needs a machine without a GPU"
+)
+
+
+def test_import_needs_neither_torch_nor_cuda():
+    modules = run_python("-c", "import sys, jaxattn; print(*sys.modules)").stdout.split()
+    assert {"jaxattn", "torch", "cuda", "flax", "transformers"} & set(modules) == {"jaxattn"}
+
+
+@without_a_gpu
+def test_info_says_what_is_missing_and_why():
+    lines = [
+        " ".join(line.split())
+        for line in run_python("-m", "jaxattn", "info", CXX="no-such-compiler").stdout.splitlines()
+    ]
+    assert f"jax {jax.__version__}" in lines
+    assert "cpu:0 cpu" in lines
+    assert f"cpu available: {_cpu.instruction_sets()[0]} kernels" in lines
+    assert (
+        "cuda_emulator missing: it needs a C++ compiler, and no-such-compiler was not found"
+        in lines
+    )
+    assert any(line.startswith("cuda missing: JAX sees no CUDA device") for line in lines)
+
+
+@without_a_gpu
+def test_check_passes_on_each_back_end_that_is_here(capsys):
+    assert commands.main(["check"]) == 0
+    assert capsys.readouterr().out.endswith("15 passed, 0 failed\n")
+    assert commands.main(["check", "--implementation", "cuda"]) == 1
+
+
+def test_check_fails_on_a_wrong_gradient(monkeypatch, capsys, fresh):
+    def slightly_wrong(call, buffers, run=_cpu.run):
+        return {
+            name: x * 1.001 if name == "key_grad" else x for name, x in run(call, buffers).items()
+        }
+
+    monkeypatch.setattr(_cpu, "run", slightly_wrong)
+    assert commands.main(["check", "--implementation", "cpu"]) == 1
+    failure = next(line for line in capsys.readouterr().out.splitlines() if "FAILED" in line)
+    assert "float32" in failure
+    assert "key gradient" in failure
+
+
+def test_gpu_check_reports_failures_and_stops_what_overruns(tmp_path):
+    def step(title, code, seconds=60):
+        return gpu_check.Step(title, [sys.executable, "-c", code], seconds)
+
+    fine = step("fine", "print('all well')")
+    assert gpu_check.run_all([[fine]], tmp_path / "report.md")
+    bad = [
+        step("wrong", "exit(3)"),
+        step("slow", "import time; time.sleep(600)", 1),
+        gpu_check.Step("absent", ["/no/such/tool"], 1),
+    ]
+    assert not gpu_check.run_all([bad, [fine]], tmp_path / "report.md")
+    report = (tmp_path / "report.md").read_text()
+    for words in (
+        "wrong | FAILED with status 3",
+        "slow | FAILED to finish",
+        "absent | FAILED to start",
+        "fine | passed",
+        "all well",
+    ):
+        assert words in report
+
+
+def test_gpu_checks_limits_leave_time_for_the_build():
+    assert sum(max(step.seconds for step in phase) for phase in gpu_check.phases()) <= 7 * 60
