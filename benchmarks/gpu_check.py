@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
+GRACE_SECONDS = 5
 REPORT_LINES = 250  # Of each step's output.
 
 
@@ -70,7 +71,7 @@ def phases() -> list[list[Step]]:
         [Step("tests", tests, 230), *sanitized],
         [
             Step(
-                "benchmark", [python, "benchmarks/attention.py", "--device=cuda", "--rounds=7"], 130
+                "benchmark", [python, "benchmarks/attention.py", "--device=cuda", "--rounds=7"], 115
             )
         ],
     ]
@@ -96,8 +97,11 @@ def run(step: Step) -> Outcome:
         output, _ = process.communicate(timeout=step.seconds)
         verdict = f"FAILED with status {process.returncode}" if process.returncode else "passed"
     except subprocess.TimeoutExpired:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # Its children hold the pipe too.
+        # Interrupted, pytest still prints its failures. The children hold the pipe too.
+        for stop in (signal.SIGINT, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, stop)
+                process.wait(GRACE_SECONDS)
         output, _ = process.communicate()
         verdict = "FAILED to finish in time"
     return Outcome(step.title, verdict, time.monotonic() - start, output)

@@ -150,10 +150,8 @@ def _attention(
 ) -> Any:
     operands = _arguments.make_operands(arguments, shared_dropout)
     dtype = operands["query"].dtype
-    if "scale" in arguments:  # A traced scale cannot be an attribute of the kernel.
-        wide = accumulator_dtype(dtype)
-        scaled = operands["query"].astype(wide) * arguments["scale"].astype(wide)
-        operands["query"] = scaled.astype(dtype)
+    if "scale" in arguments:
+        operands = _with_scaled_query(operands, arguments["scale"])
 
     if choice := _backends.choose_on_any_platform(options.implementation, operands):
         _backends.warn_once_of_fallback(choice)
@@ -163,11 +161,27 @@ def _attention(
 
     # Like jax.nn, drop batch axes that only the key had.
     out = results["out"].reshape(*arguments["query"].shape[:-1], operands["value"].shape[-1])
+    out = out.astype(dtype)
     if not return_residual:
         return out
     stats = lax.stop_gradient(results["stats"])
     log_sum_exp = jnp.swapaxes(stats[..., 0] + jnp.log(stats[..., 1]), -1, -2)
     return out, log_sum_exp.astype(dtype).reshape(out.shape[:-1])
+
+
+def _with_scaled_query(operands: Arrays, scale: jax.Array) -> Arrays:
+    """A traced scale cannot be an attribute of the kernel."""
+    query = operands["query"]
+    wide = accumulator_dtype(query.dtype)
+    if "query_lengths" in operands:  # A NaN in the padding must not reach the scale's gradient.
+        positions = lax.broadcasted_iota(jnp.int32, query.shape[:-2], query.ndim - 3)
+        query = jnp.where(
+            (positions < operands["query_lengths"][..., None])[..., None, None], query, 0
+        )
+    scaled = query.astype(wide) * scale.astype(wide)
+    if query.dtype == jnp.float16:  # Its range may not hold the product.
+        operands = {n: x.astype(wide) if x.dtype == query.dtype else x for n, x in operands.items()}
+    return operands | {"query": scaled.astype(operands["key"].dtype)}
 
 
 def _platform_of(*arrays: Any) -> str:

@@ -88,7 +88,8 @@ class Sizes(NamedTuple):
     def of(cls, operands: Mapping[str, Typed]) -> "Sizes":
         *batch, queries, heads, head_dim = operands["query"].shape
         keys, key_heads, value_dim = operands["value"].shape[-3:]
-        full = np.broadcast_shapes(*(x.shape[: len(batch)] for x in operands.values()))
+        extents = zip(*(x.shape[: len(batch)] for x in operands.values()), strict=True)
+        full = tuple(next((n for n in axis if n != 1), 1) for axis in extents)
         return cls(full, queries, keys, heads, key_heads, head_dim, value_dim)
 
     @property

@@ -44,8 +44,7 @@ def _attend_backward(options: Options, residuals: Any, cotangents: Arrays) -> tu
     for name in perturbed.keys() & DIFFERENTIABLE:
         x = operands[name]
         grad = sum_to(found[f"{name}_grad"], x.shape).astype(x.dtype)
-        sharding = jax.typeof(x).sharding
-        grads[name] = grad if jax.typeof(grad).sharding == sharding else jax.reshard(grad, sharding)
+        grads[name] = _sharding.shard_like(grad, x)
     return (grads,)
 
 

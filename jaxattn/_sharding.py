@@ -38,6 +38,12 @@ def with_automatic_axes(run_pass: RunPass, step: Pass, operands: Arrays) -> Arra
         )(jax.reshard(operands, split.shardings(operands)))
 
 
+def shard_like(grad: jax.Array, x: jax.Array) -> jax.Array:
+    """An `x` that was never placed on the gradient's mesh counts as replicated over it."""
+    found, spec = jax.typeof(grad).sharding, jax.typeof(x).sharding.spec
+    return grad if found.spec == spec else jax.reshard(grad, NamedSharding(found.mesh, spec))
+
+
 def vary_alike(operands: Arrays) -> Arrays:
     """Under shard_map, marks every operand as varying along all the mesh axes that one does."""
     varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in operands.items()}

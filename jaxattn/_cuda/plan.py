@@ -149,7 +149,8 @@ def plan(call: Call, card: Card) -> Plan:
 
     key_pairs, key_tiles = examples * sizes.key_heads, math.ceil(sizes.keys / tiles.key_tile)
     slots = card.multiprocessors * tiles.resident_blocks(card)
-    parts = tiling.key_parts(key_pairs, key_tiles, slots)
+    part_floats = pairs * query_tiles * tiles.query_grad_tile_floats
+    parts = tiling.key_parts(key_pairs, key_tiles, slots, 4 * part_floats)
     row_tiles = math.ceil(sizes.queries / _ROW_TERMS_TILE)
     launches = [
         Launch("attention_row_terms", pairs * row_tiles, 8 * _ROW_TERMS_TILE),
@@ -162,7 +163,7 @@ def plan(call: Call, card: Card) -> Plan:
         launches.append(Launch("attention_bias_grad", blocks, *block))
     scratch = {
         "row_terms": 4 * pairs * sizes.queries,
-        "query_grad_parts": parts * pairs * query_tiles * tiles.query_grad_tile_floats,
+        "query_grad_parts": parts * part_floats,
     }
     attributes["tiling"] = np.array(
         [parts, tiles.query_tile, tiles.query_grad_tile_floats], np.int64

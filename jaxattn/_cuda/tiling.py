@@ -83,15 +83,16 @@ def backward_tiling(rows: Rows, card: Card) -> Tiling:
     return max(ranked)[1]
 
 
-def key_parts(key_pairs: int, key_tiles: int, block_slots: int) -> int:
+def key_parts(key_pairs: int, key_tiles: int, block_slots: int, part_bytes: int) -> int:
     """Into how many blocks to split each key head's tiles, so that the backward fills the card."""
 
     def cost(parts: int) -> float:
         # Each part also clears and later adds a query gradient: about half a key tile's work.
         return math.ceil(key_pairs * parts / block_slots) * (math.ceil(key_tiles / parts) + 0.5)
 
-    # The scratch grows with the parts, so they stop at four waves of blocks.
-    most = min(key_tiles, 32, math.ceil(4 * block_slots / key_pairs))
+    # The scratch grows with the parts. They stop at four waves of blocks, and past four parts at
+    # 1 GiB, so that a backward pass fits wherever its forward pass did with room to spare.
+    most = min(key_tiles, 32, math.ceil(4 * block_slots / key_pairs), max(4, 2**30 // part_bytes))
     return min(range(1, most + 1), key=cost)
 
 

@@ -1,6 +1,7 @@
 """Random shapes with random combinations of features."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,7 +9,7 @@ from jaxattn._cases import Case
 from tests.support import assert_conforms
 
 # The emulator compiles two kernels for nearly every example.
-EXAMPLES = {"cpu": 60, "xla": 20, "cuda_emulator": 25, "cuda": 25}
+EXAMPLES = {"cpu": 12, "xla": 4, "cuda_emulator": 5, "cuda": 5}
 
 
 def random_case(seed):
@@ -60,9 +61,10 @@ def random_case(seed):
     )
 
 
-def test_random_cases(implementation):
+@pytest.mark.parametrize("series", range(5))  # Apart, so that processes can share them.
+def test_random_cases(implementation, series):
     @settings(max_examples=EXAMPLES[implementation])
-    @given(st.integers(0, 2**31 - 1).map(random_case))
+    @given(st.integers(series << 20, (series + 1 << 20) - 1).map(random_case))
     def check(case):
         assert_conforms(case, implementation)
 

@@ -164,6 +164,19 @@ def test_a_mesh_that_only_the_arrays_know(kind):
     assert_close(jax.jit(function)(placed)["bias"], function(arrays)["bias"])
 
 
+@mesh_kinds
+@pytest.mark.parametrize("name", ["cpu", "xla"])
+@pytest.mark.parametrize("wrap", [lambda f: f, per_example], ids=["grad", "vmap_grad"])
+def test_parameters_that_were_never_placed_on_the_mesh(name, kind, wrap):
+    function, arrays = problem(name)
+    mesh, examples = mesh_of(kind), {n: arrays[n] for n in PER_EXAMPLE}
+    placed = arrays | place(examples, mesh, dict.fromkeys(examples, P("x")))
+    expected = jax.jit(wrap(function))(arrays)
+    with jax.set_mesh(mesh):
+        results = jax.jit(wrap(function))(placed)
+    assert_same_results(results, expected)
+
+
 @back_ends
 @mesh_kinds
 def test_a_sharded_length_is_gathered_and_right(name, kind):

@@ -1,6 +1,7 @@
 """JAX's other transforms. Derivatives of every order, against plain attention in float64."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -126,7 +127,8 @@ def test_eager_jitted_and_with_jit_disabled_agree(fused):
 def test_a_constant_bias_costs_no_gradient(fused):
     def lowered(names):
         function = jax.grad(lambda moving, fixed: loss_of(ours(fused))(fixed | moving))
-        return jax.jit(function).lower({name: INPUTS[name] for name in names}, INPUTS).as_text()
+        text = jax.jit(function).lower({name: INPUTS[name] for name in names}, INPUTS).as_text()
+        return " ".join(re.findall(r'operands = "([^"]*)"', text))
 
     assert "bias_grad" in lowered(["query", "bias"])
     assert "bias_grad" not in lowered(["query"])
@@ -147,6 +149,21 @@ def test_a_traced_scale_has_a_gradient(implementation):
     assert jax.grad(loss)(0.3, implementation=implementation) == pytest.approx(
         (high - low) / 2e-6, rel=1e-4
     )
+
+
+def test_a_traced_scale_ignores_padding_and_does_not_overflow_float16(implementation):
+    query, key, value = (INPUTS[name] for name in ("query", "key", "value"))
+    inputs = [x.astype(np.float16) for x in (query * 3000, key * 1e-4, value)]
+    inputs[0][0, 3:] = np.nan
+
+    def attend(scale):
+        options = {"query_seq_lengths": np.array([3, 5]), "precision": "highest"}
+        return jaxattn.dot_product_attention(
+            *inputs, scale=scale, **options, implementation=implementation
+        )
+
+    np.testing.assert_allclose(jax.jit(attend)(20.0), attend(20.0), atol=4e-3, strict=True)
+    assert np.isfinite(jax.grad(lambda scale: attend(scale).sum())(20.0))
 
 
 def test_the_residual_has_no_gradient(implementation):

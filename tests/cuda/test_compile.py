@@ -13,6 +13,7 @@ from jaxattn._cases import Case
 from jaxattn._cuda import nvrtc
 from jaxattn._cuda.cards import Card
 from jaxattn._cuda.plan import Specialisation
+from jaxattn._cuda.tiling import key_parts
 from tests.support import package_file, run
 
 # The most shared memory that a block may ask for, from the CUDA programming guide.
@@ -78,6 +79,14 @@ def test_the_machine_code_uses_tensor_cores_and_asynchronous_copies(
     assert re.search(r"LDGSTS\S*\.128", code)
     assert "LDSM" in code
     assert not re.search(r"\b(ATOM|RED)\w*\.", code)
+
+
+@pytest.mark.parametrize(
+    ("key_pairs", "part_megabytes", "parts"),
+    [(1320, 100, 1), (12, 3, 11), (8, 134, 8), (1, 537, 4)],
+)
+def test_key_parts_fill_the_card_within_a_bound_on_scratch(key_pairs, part_megabytes, parts):
+    assert key_parts(key_pairs, 264, 132, part_megabytes * 10**6) == parts
 
 
 @pytest.fixture

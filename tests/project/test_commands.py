@@ -78,4 +78,10 @@ def test_gpu_check_reports_failures_and_stops_what_overruns(tmp_path):
 
 
 def test_gpu_checks_limits_leave_time_for_the_build():
-    assert sum(max(step.seconds for step in phase) for phase in gpu_check.phases()) <= 7 * 60
+    assert (
+        sum(
+            max(step.seconds for step in phase) + gpu_check.GRACE_SECONDS
+            for phase in gpu_check.phases()
+        )
+        <= 7 * 60
+    )
