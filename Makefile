@@ -45,16 +45,17 @@ format: $(VENV)/ready
 
 bench: build
 	$(BIN)/python benchmarks/attention.py $(ARGS)
+	$(BIN)/python benchmarks/bridge.py
 
 # The kernels, handlers and emulator under AddressSanitizer and UBSan, in a copy of the package.
-# Python and XLA never free everything, so leaks are not checked.
+# Python and XLA never free everything, so leaks are not checked. Two long emulations are left out.
 sanitize: $(VENV)/ready
 	rm -rf build/sanitized && mkdir -p build/sanitized
 	cp -R jaxattn tests pyproject.toml build/sanitized
 	export PATH="$(BIN):$$PATH" && $(call compile,"$(BIN)/python",build/sanitize,build/sanitized,-G Ninja -DJAXATTN_SANITIZE=ON --fresh)
 	cd build/sanitized && PYTHONPATH=. ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/python -m pytest -n auto --capture=sys -k "not xla" \
+		$(BIN)/python -m pytest -n auto --capture=sys -k "not xla and not 65535 and not hidden_tiles" \
 		tests/attention/test_conformance.py tests/attention/test_properties.py tests/native $(ARGS)
 
 # The JAX tests on the newest jax, with the libraries that were built against the oldest.

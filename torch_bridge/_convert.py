@@ -5,51 +5,115 @@ import warnings
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from jaxattn import _backends
 from jaxattn._api import Implementation
 from jaxattn._options import check_implementation
+from torch_bridge import _intercept, _survey
 
-Model = TypeVar("Model", bound=torch.nn.Module)
+Model = TypeVar("Model", bound=nn.Module)
+
+# In inference these skip their attention modules, unless they are intercepted too.
+_WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 
 def convert(model: Model, *, implementation: Implementation | None = None) -> Model:
     """Makes `model` use fused attention, in place, and returns it. Its `state_dict` is unchanged.
 
-    It converts the transformers models within `model`, through their attention interface. If it
-    finds none, or one that it cannot convert, it raises and changes nothing.
+    It converts transformers models, `nn.MultiheadAttention`, the `nn.Transformer*` layers, and
+    modules that call `F.scaled_dot_product_attention`. It warns of attention that it has to leave.
+    If it finds none to convert, it raises and changes nothing.
     """
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     check_implementation(implementation)
     if implementation in _backends.FUSED:
         _backends.require_available(implementation)
 
-    parts = _transformers_models(model)
-    if not parts:
+    owners = _settable_transformers_models(model)
+    configs = {id(owner.config) for owner in owners}
+    callers, converted, left = [], set(), {}
+    for name, module in model.named_modules():
+        if _survey.uses_transformers_interface(module) and hasattr(module, "config"):
+            if id(module.config) in configs or _is_sub_config(module.config, owners):
+                converted.add(module)
+        elif _is_transformers_model(module) or isinstance(module, torch.jit.ScriptModule):
+            continue
+        elif isinstance(module, _WITH_FAST_PATHS) or _survey.calls_torch_attention(module):
+            if obstacle := _obstacle(module):
+                left[_intercept.original_class(module).__name__] = f"at {name!r}: {obstacle}"
+            else:
+                callers.append(module)
+    converted.update(callers)
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        if kind.endswith("Attention") and converted.isdisjoint(module.modules()):
+            left.setdefault(kind, f"at {name!r}: it computes attention in its own way")
+    remarks = "; ".join(f"{kind} {why}" for kind, why in left.items())
+    if not converted:
         raise ValueError(
-            f"found no attention to convert in {type(model).__name__}: convert handles "
-            "transformers models; elsewhere, call torch_bridge.scaled_dot_product_attention"
+            f"found no attention to convert in {type(model).__name__}. {remarks}".strip()
         )
-    for part in parts:
-        # A model that cannot take sdpa needs more from its attention than the interface passes.
-        if not (part._supports_sdpa and part._can_set_attn_implementation()):
-            raise ValueError(
-                f"cannot convert {type(part).__name__}: it has no attention that goes through "
-                "transformers' attention interface and supports sdpa"
-            )
-    if left := [n for n, m in model.named_modules() if isinstance(m, torch.nn.MultiheadAttention)]:
-        warnings.warn(f"convert leaves nn.MultiheadAttention as it is, in {left}", stacklevel=2)
+    if left:
+        warnings.warn(f"convert leaves some attention as it is: {remarks}", stacklevel=2)
 
-    from torch_bridge import _transformers
-
-    name = _transformers.register(implementation)
-    for part in parts:
-        part.set_attn_implementation(name)
+    for owner in owners:
+        owner._jaxattn_registration = registration = _Registration(implementation)
+        owner.set_attn_implementation(registration.name)
+    for module in callers:
+        _intercept.intercept(module, implementation)
     return model
 
 
-def _transformers_models(model: torch.nn.Module) -> list[Any]:
-    # transformers is optional, and a model of its own would have imported it.
+def register_with_transformers() -> None:
+    """Makes `attn_implementation="jaxattn"` available to transformers' models."""
+    _Registration(None)
+
+
+class _Registration:
+    """Registers our attention, also when a converted model is unpickled in a new process.
+
+    Pickled models call this by name, so it must stay here.
+    """
+
+    def __init__(self, implementation: str | None) -> None:
+        from torch_bridge import _transformers  # transformers is optional.
+
+        self.implementation, self.name = implementation, _transformers.register(implementation)
+
+    def __reduce__(self) -> Any:
+        return _Registration, (self.implementation,)
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    if "forward" in vars(module):
+        return "its forward was replaced on the instance"
+    if _survey.checkpoints_within(module):
+        return "it checkpoints within itself, and the recomputation would use other attention"
+    return None
+
+
+def _is_transformers_model(module: nn.Module) -> bool:
+    # A transformers model would have imported this.
     modeling = sys.modules.get("transformers.modeling_utils")
-    return [m for m in model.modules() if modeling and isinstance(m, modeling.PreTrainedModel)]
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _settable_transformers_models(model: nn.Module) -> list[Any]:
+    owners = []
+    for part in filter(_is_transformers_model, model.modules()):
+        owner: Any = part
+        if any(map(_survey.uses_transformers_interface, part.modules())):
+            if owner._supports_sdpa or owner._supports_attention_backend:
+                owners += [owner] if owner._can_set_attn_implementation() else []
+            elif owners and any(part in set(outer.modules()) for outer in owners):
+                # The outer model would switch it too, and it needs more than the interface passes.
+                raise ValueError(
+                    f"cannot convert {type(part).__name__}: it supports only eager attention"
+                )
+    return owners
+
+
+def _is_sub_config(config: Any, owners: list[Any]) -> bool:
+    return any(config is getattr(o.config, name) for o in owners for name in o.config.sub_configs)

@@ -4,8 +4,7 @@ JAX refuses a DLPack tensor with gaps or stride 0, and copies one that is permut
 a tensor crosses as the flat stretch of storage that it lies in, and the kernels get its strides.
 """
 
-import contextlib
-import os
+import functools
 from typing import Any
 
 import jax
@@ -17,40 +16,35 @@ from jaxattn._call import Layout
 
 _ALIGNMENT = 64  # XLA copies a CPU buffer that starts elsewhere.
 
-# Unless told otherwise, JAX takes three quarters of a card as it starts, and torch needs that.
-if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM")) for name in os.environ):
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-
+@functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return jnp.dtype(str(dtype).removeprefix("torch."))
 
 
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """torch exports only from the current card."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+def layout_of(tensor: torch.Tensor) -> Layout:
+    """Where the tensor lies in the array that `share` makes of it."""
+    lead = min(
+        tensor.data_ptr() % _ALIGNMENT // tensor.element_size(), int(tensor.storage_offset())
+    )
+    return Layout(tuple(tensor.shape), numpy_dtype(tensor.dtype), tensor.stride(), lead)
 
 
-def share(tensor: torch.Tensor) -> tuple[jax.Array, Layout]:
-    """A flat array over a non-empty tensor's own memory, and where the tensor lies in it."""
-    tensor = tensor.detach().resolve_neg()  # DLPack drops the flag of a lazily negated view.
-    first = int(tensor.storage_offset())
-    lead = min(tensor.data_ptr() % _ALIGNMENT // tensor.element_size(), first)
-    span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
-    flat = tensor.as_strided((lead + span,), (1,), first - lead)
-    layout = Layout(tuple(tensor.shape), numpy_dtype(tensor.dtype), tensor.stride(), lead)
-    return jax.dlpack.from_dlpack(flat), layout
+def share(tensor: torch.Tensor, layout: Layout) -> jax.Array:
+    """A flat array over a non-empty tensor's memory. On a card, JAX's stream waits for torch's."""
+    span = 1 + sum((n - 1) * s for n, s in zip(layout.shape, layout.strides, strict=True))
+    start = tensor.storage_offset() - layout.offset
+    return jax.dlpack.from_dlpack(tensor.detach().as_strided((layout.offset + span,), (1,), start))
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
     """An array of the tensor's shape. It is a copy unless the tensor is contiguous."""
-    return jax.dlpack.from_dlpack(tensor.detach().resolve_neg().contiguous())
+    return jax.dlpack.from_dlpack(tensor.detach().contiguous())
 
 
-def to_torch(array: jax.Array, layout: Layout | None = None) -> torch.Tensor:
+def to_torch(array: jax.Array, layout: Layout, device: torch.device) -> torch.Tensor:
     """On the CPU this waits for the array; on a card it makes torch's current stream wait."""
-    if next(iter(array.devices())).platform == "cpu":
+    if device.type == "cpu":
         array.block_until_ready()  # Raises if the computation failed.
-    tensor = torch.from_dlpack(array)
     # In place, because autograd forbids changing an output that is a view.
-    return tensor if layout is None else tensor.as_strided_(layout.shape, layout.strides)
+    return torch.from_dlpack(array).as_strided_(layout.shape, layout.strides)

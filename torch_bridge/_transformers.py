@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from torch_bridge._attention import attention
+from torch_bridge._transformers_masks import BandMask, make_mask
 
 # Models pass their forward's keywords on to the attention function. These tensors are among them,
 # and either do not concern attention or are already in the mask.
@@ -32,15 +33,8 @@ def register(implementation: str | None) -> str:
     """Returns the name for `attn_implementation`."""
     name = "jaxattn" if implementation is None else f"jaxattn_{implementation}"
     AttentionInterface.register(name, functools.partial(_attend, implementation))
-    AttentionMaskInterface.register(name, _make_mask)  # Without one, masks are silently dropped.
+    AttentionMaskInterface.register(name, make_mask)  # Without one, masks are silently dropped.
     return name
-
-
-def _make_mask(**arguments: Any) -> torch.Tensor | None:
-    """transformers' boolean mask, without the shortcuts that read the padding and so break vmap."""
-    if arguments.get("attention_mask") is not None:
-        arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return masking_utils.sdpa_mask(**arguments)
 
 
 def _attend(
@@ -49,7 +43,7 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    attention_mask: torch.Tensor | BandMask | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -63,15 +57,22 @@ def _attend(
         is_causal = getattr(module, "is_causal", True)
     # As for transformers' sdpa: a mask holds the causality, and one query sees the whole cache.
     is_causal = is_causal and attention_mask is None and query.shape[-2] > 1
-    bias, mask = position_bias, attention_mask
-    if mask is not None and mask.dtype != torch.bool:
-        bias, mask = mask if bias is None else bias + mask, None
+    masks: dict[str, Any] = {"attn_mask": attention_mask}
+    if isinstance(band := attention_mask, BandMask):
+        if torch.jit.is_tracing() or band.shape[-2:] == (query.shape[-2], key.shape[-2]):
+            masks = {
+                "attn_mask": band.padding,
+                "local_window_size": band.window,
+                "query_offset": band.query_offset,
+            }
+        else:
+            masks = {"attn_mask": band.dense()}
     out = attention(
         query,
         key,
         value,
-        bias=bias,
-        mask=mask,
+        **masks,
+        bias=position_bias,
         sinks=s_aux,
         dropout_p=dropout,
         is_causal=is_causal,

@@ -13,16 +13,18 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    _passes.program_for.cache_clear()
 
 
 @pytest.fixture
 def calls(monkeypatch):
     """The back end of each fused call that the test has made so far."""
-    made, program = [], _passes.fused_program
+    made, program_for = [], _passes.program_for
 
-    def record(implementation, *arguments):
-        made.append(implementation)
-        return program(implementation, *arguments)
+    def record(*arguments):
+        program = program_for(*arguments)
+        made.extend({program.implementation} - {"xla"})
+        return program
 
-    monkeypatch.setattr(_passes, "fused_program", record)
+    monkeypatch.setattr(_passes, "program_for", record)
     return made

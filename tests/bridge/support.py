@@ -14,10 +14,10 @@ def assert_as_accurate(ours, plain, exact, dtype=None):
     assert error <= 2 * plain_error + rounding * exact.abs().max()
 
 
-def loop_grads(loss_fn, model, batch):
-    """Each example's gradients by ordinary autograd, in float64."""
-    model = copy.deepcopy(model).double()
-    batch = {name: x.double() if x.is_floating_point() else x for name, x in batch.items()}
+def loop_grads(loss_fn, model, batch, dtype=torch.float64):
+    """Each example's gradients by ordinary autograd."""
+    model = copy.deepcopy(model).to(dtype)
+    batch = {name: x.to(dtype) if x.is_floating_point() else x for name, x in batch.items()}
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     rows = []
     for i in range(len(next(iter(batch.values())))):

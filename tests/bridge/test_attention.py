@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch.func import grad, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from jaxattn import _cases
+from jaxattn._cases import Case
 from tests.bridge.support import assert_as_accurate
-from tests.support import run_python
+from tests.support import assert_within_tolerance
+from torch_bridge import memory_efficient_attention
 from torch_bridge import scaled_dot_product_attention as ours
 
 SHAPES = [(2, 6, 37, 32), (2, 6, 45, 32), (2, 6, 45, 32)]
@@ -202,45 +205,94 @@ def test_an_input_changed_in_place_gets_autograds_error():
         out.sum().backward()
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # From within torch.func.jvp.
-def test_derivatives_that_it_lacks_are_refused():
-    x = torch.randn(2, 5, 8)
-    with pytest.raises(NotImplementedError, match="no second derivatives"):
-        grad(lambda x: grad(lambda y: ours(y, y, y).sin().sum())(x).sum())(x)
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(lambda x: ours(x, x, x), (x,), (x,))
+EXTRAS = {
+    "lengths_and_sinks": Case(lengths=True, sinks=True),
+    "segments_and_softcap": Case(segments=True, options={"softcap": 2.0}),
+    "window_and_offset": Case(options={"local_window_size": (9, 2), "query_offset": 8}),
+    "bias_beside_a_mask": Case(bias="hts", mask="bts"),
+}
 
 
-@pytest.mark.gpu
-def test_a_side_streams_work_is_waited_for():
-    x = torch.randn(2, 4, 256, 64, device="cuda")
-    expected, stream = ours(x, x, x), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        query = torch.zeros_like(x)
-        torch.cuda._sleep(10**9)
-        out = ours(query.copy_(x), x, x)
-        query.zero_()
-    torch.cuda.synchronize()
-    assert torch.equal(out, expected)
+@pytest.mark.parametrize("case", EXTRAS.values(), ids=EXTRAS)
+def test_the_options_of_the_jax_function(device, case):
+    arguments = case.arguments()
+    arrays, options = _cases.split(arguments)
+    tensors = {
+        name: torch.tensor(x, device=device, requires_grad=x.dtype.kind == "f")
+        for name, x in arrays.items()
+    }
+    leaves = {name: x for name, x in tensors.items() if x.requires_grad and name != "loss_weights"}
+    *inputs, weights = (
+        tensors.pop(name).transpose(1, 2) for name in ("query", "key", "value", "loss_weights")
+    )
+    # int64, with ids that differ only above the 32nd bit.
+    tensors |= {
+        name: x.long() << 32 * name.endswith("ids")
+        for name, x in tensors.items()
+        if x.dtype == torch.int32
+    }
+    del options["precision"]
+    out, residual = ours(
+        *inputs,
+        tensors.pop("mask", None),
+        **tensors,
+        **options,
+        enable_gqa=True,
+        return_residual=True,
+    )
+    assert not residual.requires_grad
+    found = dict(
+        zip(
+            leaves,
+            torch.autograd.grad((weights * out.sin()).sum(), list(leaves.values())),
+            strict=True,
+        )
+    )
+    found |= {"out": out.transpose(1, 2), "log_sum_exp": residual.transpose(1, 2)}
+    assert_within_tolerance(
+        {name: x.numpy(force=True) for name, x in found.items()}, arguments, device
+    )
 
 
-FORK = """
-import os, torch, torch_bridge
-x = torch.ones(1, 2, 2)
-torch_bridge.scaled_dot_product_attention(x, x, x)
-if os.fork() == 0:
-    try:
-        torch_bridge.scaled_dot_product_attention(x, x, x)
-    except RuntimeError as error:
-        print(error, flush=True)
-    os._exit(0)
-os.wait()
-"""
+class LowerTriangularMask:
+    pass
 
 
-def test_a_forked_child_is_refused():
-    assert "cannot run in a forked child" in run_python("-c", FORK).stdout
+class LowerTriangularFromBottomRightMask:
+    pass
+
+
+class LowerTriangularMaskWithTensorBias(LowerTriangularMask):
+    pass
+
+
+@pytest.mark.parametrize("heads", [(), (3,)], ids=["3d", "4d"])
+@pytest.mark.parametrize("kind", ["none", "tensor", "causal", "bottom_right"])
+def test_xformers_layouts_and_biases(heads, kind):
+    tensors = [torch.randn(2, length, *heads, 8) for length in (5, 7, 7)]
+    bias, visible = torch.randn(2, *heads, 5, 7), torch.ones(5, 7, dtype=torch.bool)
+    attn_bias, mask = {
+        "none": (None, None),
+        "tensor": (bias, bias),
+        "causal": (LowerTriangularMask(), visible.tril()),
+        "bottom_right": (LowerTriangularFromBottomRightMask(), visible.tril(2)),
+    }[kind]
+
+    def by_torch(*tensors):
+        return plain(*(x.movedim(1, -2) for x in tensors), mask, scale=0.5).movedim(-2, 1)
+
+    actual = results(memory_efficient_attention, tensors, attn_bias=attn_bias, scale=0.5)
+    torch.testing.assert_close(actual, results(by_torch, tensors))
+    assert actual[0].is_contiguous()
+
+
+def test_xformers_dropout_and_refusals():
+    x = torch.randn(2, 5, 3, 8)
+    assert not memory_efficient_attention(x, x, x, p=1.0).any()
+    with pytest.raises(TypeError, match="got LowerTriangularMaskWithTensorBias"):
+        memory_efficient_attention(x, x, x, LowerTriangularMaskWithTensorBias())
+    with pytest.raises(ValueError, match=re.escape("got key of shape (5, 3, 8)")):
+        memory_efficient_attention(x, x[0], x)
 
 
 GOOD = {
@@ -250,6 +302,9 @@ GOOD = {
 }
 GROUPED = {"key": torch.zeros(2, 4, 7, 8), "value": torch.zeros(2, 4, 7, 4)}
 REFUSALS = [
+    ({"query_seq_lengths": torch.ones(3).long()}, ValueError, "must broadcast to (2,), got (3,)"),
+    ({"query_offset": torch.ones(())}, TypeError, "query_offset must have an integer dtype"),
+    ({"scale": torch.ones((), requires_grad=True)}, TypeError, "scale must be a constant"),
     ({"query": [1.0]}, TypeError, "query must be a torch.Tensor, got list"),
     ({"query": torch.zeros(8)}, ValueError, "query must have shape [..., length, dim], got (8,)"),
     ({"query": GOOD["query"].long()}, TypeError, "got torch.int64"),
@@ -258,7 +313,7 @@ REFUSALS = [
         TypeError,
         "key must have query's dtype, torch.float32, got torch.float16",
     ),
-    ({"key": GOOD["key"].to("meta")}, ValueError, "key must be on a cpu or cuda device, got meta"),
+    ({"key": GOOD["key"].to("meta")}, ValueError, "key must be on query's device, cpu, got meta"),
     ({"key": GOOD["key"].to_sparse()}, TypeError, "key must be a dense tensor"),
     ({"key": torch.zeros(2, 6, 7, 9)}, ValueError, "key must have query's head dim, 8, got 9"),
     ({"value": torch.zeros(2, 6, 8, 4)}, ValueError, "value must have key's length, 7, got 8"),

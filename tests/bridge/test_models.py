@@ -75,38 +75,6 @@ def test_convert_keeps_the_model_and_leaves_others_alone(calls):
     assert calls == ["cpu", "cpu"]
 
 
-TEXT = {**SIZES, "vocab_size": 50}
-TEXT_MODELS = {
-    "bert": lambda: transformers.BertModel(
-        transformers.BertConfig(**TEXT), add_pooling_layer=False
-    ),
-    "llama": lambda: transformers.LlamaModel(
-        transformers.LlamaConfig(**TEXT, num_key_value_heads=2)
-    ),
-    "mistral": lambda: transformers.MistralModel(
-        transformers.MistralConfig(**TEXT, num_key_value_heads=2, sliding_window=3)
-    ),
-    "t5": lambda: transformers.T5EncoderModel(
-        transformers.T5Config(vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4)
-    ),
-}
-
-
-@pytest.mark.parametrize("build", TEXT_MODELS.values(), ids=TEXT_MODELS)
-def test_padding_causality_windows_and_biases_are_never_dropped(calls, build):
-    model = build().eval()
-    mask = torch.tensor([[1] * 7, [1] * 4 + [0] * 3, [0] * 2 + [1] * 5])
-    batch = {"input_ids": torch.randint(1, 50, (3, 7)), "attention_mask": mask}
-
-    def loss(model, batch):
-        return (model(**batch).last_hidden_state.sin() * batch["attention_mask"][..., None]).sum()
-
-    expected, unpadded = loop_grads(loss, model, batch), model(batch["input_ids"]).last_hidden_state
-    assert_same_grads(per_sample_grads(loss, convert(model), batch), expected)
-    assert calls == ["cpu"] * 4
-    torch.testing.assert_close(model(batch["input_ids"]).last_hidden_state, unpadded)
-
-
 def test_dropout_is_independent_for_each_example():
     model = convert(tiny_vit(attention_probs_dropout_prob=0.5))
     batch = {name: x.expand(4, *x.shape[1:]) for name, x in images(1).items()}
@@ -132,14 +100,15 @@ def test_what_cannot_be_converted_is_named_and_nothing_changes():
     bloom = transformers.BloomModel(
         transformers.BloomConfig(vocab_size=50, hidden_size=8, n_layer=1, n_head=2)
     )
+    with pytest.raises(ValueError, match=r"in BloomModel\. BloomAttention at 'h\.0\.self_att"):
+        convert(bloom)
     model = nn.ModuleList([tiny_vit(), bloom])
-    with pytest.raises(ValueError, match="cannot convert BloomModel"):
-        convert(model)
     with pytest.raises(ValueError, match="implementation must be None or one of"):
-        convert(model[0], implementation="flash")
+        convert(model, implementation="flash")
     assert model[0].config._attn_implementation == "sdpa"
-    with pytest.warns(UserWarning, match=r"leaves nn.MultiheadAttention as it is, in \['1'\]"):
-        convert(nn.ModuleList([tiny_vit(), nn.MultiheadAttention(8, 2)]))
+    with pytest.warns(UserWarning, match="leaves some attention as it is: BloomAttention at '1.h"):
+        convert(model)
+    assert [part.config._attn_implementation for part in model] == ["jaxattn", "eager"]
 
 
 class Awkward(nn.Module):

@@ -18,24 +18,25 @@ SHAREABLE = {"contiguous": lambda x: x} | {
 @pytest.mark.parametrize("view", SHAREABLE.values(), ids=SHAREABLE)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_both_passes_read_and_write_torchs_own_memory(monkeypatch, device, view, dtype):
-    seen, fused_program = [], _passes.fused_program
+    seen, program_for = [], _passes.program_for
 
-    def spy(implementation, step, layouts):
-        program = fused_program(implementation, step, layouts)
+    def spy(step, platform, inputs):
+        program = program_for(step, platform, inputs)
+        layouts = dict(inputs) | program.results
 
         def call(buffers):
-            results = program(buffers)
+            results = program.function(buffers)
             addresses = {
-                name: x.unsafe_buffer_pointer() + dict(layouts)[name].offset * x.dtype.itemsize
+                name: x.unsafe_buffer_pointer() + layouts[name].offset * x.dtype.itemsize
                 for name, x in (buffers | results).items()
                 if name != "stats"
             }
-            seen.append((addresses, program.lower(buffers).compile().as_text()))
+            seen.append((addresses, program.function.lower(buffers).compile().as_text()))
             return results
 
-        return call
+        return program._replace(function=call)
 
-    monkeypatch.setattr(_passes, "fused_program", spy)
+    monkeypatch.setattr(_passes, "program_for", spy)
     names = ("query", "key", "value", "out_grad")
     tensors = {
         name: view(torch.randn(2, 6, 37, 32, dtype=dtype, device=device)).requires_grad_()

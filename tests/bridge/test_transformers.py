@@ -1,0 +1,198 @@
+"""transformers' text models, against the same model with eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers as tf
+from transformers import masking_utils
+
+from tests.bridge.support import assert_same_grads, loop_grads
+from torch_bridge import _passes, convert, per_sample_grads, register_with_transformers
+from torch_bridge._transformers_masks import BandMask, make_mask
+
+COMMON = {
+    "vocab_size": 50,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+    "attn_implementation": "eager",
+}
+SIZES = {
+    **COMMON,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.2,
+}
+LLAMA = {**SIZES, "intermediate_size": 48, "num_key_value_heads": 2}
+
+
+def lora():
+    peft = pytest.importorskip("peft")  # Not on every GPU machine; requirements-dev.txt has it.
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    return peft.get_peft_model(MODELS["llama"](), config)
+
+
+MODELS = {
+    "bert": lambda: tf.BertForMaskedLM(tf.BertConfig(**SIZES, intermediate_size=48)),
+    "gpt2": lambda: tf.GPT2LMHeadModel(tf.GPT2Config(**SIZES | {"pad_token_id": None})),
+    "llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**LLAMA)),
+    "mistral": lambda: tf.MistralForCausalLM(tf.MistralConfig(**LLAMA, sliding_window=3)),
+    "gemma2": lambda: tf.Gemma2ForCausalLM(
+        tf.Gemma2Config(
+            **LLAMA,
+            head_dim=8,
+            sliding_window=3,
+            query_pre_attn_scalar=4,
+            attn_logit_softcapping=1.0,
+        )
+    ),
+    "t5": lambda: tf.T5ForConditionalGeneration(
+        tf.T5Config(
+            **COMMON,
+            d_model=32,
+            d_kv=8,
+            d_ff=48,
+            num_layers=1,
+            num_heads=4,
+            decoder_start_token_id=1,
+        )
+    ),
+    "lora": lora,
+}
+# Seven examples of seven tokens, so that an axis taken for another passes every shape check.
+PADDING = torch.tensor(
+    [[1] * 7] * 3 + [[1] * 4 + [0] * 3, [1] * 6 + [0], [0] * 2 + [1] * 5, [0] * 4 + [1] * 3]
+)
+
+
+def loss(model, batch):
+    decoder = (
+        {"decoder_input_ids": batch["input_ids"].flip(1)} if model.config.is_encoder_decoder else {}
+    )
+    return (
+        model(**batch, **decoder).logits.sin() * batch.get("attention_mask", PADDING[:1])[..., None]
+    ).sum()
+
+
+@pytest.fixture
+def mask_elements(monkeypatch):
+    """How many elements each mask that reached a kernel has in memory, per example."""
+    sizes, run = [], _passes.run
+
+    def record(step, tensors):
+        if "mask" in tensors:
+            mask = tensors["mask"]
+            sizes.append(mask.shape[-1] * (mask.shape[-2] if mask.stride(-2) else 1))
+        return run(step, tensors)
+
+    monkeypatch.setattr(_passes, "run", record)
+    return sizes
+
+
+@pytest.mark.parametrize("padded", [True, False])
+@pytest.mark.parametrize("name", MODELS)
+def test_per_sample_grads_equal_the_loop(calls, mask_elements, name, padded):
+    model = MODELS[name]().eval()
+    batch = {"input_ids": torch.randint(1, 50, (7, 7))} | (
+        {"attention_mask": PADDING} if padded else {}
+    )
+    # In float64, eager attention turns a left-padded row into NaN.
+    expected, keys = loop_grads(loss, model, batch, torch.float32), list(model.state_dict())
+    assert_same_grads(per_sample_grads(loss, convert(model), batch), expected)
+    assert calls == ["cpu"] * (6 if name == "t5" else 4)
+    assert set(mask_elements) == ({7} if padded else set())
+    assert list(model.state_dict()) == keys
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "bert"])
+def test_generate_with_a_cache(calls, name, cache):
+    model = MODELS[name]().eval()
+    mask = PADDING[[0, 5, 6]]
+    options = {
+        "input_ids": torch.randint(2, 50, (3, 7)) * mask,
+        "attention_mask": mask,
+        "max_new_tokens": 4,
+        "pad_token_id": 0,
+    }
+    options |= {
+        "output_logits": True,
+        "return_dict_in_generate": True,
+        "cache_implementation": cache,
+    }
+    expected = copy.deepcopy(model).generate(**options)
+    torch.testing.assert_close(
+        convert(model).generate(**options).logits, expected.logits, rtol=1e-4, atol=1e-4
+    )
+    assert len(calls) >= 8
+
+
+def test_packed_sequences_stay_apart():
+    model = MODELS["llama"]().eval()
+    batch = {
+        "input_ids": torch.randint(1, 50, (2, 7)),
+        "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3]] * 2),
+        "use_cache": False,
+    }
+    expected = model(**batch).logits
+    torch.testing.assert_close(convert(model)(**batch).logits, expected)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_gradient_checkpointing_with_dropout():
+    model = convert(MODELS["gpt2"]()).train()
+    batch = {"input_ids": torch.randint(1, 50, (7, 7)), "attention_mask": PADDING}
+
+    def grads():
+        torch.manual_seed(1)
+        return torch.autograd.grad(loss(model, batch), list(model.parameters()))
+
+    expected = grads()
+    model.gradient_checkpointing_enable()
+    torch.testing.assert_close(grads(), expected)
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_converted_model_compiles_whole(calls, name):
+    model = convert(MODELS[name]().eval())
+    batch = {"input_ids": torch.randint(1, 50, (7, 7)), "attention_mask": PADDING}
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(**batch).logits, model(**batch).logits)
+    assert calls == ["cpu"] * 4
+
+
+def test_attn_implementation_after_one_call(calls, tmp_path):
+    model = MODELS["llama"]().eval()
+    model.save_pretrained(tmp_path)
+    register_with_transformers()
+    loaded = tf.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="jaxattn")
+    tokens = torch.randint(1, 50, (2, 7))
+    torch.testing.assert_close(loaded(tokens).logits, model(tokens).logits)
+    assert calls == ["cpu", "cpu"]
+
+
+def test_a_model_that_treats_the_mask_as_a_tensor_gets_the_dense_one():
+    arguments = {
+        "batch_size": 7,
+        "q_length": 4,
+        "kv_length": 7,
+        "q_offset": 3,
+        "attention_mask": PADDING.bool(),
+    }
+    arguments["mask_function"] = masking_utils.sliding_window_causal_mask_function(3)
+    mask, dense = (
+        make_mask(**arguments),
+        masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False),
+    )
+    assert isinstance(mask, BandMask)
+    for use in (
+        lambda m: m[..., :5],
+        lambda m: ~m,
+        lambda m: m.float(),
+        lambda m: m == 0,
+        lambda m: torch.cat([m, m]),
+    ):
+        assert torch.equal(use(mask), use(dense))

@@ -1,0 +1,94 @@
+"""Runs a pass on plain tensors, whose axes are in jaxattn's order."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from jaxattn import _backends
+from jaxattn._call import Layout, run_pass
+from jaxattn._operands import AXES, Arrays, Pass, Sizes
+from torch_bridge import _derivatives, _dlpack, _process
+
+Tensors = dict[str, torch.Tensor]
+
+# Every shape has its own program, and each holds about a megabyte.
+_KEPT_PROGRAMS = 128
+_ROW_OPERANDS = frozenset(name for name, axes in AXES.items() if axes.endswith(("d", "e")))
+_INT32 = torch.iinfo(torch.int32)
+
+
+class Program(NamedTuple):
+    implementation: str
+    function: Any  # A jit of its own, so that its executable goes when the program does.
+    results: dict[str, Layout]
+
+
+def run(step: Pass, tensors: Tensors) -> list[torch.Tensor]:
+    _process.refuse_after_fork()
+    device, dtype = tensors["query"].device, tensors["query"].dtype
+    tensors = _as_the_kernels_read_them(tensors)
+    layouts = {name: _dlpack.layout_of(x) for name, x in tensors.items()}
+    with contextlib.ExitStack() as context:
+        if device.type == "cuda":
+            context.enter_context(_process.on_card(device))
+        if dtype == torch.float64:  # Or JAX silently narrows it.
+            context.enter_context(jax.enable_x64(True))
+        program = program_for(step, device.type, tuple(layouts.items()))
+        if program.implementation == "xla":
+            arrays = {name: _dlpack.to_jax(x) for name, x in tensors.items()}
+        else:
+            arrays = {name: _dlpack.share(x, layouts[name]) for name, x in tensors.items()}
+        results = program.function(arrays)
+        return [
+            _dlpack.to_torch(results[n], layout, device) for n, layout in program.results.items()
+        ]
+
+
+@functools.lru_cache(_KEPT_PROGRAMS)
+def program_for(step: Pass, platform: str, layouts: tuple[tuple[str, Layout], ...]) -> Program:
+    inputs = dict(layouts)
+    results = _derivatives.result_layouts(step, inputs)
+    choice = _backends.choose(step.options.implementation, inputs, platform)
+    _backends.warn_once_of_fallback(choice)
+    fused = _backends.FUSED.get(choice.implementation)
+    if fused and _derivatives.order(inputs) < 2 and not Sizes.of(inputs).empty:
+        function = jax.jit(lambda buffers: run_pass(fused.run, step, buffers, inputs | results))
+        return Program(choice.implementation, function, results)
+
+    def on_xla(arrays: Arrays) -> Arrays:
+        found = _derivatives.run_on_xla(step, arrays)
+        return {
+            name: x if results[name] == Layout.row_major(x) else jnp.swapaxes(x, -3, -2)
+            for name, x in found.items()
+        }
+
+    return Program("xla", jax.jit(on_xla), results)
+
+
+def _as_the_kernels_read_them(tensors: Tensors) -> Tensors:
+    tensors = dict(tensors)
+    if "key_segments" in tensors:
+        tensors |= _int32_segments(tensors["query_segments"], tensors["key_segments"])
+    for name, x in tensors.items():
+        if x.dtype == torch.int64:  # Saturating keeps the meaning of a length or an offset.
+            tensors[name] = x.clamp(_INT32.min, _INT32.max).int()
+        elif name in _ROW_OPERANDS and x.stride(-1) != 1 and x.shape[-1] > 1:
+            tensors[name] = x.contiguous()  # The kernels load a row as vectors.
+    return tensors
+
+
+def _int32_segments(query_ids: torch.Tensor, key_ids: torch.Tensor) -> Tensors:
+    """Ranks among the keys' ids are equal exactly where the ids are."""
+    if query_ids.dtype == key_ids.dtype == torch.int32 or not key_ids.numel():
+        return {}
+    query_ids, key_ids = query_ids.long().contiguous(), key_ids.long().contiguous()
+    known = key_ids.flatten().sort().values
+    first, end = (torch.searchsorted(known, query_ids, right=right) for right in (False, True))
+    return {
+        "query_segments": first.where(first < end, -1).int(),
+        "key_segments": torch.searchsorted(known, key_ids).int(),
+    }
