@@ -58,9 +58,7 @@ def jax_step(attend: Any, inputs: list[Any], dtype: str) -> Step:
 
 def torch_step(attend: Any, inputs: list[Any], dtype: str, device: str, how: str) -> Step:
     """`how` is "contiguous", "transposed" (as transformers has it) or "vmap(grad)"."""
-    tensors = [
-        torch.from_numpy(x).to(device, getattr(torch, dtype)).transpose(1, 2) for x in inputs
-    ]
+    tensors = [torch.tensor(x).to(device, getattr(torch, dtype)).transpose(1, 2) for x in inputs]
     *leaves, out_grad = (x.contiguous() if how == "contiguous" else x for x in tensors)
 
     def one_example(*example: torch.Tensor) -> list[torch.Tensor]:
