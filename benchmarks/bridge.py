@@ -10,7 +10,7 @@ import torch
 
 import torch_bridge
 
-SHAPES = 2000
+SHAPES = 4000
 
 
 def training_step(
@@ -50,7 +50,7 @@ def new_shapes() -> None:
     for i in range(SHAPES):
         times.append(
             seconds(
-                training_step(torch_bridge.scaled_dot_product_attention, 1 + i % 40, 3 + i // 40)
+                training_step(torch_bridge.scaled_dot_product_attention, 1 + i % 80, 3 + i // 80)
             )
         )
         if (i + 1) % (SHAPES // 8) == 0:
