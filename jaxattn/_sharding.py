@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxattn import _lowering
 from jaxattn._operands import AXES, Arrays, Pass, Sizes, Typed, result_types
@@ -101,6 +101,13 @@ class _Split:
         }
 
     def run_shard(self, operands: Arrays) -> Arrays:
+        # This is traced while XLA partitions, under whatever mesh the caller has set. An explicit
+        # one would put sharding constraints into code that is already one shard's.
+        manual = dict.fromkeys(self.mesh.axis_names, AxisType.Manual)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh.update_axis_types(manual)):
+            return self._run_shard(operands)
+
+    def _run_shard(self, operands: Arrays) -> Arrays:
         if not self.picks_key_head:
             results = _lowering.run(self.step, operands)
         else:
