@@ -167,7 +167,7 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     warnings.filterwarnings("ignore", category=UserWarning)  # Peers explain their slow paths.

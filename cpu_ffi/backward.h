@@ -192,6 +192,7 @@ class Backward {
                             : query_grad_part(p_, part_, pair_.flat_example, head);
     const Dtype dtype = whole ? p_.dtype : Dtype::kFloat32;
     for (int i = 0; i < live.size(); ++i) {
+      prefetch_ahead(to, live.begin + i, live, p_.head_dim * byte_width(dtype));
       unpack_row(query_grads_ + i * dim_, whole ? p_.scale : 1.0f, p_.head_dim, dtype,
                  to.row(live.begin + i));
     }
@@ -204,6 +205,7 @@ class Backward {
       const Range keys = tile_range(number, kKeyTile) & Range{0, p_.keys};
       const float* from = grads + owned_row(keys.begin) * padded(dim);
       for (int key = keys.begin; key < keys.end; ++key, from += padded(dim)) {
+        prefetch_ahead(to, key, keys, dim * byte_width(p_.dtype));
         unpack_row(from, 1.0f, dim, p_.dtype, to.row(key));
       }
     }

@@ -105,6 +105,7 @@ class Forward {
   void finish(const Example& example, int head, Range chunk, int live_rows) {
     const Matrix out = p_.out.matrix(example, head), stats = p_.stats.matrix(example, head);
     for (int i = 0; i < chunk.size(); ++i) {
+      prefetch_ahead(out, chunk.begin + i, chunk, p_.value_dim * byte_width(p_.dtype));
       const bool live = i < live_rows;
       const float sum = live ? sums_[i] : 0.0f;
       unpack_row(out_ + i * value_dim_, inverse_sum(sum) * p_.dropout_scale, p_.value_dim, p_.dtype,

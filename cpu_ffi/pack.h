@@ -57,18 +57,21 @@ JAXATTN_INLINE void store_elements(char* to, Dtype dtype, Floats value, int coun
   store_first(to, __builtin_convertvector(bits, Halves), count);
 }
 
-// Rows of other heads lie between ours, too far apart for the processor to see a pattern.
-JAXATTN_INLINE void prefetch_row(Matrix matrix, int row, Range rows, int bytes) {
-  constexpr int kRowsAhead = 8, kCacheLine = 64;
-  if (row + kRowsAhead >= rows.end) return;
-  for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(matrix.row(row + kRowsAhead) + i);
+// Rows of other heads lie between ours, too far apart for the processor to see a pattern. A loop
+// calls this for each row that it reads or writes; the first call also starts the rows before.
+JAXATTN_INLINE void prefetch_ahead(Matrix matrix, int row, Range rows, int bytes) {
+  constexpr int kRowsAhead = 12, kCacheLine = 64;
+  const int last = lesser(row + kRowsAhead, rows.end - 1);
+  for (int next = row == rows.begin ? row + 1 : row + kRowsAhead; next <= last; ++next) {
+    for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(matrix.row(next) + i);
+  }
 }
 
 // to[row - rows.begin][padded(dim)] = factor * from[row]
 inline void pack_rows(Matrix from, Dtype dtype, Range rows, int dim, float factor, float* to) {
   const int width = byte_width(dtype);
   for (int row = rows.begin; row < rows.end; ++row) {
-    prefetch_row(from, row, rows, dim * width);
+    prefetch_ahead(from, row, rows, dim * width);
     for (int d = 0; d < dim; d += kLanes, to += kLanes) {
       store(to, load_elements(from.row(row) + d * width, dtype, width, dim - d) * factor);
     }

@@ -10,7 +10,7 @@ import torch
 
 from tests.bridge.test_attention import ours, results
 from tests.support import run_python
-from torch_bridge import _passes
+from torch_bridge import _passes, _process
 
 
 def test_threads_get_their_own_results(device):
@@ -63,6 +63,21 @@ def test_jax_preallocates_only_if_the_user_chose_so(monkeypatch, chosen, expecte
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE")
     code = "import os, torch_bridge; print(os.environ.get('XLA_PYTHON_CLIENT_PREALLOCATE'))"
     assert run_python("-c", code, **chosen).stdout.strip() == expected
+
+
+@pytest.mark.parametrize(
+    ("distributed", "chosen", "expected"),
+    [(True, "all", "3"), (True, "0,3", "0,3"), (False, "all", "all")],
+)
+def test_a_ranks_jax_keeps_to_its_card(monkeypatch, distributed, chosen, expected):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: distributed)
+    before = jax.config.values["jax_cuda_visible_devices"]
+    jax.config.update("jax_cuda_visible_devices", chosen)
+    try:
+        _process._keep_a_rank_to_its_card(3)
+        assert jax.config.values["jax_cuda_visible_devices"] == expected
+    finally:
+        jax.config.update("jax_cuda_visible_devices", before)
 
 
 @pytest.mark.gpu
