@@ -151,7 +151,12 @@ def seconds(step: Step, device: str) -> float:
 def measure(shape: Shape, dtype: str, device: str, rounds: int) -> None:
     print(f"\n{shape.name} {list(shape.dims)}{', causal' * shape.causal}, {dtype}", flush=True)
     steps = agreeing_contenders(shape, dtype, device)
-    times = np.array([[seconds(step, device) for step in steps.values()] for _ in range(rounds)])
+    # In a new order each round: whether a step's results land in pages that the allocator still
+    # holds depends on which step ran before it.
+    times, random = np.empty((rounds, len(steps))), np.random.default_rng(0)
+    for row in times:
+        for i in random.permutation(len(steps)):
+            row[i] = seconds(list(steps.values())[i], device)
     for name, column in zip(steps, times.T, strict=True):
         median = np.median(column)
         low, ratio, high = np.percentile(column / times[:, 0], [25, 50, 75])
