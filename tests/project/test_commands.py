@@ -1,9 +1,9 @@
 import sys
 
+import gpu_check
 import jax
 import pytest
 
-from benchmarks import gpu_check
 from jaxattn import __main__ as commands
 from jaxattn import _cpu
 from tests.support import run_python

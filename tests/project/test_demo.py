@@ -2,9 +2,9 @@ import re
 
 import numpy as np
 import pytest
+from images import load_folder
 from PIL import Image
 
-from examples.images import load_folder
 from tests.support import ROOT, run_python
 
 PICTURE = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
