@@ -9,6 +9,8 @@ from jaxattn import _backends, _cases
 
 os.environ.setdefault("JAXATTN_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernel-cache"))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share the card.
+# Compiling is most of these tests' time. The flag does not touch our own kernels.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
