@@ -1,0 +1,58 @@
+"""Timing and memory, as every benchmark takes them."""
+
+import ctypes
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Ratio(NamedTuple):
+    """The median over the rounds, and the quartiles around it."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, times: list[float], baseline: list[float]) -> "Ratio":
+        ratios = [t / b for t, b in zip(times, baseline, strict=True)]
+        low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+        return cls(median, low, high)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f}-{self.high:.2f})"
+
+
+def seconds(step: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def take_turns(steps: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """Shuffled each round, so that no contender always inherits one neighbour's caches."""
+    order, shuffler = list(steps), random.Random(0)
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        shuffler.shuffle(order)
+        for name in order:
+            times[name].append(seconds(steps[name]))
+    return times
+
+
+def resident_megabytes(field: str = "VmRSS") -> float:
+    """Linux only. The field VmHWM is the peak."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def peak_megabytes(step: Callable[[], Any]) -> float:
+    """How far the process rises above its present size during a step."""
+    ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse freed memory, unseen.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = resident_megabytes()
+    step()
+    return resident_megabytes("VmHWM") - before

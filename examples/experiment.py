@@ -1,0 +1,78 @@
+"""What the private-training examples share: their flags, progress bar, JSON record and plot."""
+
+import argparse
+import json
+import math
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from matplotlib.figure import Figure
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+        return value
+
+    return number
+
+
+def argument_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    """The flags of every experiment. Each gives its own defaults to `set_defaults`."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--epsilon", type=positive(float), default=8.0, help="the budget for the whole run")
+    add("--delta", type=positive(float), default=1e-5, help="keep it under 1 / examples")
+    add("--epochs", type=positive(int), help="passes over the data, in expectation")
+    add("--batch-size", type=positive(int), help="the expected size of a Poisson batch")
+    add("--microbatch-size", type=positive(int), help="examples in memory at once")
+    add("--learning-rate", type=positive(float), help="Adam's")
+    add("--max-grad-norm", type=positive(float), default=1.0, help="the clip norm")
+    add("--seed", type=int, help="repeats a run; whoever knows it can remove the noise")
+    add("--output", type=Path, default=Path("runs", name), help="folder for the record and plot")
+    return parser
+
+
+class Record:
+    """A held-out metric against the budget spent. The files are rewritten at every point."""
+
+    def __init__(self, arguments: argparse.Namespace, metric: str, **facts: Any) -> None:
+        self._folder, self._metric, self._start = arguments.output, metric, time.monotonic()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        settings = vars(arguments) | facts
+        settings["seeded"] = settings.pop("seed") is not None  # A record is made to be shared.
+        self._settings = settings
+        self._points: list[dict[str, float]] = []
+
+    def progress(self, batches: Iterable[T], total: int, description: str) -> Iterable[T]:
+        return tqdm(batches, description, total, leave=False, unit="step")
+
+    def add(self, step: int, epsilon: float, value: float) -> None:
+        seconds = round(time.monotonic() - self._start)
+        point = {"step": step, "epsilon": epsilon, self._metric: value, "seconds": seconds}
+        self._points.append(point)
+        tqdm.write(f"step {step}: epsilon {epsilon:.2f}, {self._metric} {value:.3f} ({seconds} s)")
+        record = {"settings": self._settings, "points": self._points}
+        (self._folder / "record.json").write_text(json.dumps(record, indent=2, default=str) + "\n")
+        self._plot()
+
+    def _plot(self) -> None:
+        figure = Figure(figsize=(5, 3.5), layout="constrained")
+        axes = figure.subplots()
+        axes.plot(
+            *([point[key] for point in self._points] for key in ("epsilon", self._metric)), "o-"
+        )
+        axes.set(
+            xlabel=f"epsilon, at delta {self._settings['delta']:g}",
+            ylabel=f"held-out {self._metric}",
+        )
+        axes.grid(alpha=0.3)
+        figure.savefig(self._folder / "plot.png", dpi=150)
