@@ -1,16 +1,15 @@
 """What the torch bridge itself costs on the CPU: per call, per new shape, and in memory."""
 
-import resource
 import statistics
-import time
 from collections.abc import Callable
 
 import jax
 import torch
+from measure import resident_megabytes, seconds
 
 import torch_bridge
 
-SHAPES = 4000
+SHAPES = 8000
 
 
 def training_step(
@@ -19,12 +18,6 @@ def training_step(
     leaves = [torch.randn(batch, 2, length, 8, requires_grad=True) for _ in range(3)]
     out_grad = torch.randn(batch, 2, length, 8)
     return lambda: torch.autograd.grad(attend(*leaves), leaves, out_grad)
-
-
-def seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
 
 
 def fixed_cost() -> None:
@@ -36,7 +29,7 @@ def fixed_cost() -> None:
         "torch, forward and backward": training_step(
             torch.nn.functional.scaled_dot_product_attention, 1, 2
         ),
-        "one of its nine DLPack imports": lambda: jax.dlpack.from_dlpack(x),
+        "one of its four DLPack imports": lambda: jax.dlpack.from_dlpack(x),
     }
     rounds = [[seconds(step) for step in steps.values()] for _ in range(1000)]
     print("A call with next to no arithmetic")
@@ -54,9 +47,9 @@ def new_shapes() -> None:
             )
         )
         if (i + 1) % (SHAPES // 8) == 0:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            step = 1e3 * statistics.median(times)
-            print(f"  {i + 1:5} shapes: {step:4.0f} ms a step, peak {peak:.0f} MB", flush=True)
+            size = resident_megabytes()
+            step = 1e3 * statistics.median(times[-100:])
+            print(f"  {i + 1:5} shapes: {step:4.0f} ms a step, {size:.0f} MB resident", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ import torch
 
 from jaxattn._call import Layout
 
+Shared = dict[tuple[str, int, Layout], jax.Array]  # By an operand's name, address and layout.
+
 _ALIGNMENT = 64  # XLA copies a CPU buffer that starts elsewhere.
 
 
@@ -35,6 +37,18 @@ def share(tensor: torch.Tensor, layout: Layout) -> jax.Array:
     span = 1 + sum((n - 1) * s for n, s in zip(layout.shape, layout.strides, strict=True))
     start = tensor.storage_offset() - layout.offset
     return jax.dlpack.from_dlpack(tensor.detach().as_strided((layout.offset + span,), (1,), start))
+
+
+def remember(stats: torch.Tensor, shared: Shared) -> None:
+    """Spares the backward pass most of its imports, which are most of a small call's time.
+
+    The arrays hang on the stats' storage, so they go when autograd or a checkpoint drops that.
+    """
+    vars(stats.untyped_storage())["jaxattn_shared"] = shared
+
+
+def recall(stats: torch.Tensor) -> Shared:
+    return vars(stats.untyped_storage()).pop("jaxattn_shared", {})
 
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:

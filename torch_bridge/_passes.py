@@ -1,8 +1,9 @@
 """Runs a pass on plain tensors, whose axes are in jaxattn's order."""
 
 import contextlib
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +16,23 @@ from torch_bridge import _derivatives, _dlpack, _process
 
 Tensors = dict[str, torch.Tensor]
 
-# Every shape has its own program, and each holds about a megabyte.
-_KEPT_PROGRAMS = 128
+_KEPT_PROGRAMS = 256  # Every shape has its own.
 _ROW_OPERANDS = frozenset(name for name, axes in AXES.items() if axes.endswith(("d", "e")))
 _INT32 = torch.iinfo(torch.int32)
 
 
-class Program(NamedTuple):
+@dataclasses.dataclass
+class Program:
     implementation: str
-    function: Any  # A jit of its own, so that its executable goes when the program does.
+    function: Callable[[Arrays], Arrays]
     results: dict[str, Layout]
+    executable: jax.stages.Compiled | None = None
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        if self.executable is None:
+            # JAX keeps a function's lowering, over a megabyte, for as long as the function lives.
+            self.executable = jax.jit(lambda x: self.function(x)).lower(arrays).compile()
+        return self.executable(arrays)
 
 
 def run(step: Pass, tensors: Tensors) -> list[torch.Tensor]:
@@ -37,27 +45,48 @@ def run(step: Pass, tensors: Tensors) -> list[torch.Tensor]:
             context.enter_context(_process.on_card(device))
         if dtype == torch.float64:  # Or JAX silently narrows it.
             context.enter_context(jax.enable_x64(True))
-        program = program_for(step, device.type, tuple(layouts.items()))
+        program = program_for(step, device, tuple(layouts.items()))
         if program.implementation == "xla":
             arrays = {name: _dlpack.to_jax(x) for name, x in tensors.items()}
         else:
-            arrays = {name: _dlpack.share(x, layouts[name]) for name, x in tensors.items()}
-        results = program.function(arrays)
-        return [
-            _dlpack.to_torch(results[n], layout, device) for n, layout in program.results.items()
-        ]
+            arrays = _share(tensors, layouts)
+        found = program(arrays)
+        results = {n: _dlpack.to_torch(found[n], x, device) for n, x in program.results.items()}
+        if "stats" in results and program.implementation != "xla":
+            arrays, layouts = arrays | found, layouts | program.results
+            shared = {
+                (n, x.data_ptr(), layouts[n]): arrays[n] for n, x in (tensors | results).items()
+            }
+            _dlpack.remember(results["stats"], shared)
+        return list(results.values())
+
+
+def _share(tensors: Tensors, layouts: dict[str, Layout]) -> Arrays:
+    """`out_grad` is never among the known arrays, and on a card its import orders the streams."""
+    known = _dlpack.recall(tensors["stats"]) if "stats" in tensors else {}
+    arrays = {name: known.get((name, x.data_ptr(), layouts[name])) for name, x in tensors.items()}
+    return {
+        name: _dlpack.share(tensors[name], layouts[name]) if x is None else x
+        for name, x in arrays.items()
+    }
 
 
 @functools.lru_cache(_KEPT_PROGRAMS)
-def program_for(step: Pass, platform: str, layouts: tuple[tuple[str, Layout], ...]) -> Program:
+def program_for(
+    step: Pass, device: torch.device, layouts: tuple[tuple[str, Layout], ...]
+) -> Program:
     inputs = dict(layouts)
     results = _derivatives.result_layouts(step, inputs)
-    choice = _backends.choose(step.options.implementation, inputs, platform)
+    choice = _backends.choose(step.options.implementation, inputs, device.type)
     _backends.warn_once_of_fallback(choice)
     fused = _backends.FUSED.get(choice.implementation)
     if fused and _derivatives.order(inputs) < 2 and not Sizes.of(inputs).empty:
-        function = jax.jit(lambda buffers: run_pass(fused.run, step, buffers, inputs | results))
-        return Program(choice.implementation, function, results)
+
+        def on_kernels(buffers: Arrays) -> Arrays:
+            found = run_pass(fused.run, step, buffers, inputs | results)
+            return {name: jax.lax.reshape(x, (x.size,)) for name, x in found.items()}
+
+        return Program(choice.implementation, on_kernels, results)
 
     def on_xla(arrays: Arrays) -> Arrays:
         found = _derivatives.run_on_xla(step, arrays)
@@ -66,7 +95,7 @@ def program_for(step: Pass, platform: str, layouts: tuple[tuple[str, Layout], ..
             for name, x in found.items()
         }
 
-    return Program("xla", jax.jit(on_xla), results)
+    return Program("xla", on_xla, results)
 
 
 def _as_the_kernels_read_them(tensors: Tensors) -> Tensors:

@@ -1,6 +1,7 @@
 """Living in a training process."""
 
 import concurrent.futures
+import functools
 import gc
 import weakref
 
@@ -20,11 +21,14 @@ def test_threads_get_their_own_results(device):
     torch.testing.assert_close(concurrently, [results(ours, x) for x in inputs], rtol=0, atol=0)
 
 
-def test_old_shapes_programs_are_released():
-    backend = jax.devices("cpu")[0].client
+def test_old_shapes_programs_are_released(monkeypatch):
+    backend, kept = jax.devices("cpu")[0].client, 8
+    assert _passes.program_for.cache_info().maxsize
+    smaller = functools.lru_cache(kept)(_passes.program_for.__wrapped__)
+    monkeypatch.setattr(_passes, "program_for", smaller)
     gc.collect()
-    before, kept = len(backend.live_executables()), _passes.program_for.cache_info().maxsize
-    for length in range(1, kept + 40):
+    before = len(backend.live_executables())
+    for length in range(1, 3 * kept):
         x = torch.ones(1, length, 4)
         ours(x, x, x)
     gc.collect()

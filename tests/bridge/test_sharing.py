@@ -1,14 +1,17 @@
 """Tensors cross in both directions without a copy."""
 
+import gc
 import re
+import weakref
 
 import pytest
 import torch
+import torch.utils.checkpoint
 
 import torch_bridge
 from jaxattn import _cases
 from tests.bridge.test_attention import VIEWS
-from torch_bridge import _passes
+from torch_bridge import _dlpack, _passes
 
 SHAREABLE = {"contiguous": lambda x: x} | {
     name: view for name, view in VIEWS.items() if name != "strided_last_axis"
@@ -18,25 +21,25 @@ SHAREABLE = {"contiguous": lambda x: x} | {
 @pytest.mark.parametrize("view", SHAREABLE.values(), ids=SHAREABLE)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_both_passes_read_and_write_torchs_own_memory(monkeypatch, device, view, dtype):
-    seen, program_for = [], _passes.program_for
+    seen, layouts, program_for, call = [], {}, _passes.program_for, _passes.Program.__call__
 
-    def spy(step, platform, inputs):
-        program = program_for(step, platform, inputs)
-        layouts = dict(inputs) | program.results
+    def note_layouts(step, device, inputs):
+        layouts.update(inputs)
+        return program_for(step, device, inputs)
 
-        def call(buffers):
-            results = program.function(buffers)
-            addresses = {
-                name: x.unsafe_buffer_pointer() + layouts[name].offset * x.dtype.itemsize
-                for name, x in (buffers | results).items()
-                if name != "stats"
-            }
-            seen.append((addresses, program.function.lower(buffers).compile().as_text()))
-            return results
+    def spy(program, buffers):
+        results = call(program, buffers)
+        layouts.update(program.results)
+        addresses = {
+            name: x.unsafe_buffer_pointer() + layouts[name].offset * x.dtype.itemsize
+            for name, x in (buffers | results).items()
+            if name != "stats"
+        }
+        seen.append((addresses, program.executable.as_text()))
+        return results
 
-        return program._replace(function=call)
-
-    monkeypatch.setattr(_passes, "program_for", spy)
+    monkeypatch.setattr(_passes, "program_for", note_layouts)
+    monkeypatch.setattr(_passes.Program, "__call__", spy)
     names = ("query", "key", "value", "out_grad")
     tensors = {
         name: view(torch.randn(2, 6, 37, 32, dtype=dtype, device=device)).requires_grad_()
@@ -73,3 +76,29 @@ def test_a_lazily_negated_view_keeps_its_sign():
     x = torch.randn(2, 10, 8)
     attend = torch_bridge.scaled_dot_product_attention
     assert torch.equal(attend(x, x, torch._neg_view(x)), attend(x, x, -x))
+
+
+def test_the_backward_pass_imports_only_the_output_gradient(monkeypatch, device):
+    imported, share = [], _dlpack.share
+    monkeypatch.setattr(_dlpack, "share", lambda x, at: imported.append(x) or share(x, at))
+    x = torch.randn(2, 3, 10, 8, device=device, requires_grad=True)
+    out = torch_bridge.scaled_dot_product_attention(x, x, x)
+    first = torch.autograd.grad(out, x, out, retain_graph=True)
+    assert len(imported) == 3 + 1
+    assert torch.equal(*first, *torch.autograd.grad(out, x, out))
+    assert len(imported) == 3 + 1 + 6
+
+
+def test_a_checkpoint_still_frees_the_inputs():
+    storages = []
+
+    def attend(x):
+        storages.append(weakref.ref((x := x * 2).untyped_storage()))
+        return torch_bridge.scaled_dot_product_attention(x, x, x).sin()
+
+    x = torch.randn(2, 10, 8, requires_grad=True)
+    out = torch.utils.checkpoint.checkpoint(attend, x, use_reentrant=False)
+    torch_bridge.scaled_dot_product_attention(x, x, x)  # JAX lets go of buffers in its next call.
+    gc.collect()
+    assert out.requires_grad
+    assert storages[0]() is None
