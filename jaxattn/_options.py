@@ -57,6 +57,13 @@ def check_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def check_positive(name: str, value: Any, or_zero: bool = False) -> float:
+    number = _number(name, value.item() if getattr(value, "ndim", None) == 0 else value)
+    if number < 0 or not (number or or_zero):
+        raise ValueError(f"{name} must be {'at least' if or_zero else 'above'} 0, got {value}")
+    return number
+
+
 def allows_tf32(precision: Any) -> bool:
     """Whether JAX's own float32 matrix product would use TF32 on a GPU at this precision."""
     if precision is None:

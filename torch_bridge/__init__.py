@@ -1,13 +1,23 @@
 """jaxattn's fused attention for PyTorch."""
 
+import importlib
+from typing import Any
+
 from torch_bridge._api import memory_efficient_attention, scaled_dot_product_attention
 from torch_bridge._convert import convert, register_with_transformers
-from torch_bridge._per_sample import per_sample_grads
+from torch_bridge._per_sample.api import clipped_grad_sum, per_sample_grads
 
 __all__ = [
+    "clipped_grad_sum",
     "convert",
     "memory_efficient_attention",
     "per_sample_grads",
     "register_with_transformers",
     "scaled_dot_product_attention",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "dp":  # It imports Opacus, which is optional.
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("torch_bridge.dp")

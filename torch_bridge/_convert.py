@@ -18,6 +18,10 @@ Model = TypeVar("Model", bound=nn.Module)
 _WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 
+class _NoAttentionError(ValueError):
+    pass
+
+
 def convert(model: Model, *, implementation: Implementation | None = None) -> Model:
     """Makes `model` use fused attention, in place, and returns it. Its `state_dict` is unchanged.
 
@@ -52,9 +56,8 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
             left.setdefault(kind, f"at {name!r}: it computes attention in its own way")
     remarks = "; ".join(f"{kind} {why}" for kind, why in left.items())
     if not converted:
-        raise ValueError(
-            f"found no attention to convert in {type(model).__name__}. {remarks}".strip()
-        )
+        message = f"found no attention to convert in {type(model).__name__}. {remarks}".strip()
+        raise ValueError(message) if left else _NoAttentionError(message)
     if left:
         warnings.warn(f"convert leaves some attention as it is: {remarks}", stacklevel=2)
 
@@ -64,6 +67,21 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
     for module in callers:
         _intercept.intercept(module, implementation)
     return model
+
+
+def convert_if_possible(model: nn.Module) -> None:
+    """Keeps an earlier conversion's settings. Fusing only saves time, so nothing raises."""
+    if any(
+        hasattr(module, "_jaxattn_original") or "_jaxattn_registration" in vars(module)
+        for module in model.modules()
+    ):
+        return
+    try:
+        convert(model)
+    except _NoAttentionError:
+        pass
+    except ValueError as error:
+        warnings.warn(f"the model keeps its own attention: {error}", stacklevel=3)
 
 
 def register_with_transformers() -> None:

@@ -22,7 +22,8 @@ def loop_grads(loss_fn, model, batch, dtype=torch.float64):
     rows = []
     for i in range(len(next(iter(batch.values())))):
         loss = loss_fn(model, {name: x[i : i + 1] for name, x in batch.items()})
-        rows.append(torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True))
+        grads = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
+        rows.append([x.to_dense() for x in grads])
     return {
         name: torch.stack(grads)
         for name, grads in zip(parameters, zip(*rows, strict=True), strict=True)
@@ -34,7 +35,7 @@ def assert_same_grads(actual, expected):
     assert {name: x.shape for name, x in actual.items()} == {
         name: x.shape for name, x in expected.items()
     }
-    norms = torch.cat([x.flatten(1) for x in expected.values()], dim=1).norm(dim=1)
+    norms = torch.cat([x.reshape(len(x), -1) for x in expected.values()], dim=1).norm(dim=1)
     assert (norms > 0).all()
     for name, x in expected.items():
-        assert ((actual[name] - x).flatten(1).norm(dim=1) <= 1e-5 * norms).all(), name
+        assert ((actual[name] - x).reshape(len(x), -1).norm(dim=1) <= 1e-5 * norms).all(), name

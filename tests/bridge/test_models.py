@@ -1,7 +1,6 @@
 """convert and per_sample_grads, on tiny models with random weights."""
 
 import copy
-import re
 
 import pytest
 import torch
@@ -109,72 +108,3 @@ def test_what_cannot_be_converted_is_named_and_nothing_changes():
     with pytest.warns(UserWarning, match="leaves some attention as it is: BloomAttention at '1.h"):
         convert(model)
     assert [part.config._attn_implementation for part in model] == ["jaxattn", "eager"]
-
-
-class Awkward(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.tied, self.frozen, self.unused = (nn.Linear(4, 4) for _ in range(4))
-        self.tied.weight = self.first.weight
-        self.frozen.requires_grad_(False)
-
-    def forward(self, x):
-        return self.tied(self.frozen(self.first(x)).tanh())
-
-
-def awkward_loss(model, batch):
-    return model(batch["x"]).sin().sum() + model.first.bias.square().sum()
-
-
-def test_tied_frozen_and_unused_parameters():
-    model, batch = Awkward(), {"x": torch.randn(3, 4)}
-    grads = per_sample_grads(awkward_loss, model, transformers.BatchFeature(batch))
-    assert_same_grads(grads, loop_grads(awkward_loss, model, batch))
-    assert not grads["unused.weight"].mul_(torch.ones(3, 1, 1)).any()  # Clipping in place works.
-    assert model.tied.weight is model.first.weight
-
-
-def test_an_empty_batch():
-    assert per_sample_grads(awkward_loss, Awkward(), {"x": torch.zeros(0, 4)})[
-        "first.weight"
-    ].shape == (0, 4, 4)
-
-
-X = torch.zeros(3, 4)
-REFUSALS = [
-    (
-        {"batch": {"x": X, "y": X[:2]}},
-        ValueError,
-        """leading example axis, got {"batch['x']": (3, 4), "batch['y']": (2, 4)}""",
-    ),
-    (
-        {"batch": {"x": X, "y": [0, 1, 2]}},
-        TypeError,
-        "batch['y'][0] must be a dense tensor, None or a flag, got int",
-    ),
-    ({"batch": {"x": X.to_sparse()}}, TypeError, "got torch.sparse_coo"),
-    ({"batch": {}}, ValueError, "leading example axis, got {}"),
-    ({"microbatch_size": 0}, ValueError, "microbatch_size must be a positive int or None, got 0"),
-    (
-        {"loss_fn": lambda m, b: m(b["x"])},
-        ValueError,
-        "loss_fn must return a scalar, got shape (1, 4)",
-    ),
-    (
-        {"model": nn.Sequential(nn.BatchNorm1d(4))},
-        ValueError,
-        "0 is a BatchNorm1d in training mode",
-    ),
-    ({"model": nn.Identity()}, ValueError, "a parameter that requires grad"),
-]
-
-
-@pytest.mark.parametrize(
-    ("changes", "error", "words"), REFUSALS, ids=[row[2][:30] for row in REFUSALS]
-)
-def test_refusal_leaves_the_model_as_it_was(changes, error, words):
-    arguments = {"loss_fn": awkward_loss, "model": Awkward(), "batch": {"x": X}} | changes
-    parameters = list(arguments["model"].parameters())
-    with pytest.raises(error, match=re.escape(words)):
-        per_sample_grads(**arguments)
-    assert all(a is b for a, b in zip(arguments["model"].parameters(), parameters, strict=True))

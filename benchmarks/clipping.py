@@ -1,0 +1,216 @@
+"""What a clipped gradient sum costs in PyTorch, beside an ordinary step and the other ways to one.
+
+All parameters are trained. Only ours runs on a converted model, and the ordinary step on both.
+"""
+
+import argparse
+import copy
+import statistics
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import opacus
+import torch
+import torch.nn.functional as F
+import transformers as tf
+from measure import Ratio, peak_megabytes, take_turns
+
+import torch_bridge
+
+Grads = dict[str, torch.Tensor]
+Step = Callable[[], Grads]
+TOKENS, BOUND = 128, 0.1
+
+
+class Task(NamedTuple):
+    model: Any
+    inputs: torch.Tensor
+    labels: torch.Tensor
+
+
+def vit(batch: int) -> Task:
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536}
+    model = tf.ViTForImageClassification(tf.ViTConfig.from_dict(sizes | {"num_labels": 10}))
+    return Task(model, torch.randn(batch, 3, 224, 224), torch.randint(10, (batch,)))
+
+
+def bert(batch: int) -> Task:
+    model = tf.BertForSequenceClassification(tf.BertConfig(num_hidden_layers=6))
+    return Task(model, torch.randint(1, 30000, (batch, TOKENS)), torch.randint(2, (batch,)))
+
+
+def distilgpt2(batch: int) -> Task:
+    model = tf.GPT2LMHeadModel(tf.GPT2Config(n_layer=6, use_cache=False))
+    inputs, labels = torch.randint(50000, (2, batch, TOKENS))
+    return Task(model, inputs, labels)
+
+
+TASKS = {"ViT-S/16": vit, "BERT-6": bert, "distilgpt2": distilgpt2}
+
+
+def logits_of(model: Any, inputs: torch.Tensor) -> torch.Tensor:
+    if inputs.is_floating_point():
+        return model(inputs).logits
+    positions = torch.arange(TOKENS).expand_as(inputs)  # Opacus is wrong without them.
+    return model(inputs, position_ids=positions).logits
+
+
+def loss_fn(model: Any, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    return F.cross_entropy(logits_of(model, batch[0]).flatten(0, -2), batch[1].flatten())
+
+
+def ordinary(task: Task) -> Step:
+    def step() -> Grads:
+        loss_fn(task.model, task[1:]).backward()
+        task.model.zero_grad()
+        return {}
+
+    return step
+
+
+def ours(task: Task, microbatch_size: int | None = None) -> Step:
+    return lambda: (
+        torch_bridge.clipped_grad_sum(
+            loss_fn, task.model, task[1:], max_grad_norm=BOUND, microbatch_size=microbatch_size
+        ).grads
+    )
+
+
+def vmap_grad(task: Task) -> Step:
+    parameters = {name: p.detach() for name, p in task.model.named_parameters()}
+
+    def loss(parameters: Grads, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        def model(*args: Any, **kwargs: Any) -> Any:
+            return torch.func.functional_call(task.model, parameters, args, kwargs)
+
+        return loss_fn(model, (inputs[None], labels[None]))
+
+    def step() -> Grads:
+        each = torch.func.vmap(torch.func.grad(loss), (None, 0, 0), randomness="different")
+        grads = each(parameters, *task[1:])
+        norms = torch.stack([x.flatten(1).norm(dim=1) for x in grads.values()]).norm(dim=0)
+        return {n: torch.tensordot((BOUND / norms).clamp(max=1), x, 1) for n, x in grads.items()}
+
+    return step
+
+
+class ExampleLosses(torch.nn.CrossEntropyLoss):
+    """Opacus' ghost mode sets the reduction to "none", and needs one loss per example."""
+
+    def forward(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        losses = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none")
+        losses = losses.view(len(labels), -1).mean(1)
+        return losses if self.reduction == "none" else losses.mean()
+
+
+def with_opacus(task: Task, mode: str) -> Step:
+    model, criterion = task.model, ExampleLosses()
+    private, optimizer, *rest = opacus.PrivacyEngine().make_private(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=0),
+        criterion=criterion,
+        data_loader=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(task.labels)),
+        noise_multiplier=0,
+        max_grad_norm=BOUND,
+        poisson_sampling=False,
+        grad_sample_mode=mode,
+    )
+    criterion = rest[0] if mode == "ghost" else criterion
+
+    def step() -> Grads:
+        criterion(logits_of(private, task.inputs), task.labels).backward()
+        optimizer.accumulate() if mode == "ghost" else optimizer.clip_and_accumulate()
+        grads = {name: p.summed_grad for name, p in model.named_parameters()}
+        optimizer.zero_grad(set_to_none=True)
+        return grads
+
+    return step
+
+
+def contenders(task: Task, peers: bool) -> dict[str, Callable[[], Step]]:
+    converted = task._replace(model=torch_bridge.convert(copy.deepcopy(task.model)))
+    found = {
+        "ordinary": lambda: ordinary(task),
+        "ordinary, converted": lambda: ordinary(converted),
+        "clipped_grad_sum": lambda: ours(converted),
+    }
+    return (
+        found
+        if not peers
+        else found
+        | {
+            "vmap(grad)": lambda: vmap_grad(task),
+            "Opacus hooks": lambda: with_opacus(copy.deepcopy(task), "hooks"),
+            "Opacus functorch": lambda: with_opacus(copy.deepcopy(task), "functorch"),
+            "Opacus ghost": lambda: with_opacus(copy.deepcopy(task), "ghost"),
+        }
+    )
+
+
+def without_dropout(task: Task) -> Task:
+    for module in task.model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return task
+
+
+def errors_against_ours(task: Task, peers: bool) -> dict[str, str]:
+    """A peer that fails is left out of the timing, and its row gives the reason."""
+    makers = contenders(without_dropout(task), peers)
+    exact, errors = makers["clipped_grad_sum"]()(), {}
+    size = torch.stack([x.norm() for x in exact.values()]).norm()
+    for name, make in list(makers.items())[3:]:
+        try:
+            grads = make()()
+        except (RuntimeError, ValueError, NotImplementedError, AttributeError) as error:
+            errors[name] = f"fails: {str(error).splitlines()[0][:70]}"
+            continue
+        gap = torch.stack([(grads[n] - x).norm() for n, x in exact.items()]).norm() / size
+        errors[name] = f"{gap:.0e}"
+    return errors
+
+
+def compare(name: str, arguments: argparse.Namespace) -> None:
+    errors = errors_against_ours(TASKS[name](3), arguments.peers)
+    makers = contenders(TASKS[name](arguments.batch_size), arguments.peers)
+    steps = {n: make() for n, make in makers.items() if "fails" not in errors.get(n, "")}
+    steps["clipped_grad_sum"]()  # Compiles.
+    peaks = {contender: peak_megabytes(step) for contender, step in steps.items()}
+    times = take_turns(steps, arguments.rounds)
+    seconds = statistics.median(times["ordinary"])
+    print(f"\n{name}: an ordinary step takes {seconds:.2f} s and {peaks['ordinary']:.0f} MB")
+    print(f"  {'':22}{'time (quartiles)':20}{'memory':8}difference from ours")
+    for contender in makers:
+        time, memory = "", ""
+        if contender in steps:
+            time = str(Ratio.of(times[contender], times["ordinary"]))
+            memory = f"{peaks[contender] / peaks['ordinary']:.2f}"
+        print(f"  {contender:22}{time:20}{memory:8}{errors.get(contender, '')}", flush=True)
+
+
+def microbatches() -> None:
+    print("\nBERT-6 in microbatches of 4")
+    for batch in (4, 8, 32):
+        task = bert(batch)
+        torch_bridge.convert(task.model)
+        print(f"  batch {batch:3}: {peak_megabytes(ours(task, 4)):.0f} MB")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="*", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "Secure RNG|Full backward hook|There is a performance drop")
+    torch.manual_seed(0)
+    for name in arguments.models:
+        compare(name, arguments)
+    if arguments.peers:
+        microbatches()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""Two gloo processes make the update of one."""
+
+import concurrent.futures
+
+import pytest
+import torch
+
+from tests.private import ranks
+from tests.support import run_python
+
+pytest.importorskip("opacus")  # Not on every GPU machine.
+
+
+def test_two_ranks(tmp_path):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(lambda rank: run_python(ranks.__file__, rank, tmp_path), range(2)))
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    alone = ranks.train(0, seed=0)
+    assert {0, 1, 2} <= set(map(len, alone["batches"]))  # Both ranks are empty, one, or neither.
+
+    for run in ("seeded", "wrapped"):
+        shares = zip(first[run]["batches"], second[run]["batches"], strict=True)
+        assert [sorted(a + b) for a, b in shares] == alone["batches"]
+        torch.testing.assert_close(first[run]["weight"], alone["weight"], rtol=0, atol=1e-6)
+    for run in ("seeded", "wrapped", "unseeded"):
+        assert first[run]["weight"] == second[run]["weight"]
+        assert first[run]["spent"] == second[run]["spent"] == [(1, 1 / 12, 12)]
+    for a, b in zip(first["unseeded"]["batches"], second["unseeded"]["batches"], strict=True):
+        assert sorted(a + b)[::2] == a
+    assert first["refusal"] == "every rank needs the same number of batches, got [12, 8]"
+    assert second["refusal"] == first["refusal"]

@@ -1,0 +1,453 @@
+"""The privacy engine in one process."""
+
+import collections
+import io
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.utils import data
+
+import torch_bridge
+from tests.bridge.support import loop_grads
+from tests.bridge.test_models import images, model_loss, tiny_vit
+from tests.private.support import Function, clip_and_sum
+
+opacus = pytest.importorskip("opacus")  # Not on every GPU machine.
+pytestmark = pytest.mark.filterwarnings("ignore:Optimal order is the")
+
+
+def examples(count=40):
+    generator = torch.Generator().manual_seed(1)
+    return [
+        {"x": torch.randn(6, generator=generator), "y": torch.tensor(i % 3), "id": torch.tensor(i)}
+        for i in range(count)
+    ]
+
+
+def loss(model, batch):
+    return F.cross_entropy(model(batch["x"]), batch["y"])
+
+
+class Run:
+    def __init__(self, seed=0, model=None, loader=None, accountant="rdp", sgd=None, **options):
+        torch.manual_seed(0)
+        model = model or nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+        self.engine = torch_bridge.dp.PrivacyEngine(accountant=accountant, seed=seed)
+        self.model, self.optimizer, self.loader = self.engine.make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), **sgd or {"lr": 1}),
+            data_loader=data.DataLoader(examples(), 10) if loader is None else loader,
+            **{"noise_multiplier": 1.0, "max_grad_norm": 0.5} | options,
+        )
+
+    def weights(self):
+        return torch.cat([p.detach().flatten() for p in self.model.parameters()])
+
+    def step(self, batch, loss=loss):
+        """The update."""
+        before = self.weights()
+        self.optimizer.zero_grad()
+        self.optimizer.backward(loss, batch)
+        self.optimizer.step()
+        return before - self.weights()
+
+    def train(self, steps, loss=loss):
+        """Each step's examples and update."""
+        record = []
+        while len(record) < steps:
+            for batch in self.loader:
+                record.append((batch["id"].tolist(), self.step(batch, loss).tolist()))
+                if len(record) == steps:
+                    break
+        return record
+
+    def parts(self, **more):
+        return {"module": self.model, "optimizer": self.optimizer, **more}
+
+
+def no_gradient(model, batch):
+    return 0 * model(batch["x"]).sum()
+
+
+@pytest.mark.parametrize(("reduction", "divisor"), [("mean", 3), ("sum", 1)])
+def test_a_step_of_a_vit_is_the_loops_clipped_sum(calls, reduction, divisor):
+    model, everything = tiny_vit(), images(6)
+    dataset = [{name: x[i] for name, x in everything.items()} for i in range(6)]
+    stock = tiny_vit()
+    stock.load_state_dict(model.state_dict())
+    run = Run(2, model, data.DataLoader(dataset, 3), noise_multiplier=0, loss_reduction=reduction)
+    batch = next(batch for batch in run.loader if len(batch["labels"]) not in (0, 3))
+    expected = clip_and_sum(loop_grads(model_loss, stock, batch), 0.5)
+    expected = torch.cat([x.flatten() for x in expected.values()]).float() / divisor
+    torch.testing.assert_close(run.step(batch, model_loss), expected, rtol=0, atol=1e-6)
+    assert run.model is model
+    assert set(calls) == {"cpu"}
+    assert run.engine.get_epsilon(1e-5) == float("inf")
+
+
+def test_the_noise_at_any_real_batch_size():
+    model = Function(lambda m, x: m.a(x), a=nn.Linear(6, 3000), unused=nn.Linear(6, 3000))
+    run = Run(model=model, loader=data.DataLoader(examples(200), 50), noise_multiplier=2)
+    record = run.train(4, no_gradient)
+    assert len({len(ids) for ids, _ in record}) > 1
+    noises = np.array([update for _, update in record]).reshape(8, -1)  # By step and layer.
+    np.testing.assert_allclose(noises.std(1), 0.02, rtol=0.02)
+    assert np.abs(noises.mean(1)).max() < 5e-4
+    assert np.abs(np.corrcoef(noises) - np.eye(8)).max() < 0.025
+
+
+def test_sampling_is_poisson():
+    loader = Run(loader=data.DataLoader(range(20), 5)).loader
+    masks = np.array([np.isin(range(20), batch) for _ in range(500) for batch in loader])
+    assert masks.shape == (2000, 20)
+    np.testing.assert_allclose(masks.mean(0), 0.25, atol=0.04)
+    assert masks.sum(1).var() == pytest.approx(20 * 0.25 * 0.75, rel=0.1)
+    this_and_next = np.concatenate([masks[:-1], masks[1:]], 1)
+    assert np.abs(np.corrcoef(this_and_next.T) - np.eye(40)).max() < 0.1
+
+
+def test_only_a_seed_repeats_a_run():
+    assert Run().train(3) == Run().train(3) != Run(seed=1).train(3)
+    first, second = (Run(seed=None).train(3, no_gradient) for _ in range(2))
+    assert all(a[1] != b[1] for a, b in zip(first, second, strict=True))
+    assert [ids for ids, _ in first] != [ids for ids, _ in second]
+
+
+def test_the_noise_generator_gets_its_whole_state():
+    from torch_bridge.dp._randomness import _torch_generator
+
+    sequence, twister = np.random.SeedSequence(7), np.random.MT19937()
+    state = {"key": sequence.generate_state(624), "pos": 624}
+    twister.state = {"bit_generator": "MT19937", "state": state}
+    drawn = torch.randint(2**16, (700,), generator=_torch_generator(sequence, torch.device("cpu")))
+    assert drawn.tolist() == (twister.random_raw(700) % 2**16).tolist()
+
+
+Pair = collections.namedtuple("Pair", "x y")
+COLLATIONS = {
+    "default": None,
+    "tokenizer": lambda rows: transformers.BatchEncoding(data.default_collate(rows)),
+}
+
+
+@pytest.mark.parametrize("collate", COLLATIONS)
+def test_an_empty_first_batch_is_a_counted_step_of_noise(collate):
+    loader = data.DataLoader(examples(), 1, collate_fn=COLLATIONS[collate])
+    run = next(
+        run
+        for seed in range(30)
+        if not (run := Run(seed, loader=loader)).loader.batch_sampler.indices(0)
+    )
+    batch = next(iter(run.loader))
+    assert type(batch) is type(next(iter(loader)))
+    assert (batch["x"].shape, batch["y"].dtype) == ((0, 6), torch.int64)
+    assert run.step(batch).all()
+    assert run.engine.accountant.history == [(1.0, 1 / 40, 1)]
+
+
+def test_empty_batches_keep_their_structure():
+    rows = [(Pair(torch.ones(2), 1), "text", torch.ones(9).to_sparse())] * 30
+    pair, texts, sparse = next(b for b in Run(loader=data.DataLoader(rows)).loader if not b[1])
+    assert (pair.x.shape, pair.y.shape, texts, sparse.shape) == ((0, 2), (0,), (), (0, 9))
+
+
+def test_microbatches_change_nothing():
+    runs = [
+        Run(loader=data.DataLoader(examples(80), 80), microbatch_size=size)
+        for size in (None, 10, None)
+    ]
+    whole, automatic = (run.step(next(iter(run.loader))) for run in runs[:2])
+    before, batch = runs[2].weights(), next(iter(runs[2].loader))
+    for start in range(0, 80, 10):
+        runs[2].optimizer.backward(loss, {n: x[start : start + 10] for n, x in batch.items()})
+    runs[2].optimizer.step()
+    torch.testing.assert_close(
+        [automatic, before - runs[2].weights()], [whole] * 2, rtol=0, atol=1e-7
+    )
+    assert len({run.engine.get_epsilon(1e-5) for run in runs}) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("kind", ["coo", "csr"])
+def test_sparse_rows_train_as_dense_ones(kind):
+    dense = [row | {"x": row["x"].relu()} for row in examples()]
+    as_sparse = {"coo": lambda x: x.to_sparse(), "csr": lambda x: x[None].to_sparse_csr()}[kind]
+    sparse = [row | {"x": as_sparse(row["x"])} for row in dense]
+    ours, expected = (Run(loader=data.DataLoader(rows, 2)).train(20) for rows in (sparse, dense))
+    assert [] in [ids for ids, _ in ours]
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("accountant", "multiplier", "batches", "steps", "epsilon", "margin"),
+    [
+        ("rdp", 1.5, 25, 2250, 7.329, 1e-3),
+        ("rdp", 0.7, 100, 120, 3.239, 1e-3),
+        ("prv", 0.7, 100, 120, 2.461, 0.015),  # Opacus adds its discretisation error of 0.01.
+    ],
+)
+def test_published_epsilons(accountant, multiplier, batches, steps, epsilon, margin):
+    loader = data.DataLoader(torch.ones(batches, 1))
+    run = Run(0, nn.Linear(1, 1), loader, accountant, noise_multiplier=multiplier)
+    assert run.engine.get_epsilon(1e-5) == 0
+    for _, batch in zip(
+        range(min(steps, 120)), (b for _ in range(9) for b in run.loader), strict=False
+    ):
+        run.step(batch, lambda model, x: model(x).sum())
+    ((*settings, count),) = run.engine.accountant.history
+    assert count == 120
+    run.engine.accountant.history = [(*settings, steps)]  # The other steps would be the same.
+    assert run.engine.get_epsilon(1e-5) == pytest.approx(epsilon, abs=margin)
+
+
+def test_a_target_epsilon_is_met_at_the_last_step():
+    run, model = Run(), nn.Linear(6, 3)
+    run.model, run.optimizer, run.loader = run.engine.make_private_with_epsilon(
+        module=model,
+        optimizer=torch.optim.Adam(model.parameters()),
+        data_loader=data.DataLoader(examples(), 6, shuffle=True),
+        target_epsilon=3,
+        target_delta=1e-5,
+        epochs=3,
+        max_grad_norm=1,
+    )
+    assert len([run.step(batch) for _ in range(3) for batch in run.loader]) == 21
+    assert 2.99 <= run.engine.get_epsilon(1e-5) <= 3
+
+
+def test_noise_follows_the_bound_that_clipped():
+    run = Run(model=nn.Linear(6, 3000), loss_reduction="sum")
+    before = run.weights()
+    run.optimizer.backward(no_gradient, next(iter(run.loader)))
+    run.optimizer.max_grad_norm = 0.01
+    run.optimizer.step()
+    assert (run.weights() - before).std().item() == pytest.approx(0.5, rel=0.02)
+
+
+def test_16_bit_and_frozen_parameters():
+    model = nn.Sequential(nn.Linear(6, 8).requires_grad_(False), nn.Linear(8, 3)).bfloat16()
+    run = Run(model=model)
+    update = run.step(next(iter(run.loader)), lambda m, batch: m(batch["x"].bfloat16()).sum())
+    assert not update[:56].any()
+    assert update[56:].any()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("stop", [4, 6])
+def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, workers, stop):
+    def start():
+        loader = data.DataLoader(examples(), 10, num_workers=workers)
+        return Run(loader=loader, sgd={"lr": 1, "momentum": 0.5})
+
+    whole, first, second = start(), start(), start()
+    expected, record = whole.train(12), first.train(stop)
+    first.engine.save_checkpoint(path=tmp_path / "run.pt", **first.parts(checkpoint_dict={"n": 1}))
+    assert second.engine.load_checkpoint(path=tmp_path / "run.pt", **second.parts())["n"] == 1
+    for _ in range(stop // 4, 3):  # The first finishes the interrupted epoch.
+        record += [(batch["id"].tolist(), second.step(batch).tolist()) for batch in second.loader]
+    assert record == expected
+    assert second.engine.get_epsilon(1e-5) == whole.engine.get_epsilon(1e-5)
+    assert [path.name for path in tmp_path.iterdir()] == ["run.pt"]
+
+
+def saved(run, **more):
+    run.engine.save_checkpoint(path=(file := io.BytesIO()), **run.parts(**more))
+    return io.BytesIO(file.getvalue())
+
+
+def test_a_checkpoint_holds_no_secret_and_keeps_its_format():
+    run = Run(seed=None)
+    run.train(6)
+    contents = torch.load(saved(run))
+    assert contents.pop("jaxattn") == {
+        "version": 1,
+        "steps": 6,
+        "next_batch": 6,
+        "left_in_epoch": 2,
+    }
+    assert contents.pop("privacy_accountant_state_dict") == {
+        "history": [(1.0, 0.25, 6)],
+        "mechanism": "rdp",
+    }
+    assert set(contents) == {"module_state_dict", "optimizer_state_dict"}
+
+
+def test_going_back_refunds_no_budget_and_repeats_no_noise():
+    run = Run()
+    record = run.train(2, no_gradient)
+    file, weights = saved(run), run.weights()
+    record += run.train(3, no_gradient)
+    run.engine.load_checkpoint(path=file, **run.parts())
+    assert torch.equal(run.weights(), weights)
+    record += run.train(3, no_gradient)
+    assert len({round(update[0], 5) for _, update in record}) == 8
+    assert run.engine.accountant.history == [(1.0, 0.25, 8)]
+
+
+def test_schedulers_resume():
+    def start():
+        run = Run()
+        torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
+        return run, opacus.schedulers.ExponentialNoise(run.optimizer, gamma=0.5)
+
+    (first, scheduler), (second, other) = start(), start()
+    first.train(1), scheduler.step()
+    file = saved(first, noise_scheduler=scheduler)
+    second.engine.load_checkpoint(path=file, **second.parts(noise_scheduler=other))
+    second.train(1)
+    assert second.engine.accountant.history == [(1.0, 0.25, 1), (0.5, 0.25, 1)]
+
+
+@pytest.mark.filterwarnings("ignore:Secure RNG")
+def test_a_checkpoint_of_opacus_loads():
+    theirs, file = opacus.PrivacyEngine(accountant="rdp"), io.BytesIO()
+    theirs.accountant.history = [(1.0, 0.25, 7)]
+    module = opacus.GradSampleModule(nn.Linear(6, 3))
+    theirs.save_checkpoint(path=file, module=module)
+    run = Run(model=nn.Linear(6, 3))
+    run.engine.load_checkpoint(path=io.BytesIO(file.getvalue()), module=run.model)
+    assert torch.equal(run.model.weight, module._module.weight)
+    assert run.engine.get_epsilon(1e-5) == theirs.get_epsilon(1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda c: c["jaxattn"].update(version=2), "has format 2; upgrade jaxattn"),
+        (lambda c: c.pop("privacy_accountant_state_dict"), "has no privacy_accountant_state_dict"),
+        (lambda c: c["privacy_accountant_state_dict"].update(mechanism="prv"), "prv cannot be"),
+        (lambda c: c["module_state_dict"].pop("2.bias"), r"checkpoint has \['2.bias'\]"),
+        (
+            lambda c: c["module_state_dict"].update({"2.bias": torch.ones(9)}),
+            "2.bias is torch.Size",
+        ),
+        (lambda c: c["optimizer_state_dict"]["param_groups"].clear(), "number of parameter groups"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, change, words):
+    first, second = Run(), Run()
+    first.train(2)
+    change(contents := torch.load(saved(first)))
+    torch.save(contents, tmp_path / "run.pt")
+    with pytest.raises(ValueError, match=words):
+        second.engine.load_checkpoint(path=tmp_path / "run.pt", **second.parts())
+    assert second.engine.get_epsilon(1e-5) == 0
+    assert second.train(2) == Run().train(2)
+
+
+def test_a_failed_save_keeps_the_last_checkpoint(tmp_path):
+    run, path = Run(), tmp_path / "run.pt"
+    run.engine.save_checkpoint(path=path, **run.parts())
+    before = path.read_bytes()
+    with pytest.raises(TypeError, match="cannot pickle"):
+        run.engine.save_checkpoint(path=path, **run.parts(checkpoint_dict={"x": (x for x in "")}))
+    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, before)]
+
+
+def plain_backward(run, batch):
+    loss(run.model, batch).backward()
+
+
+def clipped(run, batch):
+    run.optimizer.backward(loss, batch)
+
+
+def another_batch(run, _):
+    clipped(run, next(iter(run.loader)))
+
+
+@pytest.mark.parametrize(
+    ("actions", "words"),
+    [
+        (
+            [plain_backward],
+            "0.weight.grad holds a gradient that was not clipped.*optimizer.backward",
+        ),
+        ([clipped, plain_backward], "not clipped"),
+        ([Run.step, plain_backward, another_batch], "not clipped"),
+        ([], "no clipped gradients to step on; call optimizer.backward"),
+        ([clipped, lambda run, _: run.optimizer.zero_grad()], "no clipped gradients"),
+        ([clipped, clipped], "exactly one new batch from the data loader"),
+        ([clipped, another_batch], "exactly one new batch"),
+        ([Run.step, clipped], "it has given no new one"),
+        ([lambda run, _: clipped(run, data.default_collate(examples()))], "has 40 examples"),
+    ],
+)
+def test_a_step_that_cannot_be_accounted_for_is_refused(actions, words):
+    run = Run()
+    batch = next(iter(run.loader))
+    for action in actions:
+        action(run, batch)
+    weights, epsilon = run.weights(), run.engine.get_epsilon(1e-5)
+    with pytest.raises(RuntimeError, match=words):
+        run.optimizer.step()
+    assert torch.equal(run.weights(), weights)
+    assert run.engine.get_epsilon(1e-5) == epsilon
+    assert run.train(1)
+
+
+@pytest.mark.parametrize("clear", [lambda _: None, lambda model: model.zero_grad(False)])
+def test_looking_ahead_and_other_ways_to_zero_change_nothing(clear):
+    run, expected = Run(), Run()
+    expected.train(4)
+    for batch in list(run.loader):
+        clear(run.model)
+        run.optimizer.step(lambda batch=batch: run.optimizer.backward(loss, batch))
+    assert torch.equal(run.weights(), expected.weights())
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(9))
+
+
+ROWS = range(40)
+LOADERS = {
+    "an IterableDataset": data.DataLoader(Stream()),
+    "this WeightedRandomSampler": data.DataLoader(
+        ROWS, sampler=data.WeightedRandomSampler([1] * 40, 40)
+    ),
+    "this SubsetRandomSampler": data.DataLoader(ROWS, sampler=data.SubsetRandomSampler(range(9))),
+    "this RandomSampler": data.DataLoader(ROWS, sampler=data.RandomSampler(ROWS, num_samples=9)),
+    "a DistributedSampler": data.DataLoader(ROWS, sampler=data.DistributedSampler(ROWS, 2, 0)),
+    "list; give it a plain batch_size": data.DataLoader(ROWS, batch_sampler=[[0, 1]]),
+    "batch_size=None": data.DataLoader(ROWS, None),
+    "no batches": data.DataLoader(ROWS, 50, drop_last=True),
+}
+REFUSALS = [
+    *(
+        ({"loader": x}, f"the sampling of a data_loader with {words}")
+        for words, x in LOADERS.items()
+    ),
+    ({"poisson_sampling": False}, "cannot honour poisson_sampling=False"),
+    ({"clipping": "per_layer"}, "cannot honour clipping='per_layer'"),
+    ({"batch_first": False}, "cannot honour batch_first=False"),
+    ({"grad_sample_mode": "ghost"}, "cannot honour grad_sample_mode='ghost'"),
+    ({"noise_generator": torch.Generator()}, "pass seed to PrivacyEngine"),
+    ({"noise_multiplier": -1}, "noise_multiplier must be at least 0, got -1"),
+    ({"max_grad_norm": float("inf")}, "max_grad_norm must be finite"),
+    ({"loss_reduction": "none"}, "loss_reduction must be 'mean' or 'sum', got 'none'"),
+    ({"model": nn.BatchNorm1d(6)}, "BatchNorm1d in training mode"),
+    ({"seed": -1}, "seed must be None or an int of at least 0, got -1"),
+]
+
+
+@pytest.mark.parametrize(("changes", "words"), REFUSALS, ids=[words[-30:] for _, words in REFUSALS])
+def test_refusals_leave_the_model_unconverted(changes, words):
+    model = nn.MultiheadAttention(4, 2)
+    with pytest.raises(ValueError, match=re.escape(words)):
+        Run(**{"model": model} | changes)
+    assert type(model) is nn.MultiheadAttention
+
+
+def test_a_parameter_outside_the_module_is_refused():
+    run = Run()
+    run.optimizer.add_param_group({"params": [torch.ones(7, requires_grad=True)]})
+    with pytest.raises(ValueError, match=r"parameter of shape \(7,\) that is not in module"):
+        run.train(1)

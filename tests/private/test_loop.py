@@ -1,0 +1,212 @@
+"""What vmap cannot run, what is refused, and the state that the model is left in."""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.bridge.support import loop_grads
+from tests.private.support import Function, assert_like_the_loop, loss
+from torch_bridge import clipped_grad_sum, per_sample_grads
+
+
+def two_layers(forward):
+    return Function(forward, first=nn.Linear(4, 6), second=nn.Linear(6, 3))
+
+
+def plain(m, x):
+    return m.second(m.first(x).tanh())
+
+
+def reversing(m, x):
+    hidden = m.first(x)
+    if hidden.requires_grad:
+        hidden.register_hook(torch.neg)
+    return m.second(hidden)
+
+
+def penalised(m, x):
+    (slope,) = torch.autograd.grad(plain(m, x.requires_grad_()).sum(), x, create_graph=True)
+    return slope
+
+
+def changes_its_input(m, x):
+    x *= 2
+    return plain(m, x) if x.sum() > 0 else m.first(x)
+
+
+def changed(change):
+    model = two_layers(plain)
+    change(model)
+    return model
+
+
+def doubled(module, grads, _):
+    return (2 * grads[0],)
+
+
+UNVECTORISABLE = {
+    "data-dependent control flow": lambda: two_layers(changes_its_input),
+    "gradient checkpointing and other": lambda: two_layers(
+        lambda m, x: checkpoint(plain, m, x, use_reentrant=False)
+    ),
+    "as in gradient checkpointing": lambda: two_layers(
+        lambda m, x: checkpoint(m.second, m.first(x), use_reentrant=True)
+    ),
+    "it sets a gradient hook": lambda: two_layers(reversing),
+    "first.weight has a gradient hook": lambda: changed(
+        lambda m: m.first.weight.register_hook(torch.neg)
+    ),
+    "old-style autograd.Function": lambda: changed(
+        lambda m: m.second.register_full_backward_hook(doubled)
+    ),
+    "requires_grad_": lambda: two_layers(penalised),
+    "a further vmap": lambda: two_layers(lambda m, x: torch.vmap(m.first)(x)),
+    "a further torch.func transform": lambda: two_layers(
+        lambda m, x: torch.func.grad(lambda x: plain(m, x).sum())(x)
+    ),
+    "where Python cannot see it": lambda: changed(
+        lambda m: setattr(m, "second", torch.jit.script(m.second))
+    ),
+}
+
+
+def by_backward(model, x):
+    """On the model itself, whose hooks a copy would lose."""
+    rows = []
+    for row in x:
+        loss(model, {"x": row[None].clone()}).backward()
+        grads = {
+            n: p.grad if p.grad is not None else 0 * p.detach() for n, p in model.named_parameters()
+        }
+        rows.append(grads)
+        model.zero_grad()
+    return {name: torch.stack([row[name] for row in rows]).double() for name in rows[0]}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("reason", UNVECTORISABLE)
+def test_the_loop_takes_over_with_one_warning(reason):
+    model, x = UNVECTORISABLE[reason](), torch.randn(5, 4)
+    expected = by_backward(model, x)
+    with pytest.warns(UserWarning, match=f"runs one example at a time, because .*{reason}") as seen:
+        assert_like_the_loop(loss, model, {"x": x}, expected, microbatch_size=2)
+    assert [str(w.message).split()[0] for w in seen] == ["per_sample_grads", "clipped_grad_sum"]
+    assert_like_the_loop(loss, model, {"x": x}, expected)  # It has been said.
+
+
+@pytest.mark.filterwarnings("ignore:.*one example at a time", "ignore:There is a performance drop")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(kind):
+    model = Function(lambda m, x: m.rnn(x)[0], rnn=kind(4, 3, batch_first=True))
+    assert_like_the_loop(loss, model, {"x": torch.randn(3, 5, 4)})
+
+
+def remembering(m, x):
+    m.count += 1
+    m.last, m.level = x, m.level + x.mean()
+    m.register_buffer("late", x)
+    out = plain(m, x) * m.count + m.level
+    if m.ending == "branch" and out.sum() > 1e9:
+        return -out
+    return out[9] if m.ending == "error" else out
+
+
+@pytest.mark.filterwarnings("ignore:.*one example at a time")
+@pytest.mark.parametrize("ending", ["plain", "branch", "error"])
+def test_the_model_is_left_as_it_was_found(ending):
+    model, batch = two_layers(remembering), {"x": torch.randn(3, 4)}
+    model.register_buffer("count", torch.zeros(()))
+    model.level, model.ending = 0.5, ending
+    model.first.weight.grad = grad = torch.ones(6, 4)
+    state, tensors = copy.deepcopy(model.state_dict()), [*model.parameters(), *model.buffers()]
+    if ending == "error":
+        with pytest.raises(IndexError):
+            clipped_grad_sum(loss, model, batch, max_grad_norm=1)
+    else:
+        alone = [loop_grads(loss, model, {"x": x[None]}) for x in batch["x"]]
+        expected = {name: torch.cat([grads[name] for grads in alone]) for name in alone[0]}
+        assert_like_the_loop(loss, model, batch, expected, microbatch_size=2)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert list(map(id, [*model.parameters(), *model.buffers()])) == list(map(id, tensors))
+    assert [p.grad for p in model.parameters()] == [grad, None, None, None]
+    assert (model.level, hasattr(model, "last"), grad.sum()) == (0.5, False, 24)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_does_not_matter(mode):
+    model, batch = two_layers(plain), transformers.BatchFeature({"x": torch.randn(3, 4)})
+    expected = loop_grads(loss, model, batch)
+    with mode():
+        assert_like_the_loop(loss, model, batch, expected)
+
+
+def test_a_compiled_model():
+    model, batch = two_layers(plain), {"x": torch.randn(3, 4)}
+    expected = loop_grads(loss, model, batch)
+    model.compile(fullgraph=True)
+    assert_like_the_loop(loss, model, batch, expected)
+
+
+def test_an_empty_batch():
+    model, batch = two_layers(plain), {"x": torch.zeros(0, 4)}
+    assert per_sample_grads(loss, model, batch)["first.weight"].shape == (0, 6, 4)
+    grads, norms, losses = clipped_grad_sum(loss, model, batch, max_grad_norm=1)
+    assert torch.equal(grads["first.weight"], torch.zeros(6, 4))
+    assert norms.shape == losses.shape == (0,)
+
+
+def clamping(m, x):
+    with torch.no_grad():
+        m.first.weight.clamp_(max=9)
+    return plain(m, x)
+
+
+X = torch.zeros(3, 4)
+REFUSALS = [
+    (
+        {"batch": {"x": X, "y": X[:2]}},
+        ValueError,
+        """leading example axis, got {"batch['x']": (3, 4), "batch['y']": (2, 4)}""",
+    ),
+    ({"batch": {"x": X, "y": [0, 1, 2]}}, TypeError, "batch['y'][0] must be a tensor, None or a"),
+    ({"batch": {}}, ValueError, "leading example axis, got {}"),
+    ({"microbatch_size": 0}, ValueError, "microbatch_size must be a positive int or None, got 0"),
+    ({"loss_fn": lambda m, b: m(b["x"])}, ValueError, "must return a scalar, got shape (1, 3)"),
+    ({"loss_fn": lambda m, b: 1.0}, TypeError, "must return a scalar tensor, got float"),
+    ({"loss_fn": X}, TypeError, "loss_fn must be callable, got Tensor"),
+    ({"model": plain}, TypeError, "model must be a torch.nn.Module, got function"),
+    (
+        {"model": nn.Sequential(nn.BatchNorm1d(4))},
+        ValueError,
+        "0 is a BatchNorm1d in training mode, which mixes the examples of a batch; put it in eval",
+    ),
+    (
+        {"model": nn.InstanceNorm1d(4, affine=True, track_running_stats=True)},
+        ValueError,
+        "set track_running_stats=False",
+    ),
+    ({"model": nn.Embedding(4, 4, max_norm=1)}, ValueError, "set max_norm=None"),
+    ({"model": nn.LazyLinear(3)}, ValueError, "weight is not initialised"),
+    ({"model": two_layers(clamping)}, ValueError, "changed the parameter first.weight in place"),
+    ({"model": nn.Identity()}, ValueError, "a parameter that requires grad"),
+    ({"max_grad_norm": 0}, ValueError, "max_grad_norm must be above 0, got 0"),
+    ({"max_grad_norm": float("nan")}, ValueError, "max_grad_norm must be finite"),
+    ({"max_grad_norm": [1.0]}, TypeError, "max_grad_norm must be a number, got [1.0]"),
+]
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "words"), REFUSALS, ids=[row[2][:30] for row in REFUSALS]
+)
+def test_refusals(changes, error, words):
+    arguments = {"loss_fn": loss, "model": two_layers(plain), "batch": {"x": X}} | changes
+    with pytest.raises(error, match=re.escape(words)):
+        clipped_grad_sum(**{"max_grad_norm": 1} | arguments)
+    if "max_grad_norm" not in changes:
+        with pytest.raises(error, match=re.escape(words)):
+            per_sample_grads(**arguments)

@@ -1,0 +1,1 @@
+"""The gradient of each example's own loss, whole or clipped and summed."""
