@@ -37,12 +37,12 @@ class Forward {
 
     const Matrix key = p_.key.matrix(example, head / p_.group_size());
     const Matrix value = p_.value.matrix(example, head / p_.group_size());
-    const Range seen = logits.band.keys_seen_by(live), key_tiles = seen.tiles(kKeyTile);
+    const Range seen = logits.keys_seen_by(live), key_tiles = seen.tiles(kKeyTile);
     for (int number = key_tiles.begin; number < key_tiles.end; ++number) {
       const Range keys = tile_range(number, kKeyTile) & seen;
       pack_rows(key, p_.dtype, keys, p_.head_dim, 1.0f, keys_);
       pack_rows(value, p_.dtype, keys, p_.value_dim, 1.0f, values_);
-      for_each_visible_tile(logits.band, live, keys, [&](Tile tile) {
+      logits.for_each_visible_tile(live, keys, [&](Tile tile) {
         attend(logits, tile, tile.queries.begin - chunk.begin, tile.keys.begin - keys.begin);
       });
     }

@@ -19,6 +19,7 @@ inline int query_chunk(const Params& p) { return p.head_dim + p.value_dim <= 160
 // The place of a tile of scores, which is stored as [keys][kQueryBlock].
 struct Tile {
   Range queries, keys;
+  bool masked = false;  // The mask hides some of it.
 
   // Calls visit(first query of the vector, key, offset in the tile).
   template <class Visit>
@@ -58,7 +59,21 @@ class Logits {
         mask_(p.mask.matrix(example, head)),
         query_segments_(p.query_segments.matrix(example)),
         key_segments_(p.key_segments.matrix(example)),
-        seeds_(p.seeds.matrix(example, head)) {}
+        seeds_(p.seeds.matrix(example, head)),
+        unpadded_(p.mask && mask_.row_stride == 0 ? ends_of_mask() : Range{0, p.keys}) {}
+
+  Range keys_seen_by(Range queries) const { return band.keys_seen_by(queries) & unpadded_; }
+
+  // Calls visit(tile) for each block of `queries` that sees some of `keys`, trimmed to those keys.
+  template <class Visit>
+  JAXATTN_INLINE void for_each_visible_tile(Range queries, Range keys, Visit visit) const {
+    for (int first = queries.begin; first < queries.end; first += kQueryBlock) {
+      const Range block = Range{first, first + kQueryBlock} & queries;
+      Tile tile = {block, keys & band.keys_seen_by(block)};
+      if (tile.keys.empty() || (p_.query_segments && segments_differ(tile))) continue;
+      if (!p_.mask || survey_mask(tile)) visit(tile);
+    }
+  }
 
   // With softcap, `slopes` (if given) receives its derivative.
   void apply(Tile tile, float* scores, float* slopes = nullptr) const {
@@ -66,7 +81,7 @@ class Logits {
     if (p_.bias) {
       combine(tile, bias_, p_.bias_dtype, scores, [](Floats x, Floats bias) { return x + bias; });
     }
-    if (p_.mask) {
+    if (tile.masked) {
       combine(tile, mask_, Dtype::kBool, scores,
               [](Floats x, Floats mask) { return hide(x, mask == 0.0f); });
     }
@@ -102,6 +117,45 @@ class Logits {
  private:
   static JAXATTN_INLINE Floats hide(Floats x, Ints hidden) {
     return hidden ? splat(negative_infinity()) : x;
+  }
+
+  // From the first visible key to the last, for a mask that all queries share.
+  Range ends_of_mask() const {
+    Range keys = {0, band.keys};
+    while (!keys.empty() && !*mask_.at(0, keys.end - 1)) --keys.end;
+    while (!keys.empty() && !*mask_.at(0, keys.begin)) ++keys.begin;
+    return keys;
+  }
+
+  // Sets tile.masked, and returns whether the mask leaves anything of the tile.
+  bool survey_mask(Tile& tile) const {
+    tile.masked = true;
+    if (mask_.column_stride != 1) return true;
+    const int rows = mask_.row_stride ? tile.queries.size() : 1;
+    u8 any = 0, all = 1;
+    for (int i = 0; i < rows && (all || !any); ++i) {
+      const char* row = mask_.at(tile.queries.begin + i, tile.keys.begin);
+      for (int j = 0; j < tile.keys.size(); ++j) {
+        any |= row[j] != 0;
+        all &= row[j] != 0;
+      }
+    }
+    tile.masked = !all;
+    return any;
+  }
+
+  // True only if no query of the tile shares a segment with a key, as between packed sequences.
+  bool segments_differ(Tile tile) const {
+    int lowest = load<int>(query_segments_.row(tile.queries.begin)), highest = lowest;
+    for (int i = tile.queries.begin; i < tile.queries.end; ++i) {
+      lowest = lesser(lowest, load<int>(query_segments_.row(i)));
+      highest = greater(highest, load<int>(query_segments_.row(i)));
+    }
+    for (int j = tile.keys.begin; j < tile.keys.end; ++j) {
+      const int id = load<int>(key_segments_.row(j));
+      if (lowest <= id && id <= highest) return false;
+    }
+    return true;
   }
 
   void cap(Tile tile, float* scores, float* slopes) const {
@@ -148,18 +202,8 @@ class Logits {
 
   const Params& p_;
   Matrix bias_, mask_, query_segments_, key_segments_, seeds_;
+  const Range unpadded_;
 };
-
-// Calls visit(tile) for each block of `queries` that sees some of `keys`, trimmed to those keys.
-template <class Visit>
-JAXATTN_INLINE void for_each_visible_tile(const Band& band, Range queries, Range keys,
-                                          Visit visit) {
-  for (int first = queries.begin; first < queries.end; first += kQueryBlock) {
-    const Range block = Range{first, first + kQueryBlock} & queries;
-    const Range seen = keys & band.keys_seen_by(block);
-    if (!seen.empty()) visit(Tile{block, seen});
-  }
-}
 
 }  // namespace
 }  // namespace jaxattn::cpu

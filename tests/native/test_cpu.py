@@ -71,6 +71,27 @@ def test_one_long_head_is_split_along_the_keys(bias):
     )
 
 
+POSITIONS = np.arange(400)
+PACKED = (POSITIONS >= 70).astype(np.int32) + (POSITIONS >= 290)
+# Each hides the keys from 384 on, which fill the last tile, from every query.
+HIDING = {
+    "padding": {"mask": (POSITIONS >= 101) & (POSITIONS < 333)},
+    "holes": {"mask": (POSITIONS % 192 >= 96) & (POSITIONS != 100)},
+    "triangle": {"mask": POSITIONS[:280, None] >= POSITIONS},
+    "blocks": {"mask": PACKED[:280, None] == PACKED},
+    "segments": {"query_segment_ids": PACKED[:280], "key_segment_ids": PACKED},
+}
+
+
+@pytest.mark.parametrize("hiding", HIDING)
+def test_tiles_that_a_mask_hides_are_skipped(hiding):
+    case = Case(batch=(), queries=280, keys=400, heads=2, key_heads=1, dim=20, bias="ts")
+    arguments = case.arguments() | HIDING[hiding]
+    expected = assert_conforms(arguments, "cpu")
+    poisoned = np.where(POSITIONS[:, None, None] >= 384, np.nan, arguments["value"]).astype("f")
+    assert_same_bits(_cases.run(arguments | {"value": poisoned}, "cpu"), expected)
+
+
 def test_calls_from_many_threads_at_once():
     arrays, options = _cases.split(LONG.arguments())
     function = jax.jit(functools.partial(_cases.results_of, **options, implementation="cpu"))
