@@ -1,192 +1,128 @@
 """Forward plus backward, beside torch's and JAX's own attention. It uses the GPU if there is one.
 
-All contenders take turns within one run, so that noise hits them alike. Each line gives a median
-time, and the median and quartiles of its per-round ratio to the JAX call of jaxattn.
+In a contest, we and the peers take turns, so that noise hits all alike. A speed-up is the median
+over the rounds of a peer's time divided by ours, with its quartiles.
 """
 
 import argparse
-import functools
 import platform
-import time
+import re
+import statistics
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
+import contests
 import jax
-import jax.numpy as jnp
 import numpy as np
+import report
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from measure import Ratio, peak_megabytes, seconds, take_turns
+from steps import Step
 
-import jaxattn
-import torch_bridge
-
-# A step gives the output and the three gradients, as [batch, length, heads, dim].
-Step = Callable[[], Any]
+_PAUSE = 0.02  # The last contender's threads stop spinning.
+_GPU_CALLS = 5  # On a card, launches queue as they do in training.
 
 
-class Shape(NamedTuple):
-    name: str
-    dims: tuple[int, int, int, int]
-    causal: bool
-
-    @property
-    def flops(self) -> float:
-        batch, length, heads, dim = self.dims
-        return 14 * batch * heads * length**2 * dim / (2 if self.causal else 1)
+def as_numpy(x: Any) -> Any:
+    return x.float().cpu().numpy() if torch.is_tensor(x) else np.asarray(x, np.float32)
 
 
-SHAPES = [
-    Shape("ViT-B", (16, 197, 12, 64), False),
-    Shape("GPT-2", (4, 1024, 12, 64), True),
-    Shape("long", (1, 4096, 8, 64), True),
-    Shape("wide", (2, 1024, 8, 128), False),
-]
-GPU_SHAPES = [*SHAPES, Shape("GPT-2, 32 examples", (32, 1024, 12, 64), True)]
+def require_agreement(contest: contests.Contest, name: str, found: Any, expected: Any) -> None:
+    for a, b in zip(map(as_numpy, found), expected, strict=True):
+        size, limit = np.linalg.norm(b), 1e-4 if contest.shape.dtype == "float32" else 2e-2
+        gap = np.linalg.norm(a - b)
+        if contest.shape.dropout:  # The masks differ. Without one, the norms are 5% smaller.
+            gap, limit = abs(np.linalg.norm(a) - size), 1.5e-2
+        if not gap <= limit * size:
+            raise SystemExit(f"{name} disagrees with jaxattn in {contest.title} on {contest.shape}")
 
 
-def jax_step(attend: Any, inputs: list[Any], dtype: str) -> Step:
-    arrays = [jnp.asarray(x, dtype) for x in inputs]
-
-    @jax.jit
-    def step(query: jax.Array, key: jax.Array, value: jax.Array, out_grad: jax.Array) -> Any:
-        out, pull_back = jax.vjp(attend, query, key, value)
-        return out, *pull_back(out_grad)
-
-    return lambda: step(*arrays)
-
-
-def torch_step(attend: Any, inputs: list[Any], dtype: str, device: str, how: str) -> Step:
-    """`how` is "contiguous", "transposed" (as transformers has it) or "vmap(grad)"."""
-    tensors = [torch.tensor(x).to(device, getattr(torch, dtype)).transpose(1, 2) for x in inputs]
-    *leaves, out_grad = (x.contiguous() if how == "contiguous" else x for x in tensors)
-
-    def one_example(*example: torch.Tensor) -> list[torch.Tensor]:
-        out, pull_back, *_ = torch.func.vjp(attend, *(x[None] for x in example[:3]))
-        return [x[0] for x in (out, *pull_back(example[3][None]))]
-
-    def step() -> Any:
-        if how == "vmap(grad)":
-            results = torch.func.vmap(one_example)(*leaves, out_grad)
-        else:
-            out = attend(*(x.requires_grad_() for x in leaves))
-            results = [out.detach(), *torch.autograd.grad(out, leaves, out_grad)]
-        return [x.transpose(1, 2) for x in results]
-
-    return step
-
-
-def contenders(shape: Shape, dtype: str, device: str) -> Iterator[tuple[str, Step]]:
-    """The first is the one that the others are compared with."""
-    random = np.random.default_rng(0)
-    inputs = [random.standard_normal(shape.dims, np.float32) for _ in range(4)]
-    causal: Any = functools.partial(functools.partial, is_causal=shape.causal)
-
-    def torch_with(backend: SDPBackend, query: Any, key: Any, value: Any) -> torch.Tensor:
-        with sdpa_kernel(backend):
-            return torch.nn.functional.scaled_dot_product_attention(
-                query, key, value, is_causal=shape.causal
-            )
-
-    yield (
-        "jaxattn",
-        jax_step(causal(jaxattn.dot_product_attention, implementation=device), inputs, dtype),
-    )
-    functions = {
-        "torch_bridge": causal(torch_bridge.scaled_dot_product_attention, implementation=device),
-        "torch flash": functools.partial(torch_with, SDPBackend.FLASH_ATTENTION),
-    }
-    if device == "cuda":
-        functions["torch efficient"] = functools.partial(torch_with, SDPBackend.EFFICIENT_ATTENTION)
-        functions["torch cuDNN"] = functools.partial(torch_with, SDPBackend.CUDNN_ATTENTION)
-    for name, function in functions.items():
-        for how in ("contiguous", "transposed", "vmap(grad)"):
-            yield f"{name}, {how}", torch_step(function, inputs, dtype, device, how)
-    for name in ("cudnn", "xla") if device == "cuda" else ():
-        yield (
-            f"jax.nn {name}",
-            jax_step(causal(jax.nn.dot_product_attention, implementation=name), inputs, dtype),
-        )
-
-
-def as_numpy(results: Any) -> list[Any]:
-    return [
-        x.float().cpu().numpy() if torch.is_tensor(x) else np.asarray(x, np.float32)
-        for x in results
-    ]
-
-
-def agreeing_contenders(shape: Shape, dtype: str, device: str) -> dict[str, Step]:
-    steps: dict[str, Step] = {}
-    expected = None
-    for name, step in contenders(shape, dtype, device):
+def agreeing_steps(contest: contests.Contest) -> dict[str, Step]:
+    steps = {"jaxattn": contest.ours()}
+    expected = [as_numpy(x) for x in steps["jaxattn"]()]
+    for name, make in contest.peers.items():
         try:
-            results = as_numpy(step())
+            found = jax.block_until_ready((step := make())())
         except (RuntimeError, NotImplementedError, ValueError) as error:
-            if name.startswith(("jaxattn", "torch_bridge")):
-                raise
-            print(f"  {name:30} refuses: {str(error).splitlines()[0][:60]}")
+            print(f"{contest.title}, {contest.shape}: {name} refuses: {str(error)[:50]!r}")
             continue
-        expected = expected or results
-        limit = 1e-4 if dtype == "float32" else 2e-2
-        for actual, wanted in zip(results, expected, strict=True):
-            if not np.linalg.norm(actual - wanted) <= limit * np.linalg.norm(wanted):
-                raise SystemExit(f"{name} disagrees with jaxattn on {shape.name} in {dtype}")
+        if contest.same_results:
+            require_agreement(contest, name, found, expected)
         steps[name] = step
     return steps
 
 
-def seconds(step: Step, device: str) -> float:
-    calls = 5 if device == "cuda" else 1  # On a card, launches queue as they do in training.
-    time.sleep(0.02)  # The last contender's threads stop spinning.
-    start = time.perf_counter()
-    for _ in range(calls):
-        results = step()
-    jax.block_until_ready(results)
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
+def run(contest: contests.Contest, options: argparse.Namespace) -> list[report.Row]:
+    device = options.device
+    calls = _GPU_CALLS if device == "cuda" else 1
 
+    def finished(step: Step) -> Step:
+        def timed() -> None:
+            jax.block_until_ready([step() for _ in range(calls)])
+            if device == "cuda":
+                torch.cuda.synchronize()
 
-def measure(shape: Shape, dtype: str, device: str, rounds: int) -> None:
-    print(f"\n{shape.name} {list(shape.dims)}{', causal' * shape.causal}, {dtype}", flush=True)
-    steps = agreeing_contenders(shape, dtype, device)
-    # In a new order each round: whether a step's results land in pages that the allocator still
-    # holds depends on which step ran before it.
-    times, random = np.empty((rounds, len(steps))), np.random.default_rng(0)
-    for row in times:
-        for i in random.permutation(len(steps)):
-            row[i] = seconds(list(steps.values())[i], device)
-    for name, column in zip(steps, times.T, strict=True):
-        median = np.median(column)
-        low, ratio, high = np.percentile(column / times[:, 0], [25, 50, 75])
-        print(
-            f"  {name:30}{1e3 * median:9.2f} ms{shape.flops / median / 1e9:9.0f} GFLOP/s"
-            f"{ratio:7.2f} x ({low:.2f} to {high:.2f})",
-            flush=True,
+        return timed
+
+    steps = {name: finished(step) for name, step in agreeing_steps(contest).items()}
+    peaks: dict[str, float] = {}
+    on_host = device == "cpu" and platform.system() == "Linux"
+
+    def first_round() -> None:
+        for name, step in steps.items():
+            peaks.update({name: peak_megabytes(step)}) if on_host else step()
+
+    # OpenBLAS spins for much longer, and a card's contenders do not spin at all.
+    pause = 0 if device == "cuda" else _PAUSE * (8 if "NumPy" in steps else 1)
+    affordable = options.seconds / (seconds(first_round) + pause * len(steps))
+    rounds = options.rounds or int(np.clip(affordable, 3, 41))
+    times = take_turns(steps, rounds, pause)
+    ours, flops = times.pop("jaxattn"), contest.shape.flops
+    work = flops / (contest.peer_flops or flops)
+    return [
+        report.Row(
+            contest=contest.title,
+            shape=str(contest.shape),
+            peer=name,
+            rounds=rounds,
+            milliseconds=1e3 * statistics.median(ours) / calls,
+            gflops=flops * calls / statistics.median(ours) / 1e9,
+            speed_up=Ratio.of([t * work for t in theirs], ours),
+            megabytes=peaks.get("jaxattn"),
+            peer_megabytes=peaks.get(name),
         )
+        for name, theirs in times.items()
+    ]
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
-    parser.add_argument("--rounds", type=int, default=25)
-    options = parser.parse_args()
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
+    parser.add_argument("--seconds", type=float, default=4, help="of rounds, for each contest")
+    parser.add_argument("--rounds", type=int, help="in place of --seconds")
+    parser.add_argument("--only", default="", help="a pattern for 'contest shape'")
+    parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
+    options = parser.parse_args(argv)
     on_gpu = options.device == "cuda"
-    warnings.filterwarnings("ignore", category=UserWarning)  # Peers explain their slow paths.
-    jax.config.update("jax_default_matmul_precision", "highest")  # As torch's default is.
-    jax.config.update("jax_default_device", jax.devices(options.device)[0])
-    hardware = (
-        torch.cuda.get_device_name()
-        if on_gpu
-        else f"{torch.get_num_threads()} {platform.machine()} cores"
-    )
-    print(f"{hardware}; jax {jax.__version__}, torch {torch.__version__}")
-    for dtype in ("bfloat16", "float32") if on_gpu else ("float32",):
-        for shape in GPU_SHAPES if on_gpu else SHAPES:
-            measure(shape, dtype, options.device, options.rounds)
+    cores = f"{torch.get_num_threads()} {platform.machine()} cores"
+    hardware = torch.cuda.get_device_name() if on_gpu else cores
+    setting = f"{hardware}; jax {jax.__version__}, torch {torch.__version__}"
+    print(setting, report.HEADER, sep="\n", flush=True)
+    rows: list[report.Row] = []
+    with (
+        warnings.catch_warnings(action="ignore", category=UserWarning),  # Peers' slow paths.
+        jax.default_matmul_precision("highest"),  # As torch's default is.
+        jax.default_device(jax.devices(options.device)[0]),
+    ):
+        for contest in contests.on_gpu() if on_gpu else contests.on_cpu():
+            if re.search(options.only, f"{contest.title} {contest.shape}"):
+                rows += (found := run(contest, options))
+                print(*(found if on_gpu else report.against_the_best(found)), sep="\n", flush=True)
+    if not rows:
+        parser.error(f"no contest matches {options.only!r}")
+    report.write(rows, setting, options.output)
 
 
 if __name__ == "__main__":

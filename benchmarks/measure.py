@@ -32,13 +32,16 @@ def seconds(step: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def take_turns(steps: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+def take_turns(
+    steps: Mapping[str, Callable[[], Any]], rounds: int, pause: float = 0
+) -> dict[str, list[float]]:
     """Shuffled each round, so that no contender always inherits one neighbour's caches."""
     order, shuffler = list(steps), random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         shuffler.shuffle(order)
         for name in order:
+            time.sleep(pause)
             times[name].append(seconds(steps[name]))
     return times
 
