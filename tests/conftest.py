@@ -9,6 +9,7 @@ from jaxattn import _backends, _cases
 
 os.environ.setdefault("JAXATTN_CACHE_DIR", str(Path(__file__).parents[1] / "build/kernel-cache"))
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share the card.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # And the cores, on which idle threads would spin.
 # Compiling is most of these tests' time. The flag does not touch our own kernels.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 8)

@@ -75,6 +75,7 @@ def attention(batch_first):
 CASES = {
     "linear": (lambda: nn.Linear(D, E), floats(3, D), "weight"),
     "linear_on_vectors": (lambda: nn.Linear(D, E, bias=False), floats(D), "weight"),
+    "linear_on_several_strips": (lambda: nn.Linear(300, 310), floats(140, 300), "weight"),
     "linear_on_long_rows": (lambda: nn.Linear(D, E), floats(4, 9, D), ""),
     "in_place_activation": (
         lambda: nn.Sequential(nn.Linear(D, E), nn.ReLU(inplace=True), nn.Linear(E, D)),

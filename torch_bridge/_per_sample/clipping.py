@@ -72,9 +72,9 @@ def _double(x: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def _full_precision() -> Iterator[None]:
     """No TF32 or bfloat16 inside float32 products."""
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
     with contextlib.ExitStack() as stack:
-        for backend in backends:
+        for backend in (library.matmul for library in libraries):
             if backend.fp32_precision not in ("ieee", "none"):
                 stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
                 backend.fp32_precision = "ieee"

@@ -6,14 +6,15 @@ from typing import NamedTuple
 import torch
 
 _CHUNK = 1024  # torch's norm adds serially on the CPU, and drifts by 1e-3 over long rows.
+_STRIP = 64
 
 
 class Rows(NamedTuple):
-    """Entry i adds `values[i]` to one example's gradient, at `index[i]` along `axis`."""
+    """Entry i adds `values[i]` to one example's gradient, at index `at[i]` along `axis`."""
 
     axis: int
     example: torch.Tensor
-    index: torch.Tensor
+    at: torch.Tensor
     values: torch.Tensor
 
     def of(self, entries: torch.Tensor | slice) -> "Rows":
@@ -75,15 +76,9 @@ class Gradients:
             return squares, torch.zeros_like(squares)
 
         factors = [x.to(self._dtype) for x in self._products[0]]
-        grams = [x @ x.mT for x in factors]
-        # What underflow may have hidden counts as a term whose rounding is as large.
-        limits = torch.finfo(self._dtype)
-        left, right = (
-            gram.diagonal(0, 1, 2).double() + width * limits.tiny / limits.eps
-            for gram, width in zip(grams, self._matrix, strict=True)
-        )
-        terms = (left * right).sqrt().sum(1) + squares.sqrt()
-        squares += grams[0].mul_(grams[1]).sum(2).double().sum(1)
+        product_squares, terms = _from_grams(*factors)
+        terms += squares.sqrt()
+        squares += product_squares
         for rows in self._rows:
             squares += 2 * _inner_products(rows, *factors)
         return squares, terms.square()
@@ -154,11 +149,29 @@ def _squared_norms(x: torch.Tensor) -> torch.Tensor:
     )
 
 
+def _from_grams(*factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The squared norm of each example's product, and the sum of the norms of its terms."""
+    (count, rows, _), limits = factors[0].shape, torch.finfo(factors[0].dtype)
+    squares, terms = factors[0].new_zeros((2, count), dtype=torch.float64)
+    for start in range(0, rows, _STRIP):  # Only the lower triangle.
+        grams = [x[:, start : start + _STRIP] @ x[:, : start + _STRIP].mT for x in factors]
+        # What underflow may have hidden counts as a term whose rounding is as large.
+        left, right = (
+            gram.diagonal(start, 1, 2).double() + x.shape[2] * limits.tiny / limits.eps
+            for gram, x in zip(grams, factors, strict=True)
+        )
+        terms += (left * right).sqrt().sum(1)
+        products = grams[0].mul_(grams[1])
+        products[:, :, :start] *= 2
+        squares += products.sum(2).double().sum(1)
+    return squares, terms
+
+
 def _inner_products(rows: Rows, *factors: torch.Tensor) -> torch.Tensor:
     """Of each example's rows with its product, as where an embedding is tied to a head."""
     indexed, other = factors[rows.axis], factors[1 - rows.axis]
     counts = torch.bincount(rows.example, minlength=len(indexed)).tolist()
-    examples = zip(indexed, other, rows.index.split(counts), rows.values.split(counts), strict=True)
+    examples = zip(indexed, other, rows.at.split(counts), rows.values.split(counts), strict=True)
     return torch.stack(
         [(a[:, at] * (b @ v.T)).sum(dtype=torch.float64) for a, b, at, v in examples]
     )

@@ -231,7 +231,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), Layers.convolution),
     **dict.fromkeys((torch.addmm, _T.addmm, torch.sparse.addmm), Layers.addmm),
     **dict.fromkeys(
-        (torch.matmul, _T.matmul, _T.__matmul__, torch.mm, _T.mm, torch._C._sparse._sparse_mm),
+        (torch.matmul, _T.matmul, _T.__matmul__, torch.mm, _T.mm, torch.sparse.mm),
         Layers.matmul,
     ),
     **dict.fromkeys(

@@ -50,7 +50,7 @@ class StandIn(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls, part: Part) -> "StandIn":  # type: ignore[no-untyped-def]
+    def __new__(cls, part: Part) -> "StandIn":
         like = part.entries
         self = torch.Tensor._make_wrapper_subclass(
             cls, (1, *like.shape[1:]), dtype=like.dtype, device=like.device

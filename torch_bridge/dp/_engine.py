@@ -93,10 +93,8 @@ class PrivacyEngine:
             "max_grad_norm": check_positive("max_grad_norm", max_grad_norm),
             "loss_reduction": loss_reduction,
         }
-        sizes = {
-            "number of batches": len(data_loader),
-            "number of examples": len(data_loader.dataset),
-        }  # type: ignore[arg-type]
+        dataset: Any = data_loader.dataset
+        sizes = {"number of batches": len(data_loader), "number of examples": len(dataset)}
         _ranks.require_agreement(settings | sizes | {"parameters in the optimizer": names})
 
         convert_if_possible(module)
@@ -195,7 +193,8 @@ class PrivacyEngine:
 
         Going back to an earlier checkpoint restores the weights, but refunds no budget.
         """
-        contents = torch.load(path, **{"map_location": "cpu"} | (torch_load_kwargs or {}))
+        options: dict[str, Any] = {"map_location": "cpu", **(torch_load_kwargs or {})}
+        contents = torch.load(path, **options)
         parts = _checkpoint.Parts(
             _unreplicated(module), optimizer, noise_scheduler, grad_clip_scheduler
         )
