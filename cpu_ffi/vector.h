@@ -9,7 +9,7 @@
 namespace jaxattn::cpu {
 namespace {
 
-#if defined(__AVX512F__)
+#if defined(__AVX512F__) || defined(JAXATTN_WIDEST_VECTORS)  // Tests define this on any processor.
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
