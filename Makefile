@@ -7,14 +7,14 @@ export PYTHONPATH := $(CURDIR)
 # JAX's CUDA plugin, where there is a card. torch 2.13 is built for CUDA 13.
 GPU_PACKAGES := $(shell nvidia-smi -L >/dev/null 2>&1 && echo "'jax[cuda13]==0.10.2'")
 CXX_SOURCES = $(shell find common_ffi cpu_ffi cuda_ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
-JAX_TESTS := tests --ignore=tests/bridge --ignore=tests/project
+JAX_TESTS := tests --ignore=tests/bridge --ignore=tests/private --ignore=tests/project
 
 # $(call compile,python,build folder,install prefix,options)
 compile = cmake -B $(2) -DPython_EXECUTABLE=$(1) --log-level=WARNING $(4) \
 	&& cmake --build $(2) --parallel 4 \
 	&& cmake --install $(2) --prefix $(3) >/dev/null
 
-.PHONY: build demo test lint format bench sanitize test-newest-jax gpu-check clean
+.PHONY: build demo test lint format bench bench-bridge bench-clipping sanitize test-newest-jax gpu-check clean
 
 $(VENV)/ready: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
@@ -45,7 +45,13 @@ format: $(VENV)/ready
 
 bench: build
 	$(BIN)/python benchmarks/attention.py $(ARGS)
+
+bench-bridge: build
 	$(BIN)/python benchmarks/bridge.py
+
+bench-clipping: build
+	$(BIN)/python benchmarks/clipping.py $(ARGS)
+	$(BIN)/python benchmarks/clipping_jax.py
 
 # The kernels, handlers and emulator under AddressSanitizer and UBSan, in a copy of the package.
 # Python and XLA never free everything, so leaks are not checked. Two long emulations are left out.

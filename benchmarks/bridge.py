@@ -9,7 +9,7 @@ from measure import resident_megabytes, seconds
 
 import torch_bridge
 
-SHAPES = 8000
+SHAPES = 6000
 
 
 def training_step(
@@ -46,7 +46,7 @@ def new_shapes() -> None:
                 training_step(torch_bridge.scaled_dot_product_attention, 1 + i % 80, 3 + i // 80)
             )
         )
-        if (i + 1) % (SHAPES // 8) == 0:
+        if (i + 1) % (SHAPES // 12) == 0:
             size = resident_megabytes()
             step = 1e3 * statistics.median(times[-100:])
             print(f"  {i + 1:5} shapes: {step:4.0f} ms a step, {size:.0f} MB resident", flush=True)

@@ -172,26 +172,31 @@ def errors_against_ours(task: Task, peers: bool) -> dict[str, str]:
 
 
 def compare(name: str, arguments: argparse.Namespace) -> None:
-    errors = errors_against_ours(TASKS[name](3), arguments.peers)
+    errors = errors_against_ours(TASKS[name](2), arguments.peers)
     makers = contenders(TASKS[name](arguments.batch_size), arguments.peers)
     steps = {n: make() for n, make in makers.items() if "fails" not in errors.get(n, "")}
     steps["clipped_grad_sum"]()  # Compiles.
     peaks = {contender: peak_megabytes(step) for contender, step in steps.items()}
-    times = take_turns(steps, arguments.rounds)
+    own = {contender: step for contender, step in steps.items() if contender not in errors}
+    times = take_turns(own, arguments.rounds)
     seconds = statistics.median(times["ordinary"])
+    ratios = {contender: Ratio.of(x, times["ordinary"]) for contender, x in times.items()}
+    if peers := {contender: steps[contender] for contender in errors if contender in steps}:
+        times = take_turns(peers | {"ordinary": steps["ordinary"]}, arguments.peer_rounds)
+        ratios |= {contender: Ratio.of(times[contender], times["ordinary"]) for contender in peers}
     print(f"\n{name}: an ordinary step takes {seconds:.2f} s and {peaks['ordinary']:.0f} MB")
     print(f"  {'':22}{'time (quartiles)':20}{'memory':8}difference from ours")
     for contender in makers:
         time, memory = "", ""
         if contender in steps:
-            time = str(Ratio.of(times[contender], times["ordinary"]))
+            time = str(ratios[contender])
             memory = f"{peaks[contender] / peaks['ordinary']:.2f}"
         print(f"  {contender:22}{time:20}{memory:8}{errors.get(contender, '')}", flush=True)
 
 
 def microbatches() -> None:
     print("\nBERT-6 in microbatches of 4")
-    for batch in (4, 8, 32):
+    for batch in (4, 8, 24):
         task = bert(batch)
         torch_bridge.convert(task.model)
         print(f"  batch {batch:3}: {peak_megabytes(ours(task, 4)):.0f} MB")
@@ -202,6 +207,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=TASKS, default=list(TASKS))
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peer-rounds", type=int, default=2, help="they take much longer")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Secure RNG|Full backward hook|There is a performance drop")

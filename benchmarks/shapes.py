@@ -1,6 +1,7 @@
 """The attention calls that the benchmark times, named after models."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -42,13 +43,18 @@ class Shape:
 
     def inputs(self) -> dict[str, Any]:
         """As [batch, length, heads, dim], and the bias as [1, heads, queries, keys]."""
-        keys, random = self.keys or self.queries, np.random.default_rng(0)
+        keys = self.keys or self.queries
         like_query = (self.batch, self.queries, self.heads, self.dim)
         like_key = (self.batch, keys, self.key_heads or self.heads, self.dim)
         shapes = {"query": like_query, "key": like_key, "value": like_key, "out_grad": like_query}
         if self.bias:
             shapes["bias"] = (1, self.heads, self.queries, keys)
-        return {name: random.standard_normal(x, np.float32) for name, x in shapes.items()}
+        return {name: _normal(x, seed) for seed, (name, x) in enumerate(shapes.items())}
+
+
+@functools.lru_cache(5)  # One shape's inputs serve all its contenders.
+def _normal(shape: tuple[int, ...], seed: int) -> Any:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 VIT = Shape("ViT-B", 16, 197, 12, 64)

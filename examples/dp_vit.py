@@ -28,7 +28,7 @@ def load(arguments: argparse.Namespace) -> tuple[list[images.Example], list[imag
 
 
 def as_tensors(examples: list[images.Example], size: int) -> TensorDataset:
-    pixels = torch.from_numpy(np.stack([x.image.resize((size, size)) for x in examples]))
+    pixels = torch.from_numpy(np.array([x.image.resize((size, size)) for x in examples]))
     return TensorDataset(pixels.permute(0, 3, 1, 2), torch.tensor([x.label for x in examples]))
 
 
