@@ -23,6 +23,8 @@ def train(rank, seed, wrap=lambda model: model, batch_size=2):
         max_grad_norm=0.5,
     )
     batches = []
+    if seed is None and rank == 0:
+        next(iter(loader))  # From here on the ranks are out of step.
     for x, ids in loader:
         optimizer.backward(lambda model, x: model(x).sin().sum(), x)
         optimizer.step()

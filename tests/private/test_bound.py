@@ -10,6 +10,7 @@ from torch import nn
 from tests.bridge.support import loop_grads
 from tests.private.support import Function, assert_clipped_like, length, loss, norms_of
 from torch_bridge import clipped_grad_sum, per_sample_grads, scaled_dot_product_attention
+from torch_bridge._per_sample.gradients import Gradients
 
 WIDTH, WORDS = 16, 11
 ROUNDING = 1 + 1e-6
@@ -96,6 +97,23 @@ def test_terms_that_cancel(device, setting, remainder):
         assert torch.get_float32_matmul_precision() == setting
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("width", [300, 768, 4096, 150_528])
+@pytest.mark.parametrize("second", [1.0, -0.5, -0.7, -0.9])
+def test_wide_rows_of_equal_numbers_whose_rounding_is_biased(width, second):
+    model, g = nn.Linear(width, 8, bias=False), torch.ones(1, 2, 8)
+    for value in (0.1, 0.3, 0.7, 0.9, 1.1, 1.7):
+        x = torch.tensor([[[value], [value * second]]]).repeat(1, 1, width)
+        found = clipped_grad_sum(weighted, model, {"x": x, "g": g}, max_grad_norm=0.01)
+        assert 0.01 * (1 - 1e-4) <= length(found.grads) <= 0.01 * ROUNDING
+
+
+def test_a_zero_gradient_is_never_formed(monkeypatch):
+    monkeypatch.delattr(Gradients, "formed")
+    batch = {"x": torch.randn(3, 2, 30), "g": torch.randn(3, 2, 20) * torch.arange(3).view(3, 1, 1)}
+    found = clipped_grad_sum(weighted, nn.Linear(30, 20, bias=False), batch, max_grad_norm=1)
+    assert (found.norms == 0).tolist() == [True, False, False]
 
 
 def test_an_embedding_that_cancels_its_tied_head():

@@ -26,6 +26,7 @@ def test_two_ranks(tmp_path):
         assert first[run]["weight"] == second[run]["weight"]
         assert first[run]["spent"] == second[run]["spent"] == [(1, 1 / 12, 12)]
     for a, b in zip(first["unseeded"]["batches"], second["unseeded"]["batches"], strict=True):
-        assert sorted(a + b)[::2] == a
+        assert {i % 2 for i in a} <= {0}
+        assert {i % 2 for i in b} <= {1}
     assert first["refusal"] == "every rank needs the same number of batches, got [12, 8]"
     assert second["refusal"] == first["refusal"]

@@ -229,6 +229,52 @@ def test_noise_follows_the_bound_that_clipped():
     assert (run.weights() - before).std().item() == pytest.approx(0.5, rel=0.02)
 
 
+def test_a_gradient_has_its_parameters_strides():
+    model = nn.Conv2d(6, 4, 2, padding=1).to(memory_format=torch.channels_last)
+    run = Run(model=model)
+    run.step(next(iter(run.loader)), lambda m, batch: m(batch["x"][..., None, None]).sum())
+    assert model.weight.grad.stride() == model.weight.stride() != (24, 4, 2, 1)
+
+
+def test_an_empty_batch_may_come_in_no_parts():
+    run = Run(loader=data.DataLoader(examples(), 1))
+    next(batch for batch in run.loader if not len(batch["x"]))
+    before = run.weights()
+    run.optimizer.step()
+    assert (run.weights() != before).all()
+
+
+def test_making_private_again_replaces_the_first():
+    run = Run()
+    record = run.train(2, no_gradient)
+    first, batch = run.optimizer, next(iter(run.loader))
+    run.model, run.optimizer, run.loader = run.engine.make_private(
+        **run.parts(), data_loader=run.loader, noise_multiplier=1.0, max_grad_norm=0.5
+    )
+    first.backward(loss, batch)
+    with pytest.raises(RuntimeError, match="make_private has been called again"):
+        first.step()
+    record += run.train(2, no_gradient)
+    assert len({str(ids) for ids, _ in record}) == len({round(x[0], 5) for _, x in record}) == 4
+
+
+@pytest.mark.filterwarnings("ignore:GDP accounting")
+def test_an_accountants_refusal_keeps_the_budget():
+    run = Run(accountant="gdp")
+    run.train(2)
+    run.optimizer.noise_multiplier = 2
+    with pytest.raises(ValueError, match="have to stay constant"):
+        run.train(1)
+    assert run.engine.accountant.history == [(1.0, 0.25, 2)]
+
+
+def test_a_checkpoint_with_code_in_it_needs_consent():
+    run = Run()
+    file = saved(run, checkpoint_dict={"accuracy": np.float64(0.5)})
+    with pytest.raises(ValueError, match=r"torch_load_kwargs=\{'weights_only': False\}"):
+        run.engine.load_checkpoint(path=file, **run.parts())
+
+
 def test_16_bit_and_frozen_parameters():
     model = nn.Sequential(nn.Linear(6, 8).requires_grad_(False), nn.Linear(8, 3)).bfloat16()
     run = Run(model=model)

@@ -59,8 +59,8 @@ def positions(m, x):
 
 def without_grad(m, x):
     with torch.no_grad():
-        target = m.layer(x * 2)
-    return m.layer(x) * target + F.linear(x, m.layer.weight.detach())
+        target, transposed = m.layer(x * 2), m.layer.weight.T
+    return m.layer(x) * target + x @ transposed + F.linear(x, m.layer.weight.detach())
 
 
 def attention(batch_first):

@@ -34,6 +34,13 @@ def penalised(m, x):
     return slope
 
 
+def with_a_frozen_critic(m, x):
+    m.second.weight.requires_grad = False
+    out = plain(m, x)
+    m.second.weight.requires_grad = True
+    return out
+
+
 def changes_its_input(m, x):
     x *= 2
     return plain(m, x) if x.sum() > 0 else m.first(x)
@@ -61,13 +68,20 @@ UNVECTORISABLE = {
     "first.weight has a gradient hook": lambda: changed(
         lambda m: m.first.weight.register_hook(torch.neg)
     ),
-    "old-style autograd.Function": lambda: changed(
+    "second has a gradient hook": lambda: changed(
         lambda m: m.second.register_full_backward_hook(doubled)
     ),
     "requires_grad_": lambda: two_layers(penalised),
+    "it sets requires_grad": lambda: two_layers(with_a_frozen_critic),
+    "it reads grad_fn": lambda: two_layers(
+        lambda m, x: m.first(x) * (2 if m.first(x).grad_fn else 1)
+    ),
+    "torch.embedding": lambda: two_layers(
+        lambda m, x: torch.embedding(m.first.weight, (x > 0).long(), 0)
+    ),
     "a further vmap": lambda: two_layers(lambda m, x: torch.vmap(m.first)(x)),
     "a further torch.func transform": lambda: two_layers(
-        lambda m, x: torch.func.grad(lambda x: plain(m, x).sum())(x)
+        lambda m, x: torch.func.jvp(m.first, (x,), (x,))[1]
     ),
     "where Python cannot see it": lambda: changed(
         lambda m: setattr(m, "second", torch.jit.script(m.second))
@@ -110,7 +124,10 @@ def remembering(m, x):
     m.count += 1
     m.last, m.level = x, m.level + x.mean()
     m.register_buffer("late", x)
-    out = plain(m, x) * m.count + m.level
+    m.seen.append(x)
+    m.plain_tensor += 1
+    m.first.register_forward_hook(lambda module, inputs, out: out * 2)
+    out = plain(m, x) * m.count * m.plain_tensor + m.level
     if m.ending == "branch" and out.sum() > 1e9:
         return -out
     return out[9] if m.ending == "error" else out
@@ -121,7 +138,7 @@ def remembering(m, x):
 def test_the_model_is_left_as_it_was_found(ending):
     model, batch = two_layers(remembering), {"x": torch.randn(3, 4)}
     model.register_buffer("count", torch.zeros(()))
-    model.level, model.ending = 0.5, ending
+    model.level, model.ending, model.seen, model.plain_tensor = 0.5, ending, [], torch.ones(())
     model.first.weight.grad = grad = torch.ones(6, 4)
     state, tensors = copy.deepcopy(model.state_dict()), [*model.parameters(), *model.buffers()]
     if ending == "error":
@@ -135,6 +152,37 @@ def test_the_model_is_left_as_it_was_found(ending):
     assert list(map(id, [*model.parameters(), *model.buffers()])) == list(map(id, tensors))
     assert [p.grad for p in model.parameters()] == [grad, None, None, None]
     assert (model.level, hasattr(model, "last"), grad.sum()) == (0.5, False, 24)
+    assert (model.seen, model.plain_tensor, model.first._forward_hooks) == ([], 1, {})
+
+
+WRITES = [
+    lambda p, x: p.add_(x.sum()),
+    lambda p, x: p.data.mul_(0.9),
+    lambda p, x: p.detach().__iadd__(1),
+    lambda p, x: p.data.__setitem__(0, x.sum()),
+    lambda p, x: setattr(p, "data", p.data * x.sum()),
+]
+
+
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_to_a_parameter_never_lands(write, trained):
+    def forward(m, x):
+        with torch.no_grad():
+            write(m.second.bias, x)
+        return plain(m, x)
+
+    model = two_layers(forward)
+    before = model.second.bias.requires_grad_(trained).clone()
+    with pytest.raises(ValueError, match=r"the loss changes the parameter second\.bias in place"):
+        per_sample_grads(loss, model, {"x": torch.randn(1, 4)})
+    assert torch.equal(model.second.bias, before)
+
+
+def test_the_loss_gets_the_batchs_own_kind_of_mapping():
+    model, x = two_layers(plain), torch.randn(3, 4)
+    batch, expected = [transformers.BatchEncoding({"x": x})], loop_grads(loss, model, {"x": x})
+    assert_like_the_loop(lambda m, b: loss(m, {"x": b[0].to("cpu").x}), model, batch, expected)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -162,7 +210,7 @@ def test_an_empty_batch():
 
 def clamping(m, x):
     with torch.no_grad():
-        m.first.weight.clamp_(max=9)
+        m.second.bias[:1].clamp_(max=9)
     return plain(m, x)
 
 
@@ -174,6 +222,7 @@ REFUSALS = [
         """leading example axis, got {"batch['x']": (3, 4), "batch['y']": (2, 4)}""",
     ),
     ({"batch": {"x": X, "y": [0, 1, 2]}}, TypeError, "batch['y'][0] must be a tensor, None or a"),
+    ({"batch": {"x": X, "y": [True] * 3}}, TypeError, "batch['y'] must be a tensor, got a list of"),
     ({"batch": {}}, ValueError, "leading example axis, got {}"),
     ({"microbatch_size": 0}, ValueError, "microbatch_size must be a positive int or None, got 0"),
     ({"loss_fn": lambda m, b: m(b["x"])}, ValueError, "must return a scalar, got shape (1, 3)"),
@@ -192,7 +241,7 @@ REFUSALS = [
     ),
     ({"model": nn.Embedding(4, 4, max_norm=1)}, ValueError, "set max_norm=None"),
     ({"model": nn.LazyLinear(3)}, ValueError, "weight is not initialised"),
-    ({"model": two_layers(clamping)}, ValueError, "changed the parameter first.weight in place"),
+    ({"model": two_layers(clamping)}, ValueError, "changed the parameter second.bias in place"),
     ({"model": nn.Identity()}, ValueError, "a parameter that requires grad"),
     ({"max_grad_norm": 0}, ValueError, "max_grad_norm must be above 0, got 0"),
     ({"max_grad_norm": float("nan")}, ValueError, "max_grad_norm must be finite"),

@@ -28,6 +28,15 @@ def test_text_models_without_position_ids(calls, name):
     )
 
 
+def test_hooks_that_a_model_installs_lazily_do_not_pile_up():
+    def loss(model, batch):
+        return torch.stack(model(**batch, output_hidden_states=True).hidden_states).sin().sum()
+
+    model, batch = tiny_vit(), images(4)
+    expected = loop_grads(loss, model, batch)
+    assert_like_the_loop(loss, convert(model), batch, expected, microbatch_size=2)
+
+
 def test_a_vit(device):
     model, batch = tiny_vit().to(device), images(4, device)
     expected = loop_grads(model_loss, model, batch)

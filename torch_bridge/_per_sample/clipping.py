@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,9 @@ import torch
 from torch_bridge._passes import Tensors
 from torch_bridge._per_sample.gradients import Gradients, wide
 
-# A norm from Gram matrices is trusted while its square is this near that of its terms. Rounding
-# then moves it by at most about 3e-5 in float32, and the clipping allows for that.
-_MOST_CANCELLATION = 512
+# A squared norm is trusted while its rounding error is within this many eps of it, which is 1e-4 in
+# float32. Clipping takes the norm at its largest, so an example may add up to half that too little.
+_MOST_ERROR = 840
 
 
 class Total:
@@ -35,11 +36,11 @@ class Total:
         """Empties `found`, and returns the examples' norms."""
         with _full_precision():
             parts = [torch.stack(x.squared_norms()).to(self.device) for x in found.values()]
-            squares, terms = torch.stack(parts).sum(0)
+            squares, errors = torch.stack(parts).sum(0)
             # False for NaN too. Squares may also have overflowed, or underflowed.
-            trusted = (terms <= _MOST_CANCELLATION * squares) & (squares < torch.inf)
+            trusted = (errors <= _MOST_ERROR * self._limits.eps * squares) & (squares < torch.inf)
             trusted &= squares > self._limits.tiny / self._limits.eps**2
-            weights = (self._bound / (squares + self._limits.eps * terms).sqrt()).clamp(max=1)
+            weights = (self._bound / (squares + errors).sqrt()).clamp(max=1)
             trusted &= weights > self._limits.tiny / self._limits.eps
 
             norms, doubtful = squares.sqrt(), (~trusted).nonzero()
@@ -53,13 +54,12 @@ class Total:
                     gradients.add_weighted_sum(self.of(name), weights[kept])
         return norms
 
-    def _add_directly(self, example: dict[str, Gradients]) -> torch.Tensor:
+    def _add_directly(self, example: dict[str, Gradients]) -> float:
         """However its rounding fell, the gradient that is added is the one that was measured."""
-        grads = {name: x.formed()[0] for name, x in example.items()}
-        norms = [torch.linalg.vector_norm(_double(x)).to(self.device) for x in grads.values()]
-        norm = torch.linalg.vector_norm(torch.stack(norms))
-        if 0 < norm < torch.inf:
-            weight = min(1.0, self._bound / norm.item())
+        grads = {name: x.formed()[0] for name, x in example.items() if not x.is_zero()}
+        norm = math.hypot(*(torch.linalg.vector_norm(_double(x)).item() for x in grads.values()))
+        if 0 < norm < math.inf:
+            weight = min(1.0, self._bound / norm)
             for name, x in grads.items():
                 self.of(name).add_((_double(x) * weight).to(x.dtype))
         return norm

@@ -12,8 +12,11 @@ def _requires_grad(func: Any, x: torch.Tensor) -> bool:
     return func(x) or torch.func.debug_unwrap(x).requires_grad
 
 
-def _register_hook(func: Any, *args: Any, **kwargs: Any) -> None:
-    raise NotImplementedError("it sets a gradient hook")
+def _needs_the_loop(reason: str) -> Callable[..., None]:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(reason)
+
+    return refuse
 
 
 def _embedding(func: Any, input: torch.Tensor, weight: torch.Tensor, **options: Any) -> Any:
@@ -41,9 +44,15 @@ def _labelled_mean(func: Any, input: torch.Tensor, target: torch.Tensor, **optio
     return (total / count.where(count != 0, 1)).where(count != 0, torch.nan).to(losses.dtype)
 
 
+_T: Any = torch.Tensor
 RULES: dict[Any, Callable[..., Any]] = {
-    torch.Tensor.requires_grad.__get__: _requires_grad,  # type: ignore[attr-defined]
-    torch.Tensor.register_hook: _register_hook,
+    _T.requires_grad.__get__: _requires_grad,
+    _T.requires_grad.__set__: _needs_the_loop("it sets requires_grad"),
+    _T.requires_grad_: _needs_the_loop("it calls requires_grad_"),
+    _T.grad_fn.__get__: _needs_the_loop("it reads grad_fn"),
+    _T.is_leaf.__get__: _needs_the_loop("it reads is_leaf"),
+    _T.register_hook: _needs_the_loop("it sets a gradient hook"),
+    torch.embedding: _needs_the_loop("it calls torch.embedding, and not F.embedding"),
     F.embedding: _embedding,
     F.cross_entropy: _labelled_mean,
     F.nll_loss: _labelled_mean,

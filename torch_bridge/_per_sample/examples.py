@@ -11,9 +11,7 @@ from torch_bridge._per_sample import sparse
 
 class Examples:
     def __init__(self, batch: Any) -> None:
-        # A tokenizer's output is a mapping that torch does not look inside.
-        batch = pytree.tree_map(lambda x: dict(x) if isinstance(x, Mapping) else x, batch)
-        leaves, self._structure = pytree.tree_flatten_with_path(batch)
+        leaves, self._structure = pytree.tree_flatten_with_path(_opened(batch))
         self._leaves = [x for _, x in leaves]
         shapes = {}
         for path, x in leaves:
@@ -28,6 +26,9 @@ class Examples:
             raise ValueError(f"batch's tensors must share a leading example axis, got {shapes}")
         tensors = [x.detach() for x in self._leaves if isinstance(x, torch.Tensor)]
         self.count = len(tensors[0])
+        for path, x in pytree.tree_leaves_with_path(_opened(batch), is_leaf=_is_list_of_flags):
+            if _is_list_of_flags(x) and len(x) == self.count:
+                raise TypeError(f"batch{pytree.keystr(path)} must be a tensor, got a list of bool")
         self._sources = [x if x.layout == torch.strided else sparse.Source(x) for x in tensors]
 
     def tensors(self, rows: slice) -> list[torch.Tensor | sparse.Part]:
@@ -40,3 +41,44 @@ class Examples:
         rest = iter(tensors)
         leaves = [next(rest) if isinstance(x, torch.Tensor) else x for x in self._leaves]
         return pytree.tree_unflatten(leaves, self._structure)
+
+
+class _OtherMapping(dict[Any, Any]):
+    """One that torch does not look inside, such as a tokenizer's output."""
+
+    kind: type
+
+
+def _opened(batch: Any) -> Any:
+    def open_leaf(x: Any) -> Any:
+        if not isinstance(x, Mapping):
+            return x
+        opened = _OtherMapping(_opened(dict(x)))
+        opened.kind = type(x)
+        return opened
+
+    return pytree.tree_map(open_leaf, batch)
+
+
+def _rebuilt(values: Any, context: Any) -> Any:
+    kind, keys = context
+    items = dict(zip(keys, values, strict=True))
+    try:
+        return kind(items)
+    except TypeError:
+        return items
+
+
+def _is_list_of_flags(x: Any) -> bool:
+    return isinstance(x, list) and bool(x) and all(isinstance(flag, bool) for flag in x)
+
+
+pytree.register_pytree_node(
+    _OtherMapping,
+    lambda x: (list(x.values()), (x.kind, list(x))),
+    _rebuilt,
+    flatten_with_keys_fn=lambda x: (
+        [(pytree.MappingKey(key), value) for key, value in x.items()],
+        (x.kind, list(x)),
+    ),
+)

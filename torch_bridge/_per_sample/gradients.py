@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-_CHUNK = 1024  # torch's norm adds serially on the CPU, and drifts by 1e-3 over long rows.
-_STRIP = 64
+from torch_bridge._per_sample import norms
 
 
 class Rows(NamedTuple):
@@ -65,23 +64,27 @@ class Gradients:
         return self._dense
 
     def squared_norms(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """In float64, and with them the squared size of the terms that may have cancelled."""
+        """In float64, and with them a bound on their rounding errors."""
         self._settle()
         squares = self._parameter.new_zeros(self.count, dtype=torch.float64)
         if self._dense is not None:
-            return _squared_norms(self._dense), squares
+            squares += norms.of_rows(self._dense)
         for rows in self._rows:
-            squares.index_add_(0, rows.example, _squared_norms(rows.values))
-        if not self._products:
-            return squares, torch.zeros_like(squares)
+            squares.index_add_(0, rows.example, norms.of_rows(rows.values))
+        errors = norms.SUM_ERROR * squares
+        for product in self._products:
+            factors = [x.to(self._dtype) for x in product]
+            from_grams = norms.of_product(*factors)
+            squares, errors = squares + from_grams[0], errors + from_grams[1]
+            for rows in self._rows:
+                squares += 2 * _inner_products(rows, *factors)
+        return squares, errors * torch.finfo(self._dtype).eps
 
-        factors = [x.to(self._dtype) for x in self._products[0]]
-        product_squares, terms = _from_grams(*factors)
-        terms += squares.sqrt()
-        squares += product_squares
-        for rows in self._rows:
-            squares += 2 * _inner_products(rows, *factors)
-        return squares, terms.square()
+    def is_zero(self) -> bool:
+        """Whether that shows without forming the gradient."""
+        parts = [self._dense, *(rows.values for rows in self._rows)]
+        products = any(left.any() and right.any() for left, right in self._products)
+        return not products and not any(x.any() for x in parts if x is not None)
 
     def of(self, examples: torch.Tensor) -> "Gradients":
         """Only those examples, whose numbers ascend."""
@@ -140,38 +143,9 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _squared_norms(x: torch.Tensor) -> torch.Tensor:
-    x = x.reshape(len(x), math.prod(x.shape[1:]))
-    whole = x.shape[1] // _CHUNK
-    parts = (x[:, : whole * _CHUNK].unflatten(1, (whole, _CHUNK)), x[:, None, whole * _CHUNK :])
-    return (
-        torch.cat([torch.linalg.vector_norm(x, dim=2) for x in parts], 1).double().square().sum(1)
-    )
-
-
-def _from_grams(*factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The squared norm of each example's product, and the sum of the norms of its terms."""
-    (count, rows, _), limits = factors[0].shape, torch.finfo(factors[0].dtype)
-    squares, terms = factors[0].new_zeros((2, count), dtype=torch.float64)
-    for start in range(0, rows, _STRIP):  # Only the lower triangle.
-        grams = [x[:, start : start + _STRIP] @ x[:, : start + _STRIP].mT for x in factors]
-        # What underflow may have hidden counts as a term whose rounding is as large.
-        left, right = (
-            gram.diagonal(start, 1, 2).double() + x.shape[2] * limits.tiny / limits.eps
-            for gram, x in zip(grams, factors, strict=True)
-        )
-        terms += (left * right).sqrt().sum(1)
-        products = grams[0].mul_(grams[1])
-        products[:, :, :start] *= 2
-        squares += products.sum(2).double().sum(1)
-    return squares, terms
-
-
 def _inner_products(rows: Rows, *factors: torch.Tensor) -> torch.Tensor:
     """Of each example's rows with its product, as where an embedding is tied to a head."""
     indexed, other = factors[rows.axis], factors[1 - rows.axis]
     counts = torch.bincount(rows.example, minlength=len(indexed)).tolist()
     examples = zip(indexed, other, rows.at.split(counts), rows.values.split(counts), strict=True)
-    return torch.stack(
-        [(a[:, at] * (b @ v.T)).sum(dtype=torch.float64) for a, b, at, v in examples]
-    )
+    return torch.stack([(a[:, at] * (b.double() @ v.double().T)).sum() for a, b, at, v in examples])

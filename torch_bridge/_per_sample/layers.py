@@ -72,6 +72,8 @@ class Layers:
         weight = self._weight(input, 2)
         if not weight or rest or (axes and (axes[0] - axes[1]) % 2 == 0):
             return NotImplemented
+        if not torch.is_grad_enabled():
+            weight = weight._replace(gradients=None)
         self._learn(result := func(input, *axes), weight.flipped())
         return result
 

@@ -1,4 +1,4 @@
-"""A model and its loss: what is refused, and how the model is left as it was found."""
+"""A model and its loss: what is refused, and the setting in which they run."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+from torch_bridge._per_sample import state
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 
@@ -20,7 +22,8 @@ class Objective:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
 
     def loss(self, batch: Any) -> torch.Tensor:
-        loss = self._loss_fn(self.model, batch)
+        with state.ReadOnlyParameters(self.model):
+            loss = self._loss_fn(self.model, batch)
         if not isinstance(loss, torch.Tensor):
             raise TypeError(f"loss_fn must return a scalar tensor, got {type(loss).__name__}")
         if loss.numel() != 1:
@@ -36,33 +39,16 @@ class Objective:
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """What a forward pass stores in the model would reach later examples, and be released."""
-        versions = {name: (p, p._version) for name, p in self.model.named_parameters()}
+        """Around a forward and a backward pass."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            copies = {id(x): x.clone() for x in self.model.buffers()}
+            stack.enter_context(torch.compiler.set_stance("force_eager"))  # Our modes must see it.
+            stack.enter_context(state.preserved(self.model))
             for module in self.model.modules():
                 if isinstance(module, nn.parallel.DistributedDataParallel):
                     stack.enter_context(module.no_sync())
-                buffers = dict(module._buffers.items())
-                stack.callback(_restore, module, dict(vars(module)), buffers)
-                for name, x in buffers.items():
-                    module._buffers[name] = copies.get(id(x))
             yield
-        for name, (p, version) in versions.items():
-            if p._version != version:
-                raise ValueError(f"the loss changed the parameter {name} in place")
-
-
-def _restore(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:
-    vars(module).update(attributes)
-    for name in vars(module).keys() - attributes.keys():
-        del vars(module)[name]
-    for name in dict(module._buffers.items()).keys() - buffers.keys():
-        del module._buffers[name]
-    for name, x in buffers.items():
-        module._buffers[name] = x
 
 
 def check_model(model: nn.Module) -> None:

@@ -27,9 +27,9 @@ def run(
     objective: Objective, examples: Examples, rows: slice
 ) -> tuple[torch.Tensor, dict[str, Gradients]]:
     count, parameters = rows.stop - rows.start, objective.parameters
-    for name, p in parameters.items():
-        if p._backward_hooks:
-            raise NotImplementedError(f"{name} has a gradient hook")
+    for name, part in (*parameters.items(), *objective.model.named_modules()):
+        if part._backward_hooks:
+            raise NotImplementedError(f"{name or 'the model'} has a gradient hook")
     found = {name: Gradients(p, count) for name, p in parameters.items()}
     with objective.borrowed():
         parts = examples.tensors(rows)
@@ -49,10 +49,7 @@ def run(
         anchor = torch.zeros(count, requires_grad=True)
         copies = [p.detach().expand(count, *p.shape).requires_grad_() for p in parameters.values()]
         dense = [x for x in parts if isinstance(x, torch.Tensor)]
-        with (
-            torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS),
-            torch.compiler.set_stance("force_eager"),
-        ):
+        with torch.autograd.graph.disable_saved_tensors_hooks(_NO_HOOKS):
             losses = torch.func.vmap(example_loss, randomness="different")(anchor, copies, dense)
         if not losses.requires_grad:
             return losses, found

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -68,6 +69,17 @@ def write(contents: dict[str, Any], destination: Destination, options: dict[str,
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read(source: Destination, options: dict[str, Any]) -> Any:
+    options = {"map_location": "cpu", **options}
+    try:
+        return torch.load(source, **options)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            "the checkpoint is damaged, or holds more than tensors and plain values; if you trust "
+            "it, pass torch_load_kwargs={'weights_only': False}"
+        ) from error
 
 
 def restore(contents: Any, parts: Parts, accountant: Any, options: dict[str, Any]) -> Progress:

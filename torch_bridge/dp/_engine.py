@@ -19,7 +19,7 @@ from torch_bridge._convert import convert_if_possible
 from torch_bridge._per_sample.api import check_microbatch_size
 from torch_bridge._per_sample.objective import check_model
 from torch_bridge.dp import _checkpoint, _ranks
-from torch_bridge.dp._loader import PoissonLoader, Position, check_loader
+from torch_bridge.dp._loader import PoissonLoader, Position, checked_loader
 from torch_bridge.dp._optimizer import PrivateOptimizer, names_of
 from torch_bridge.dp._randomness import Randomness
 
@@ -79,7 +79,7 @@ class PrivacyEngine:
         _refuse_other_options(options)
         module = _unreplicated(module)
         check_model(module)
-        check_loader(data_loader)
+        data_loader = checked_loader(data_loader)
         check_microbatch_size(microbatch_size)
         if loss_reduction not in ("mean", "sum"):
             raise ValueError(f"loss_reduction must be 'mean' or 'sum', got {loss_reduction!r}")
@@ -95,11 +95,14 @@ class PrivacyEngine:
         }
         dataset: Any = data_loader.dataset
         sizes = {"number of batches": len(data_loader), "number of examples": len(dataset)}
-        _ranks.require_agreement(settings | sizes | {"parameters in the optimizer": names})
+        state = {"parameters in the optimizer": names, "checkpoint": self.accountant.history}
+        _ranks.require_agreement(settings | sizes | state)
 
         convert_if_possible(module)
         _ranks.copy_first_ranks_model(module)
         self._randomness.secret = _ranks.gather(self._randomness.secret)[0]
+        if self._loader is not None:
+            self._loader.replaced = True  # Two would draw the same batches.
         self._loader = PoissonLoader(data_loader, self._randomness)
         if self._resumed.next_batch == self._randomness.batches:
             self._loader.resume(self._resumed)
@@ -124,7 +127,7 @@ class PrivacyEngine:
         **arguments: Any,
     ) -> Private:
         """`make_private`, with the least noise that keeps `epochs` epochs within the target."""
-        check_loader(data_loader)
+        data_loader = checked_loader(data_loader)
         if "noise_multiplier" in arguments:
             raise TypeError("give target_epsilon or noise_multiplier, got both")
         if type(epochs) is not int or epochs < 1:
@@ -170,7 +173,7 @@ class PrivacyEngine:
         torch_save_kwargs: dict[str, Any] | None = None,
     ) -> None:
         """Writes Opacus' checkpoint, and how far the sampling and the noise have come."""
-        position = self._loader.position if self._loader else self._resumed
+        position = self._loader.position if self._loader is not None else self._resumed
         parts = _checkpoint.Parts(
             _unreplicated(module), optimizer, noise_scheduler, grad_clip_scheduler
         )
@@ -193,8 +196,7 @@ class PrivacyEngine:
 
         Going back to an earlier checkpoint restores the weights, but refunds no budget.
         """
-        options: dict[str, Any] = {"map_location": "cpu", **(torch_load_kwargs or {})}
-        contents = torch.load(path, **options)
+        contents = _checkpoint.read(path, torch_load_kwargs or {})
         parts = _checkpoint.Parts(
             _unreplicated(module), optimizer, noise_scheduler, grad_clip_scheduler
         )
@@ -203,12 +205,17 @@ class PrivacyEngine:
         if saved.steps >= self._randomness.steps:
             self._randomness.steps, self._resumed = saved.steps, saved.position
             self._randomness.batches = saved.position.next_batch
-            if self._loader:
+            if self._loader is not None:
                 self._loader.resume(saved.position)
         return contents
 
     def _account(self, *, noise_multiplier: float, sample_rate: float) -> None:
-        self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=sample_rate)
+        history = list(self.accountant.history)
+        try:
+            self.accountant.step(noise_multiplier=noise_multiplier, sample_rate=sample_rate)
+        except ValueError:
+            self.accountant.history = history  # "gdp" forgets it as it refuses a new multiplier.
+            raise
 
 
 def _refuse_other_options(options: dict[str, Any]) -> None:

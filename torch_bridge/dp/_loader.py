@@ -27,8 +27,10 @@ class Position(NamedTuple):
     left_in_epoch: int
 
 
-def check_loader(loader: Any) -> None:
+def checked_loader(loader: Any) -> data.DataLoader[Any]:
     """Poisson sampling takes its place, so it must ask for no more than every example alike."""
+    if isinstance(loader, PoissonLoader):
+        return loader.original
     if not isinstance(loader, data.DataLoader):
         raise TypeError(f"data_loader must be a torch DataLoader, got {type(loader).__name__}")
     if isinstance(loader.dataset, data.IterableDataset):
@@ -45,7 +47,7 @@ def check_loader(loader: Any) -> None:
     elif not len(loader):
         fault = "no batches"
     else:
-        return
+        return loader
     raise ValueError(f"cannot account for the sampling of a data_loader with {fault}")
 
 
@@ -62,7 +64,8 @@ class PoissonLoader(data.DataLoader[Any]):
         self.sample_rate = 1 / len(loader)
         self.expected_batch_size = examples / len(loader)
         self.position = Position(randomness.batches, 0)  # After the batch of the last step.
-        self._randomness = randomness
+        self.original, self.replaced = loader, False
+        self._randomness, self._ranks = randomness, _ranks.rank_and_count()
         self._poisson = _PoissonSampler(examples, len(loader), randomness)
         self._unused: dict[int, tuple[int, Position]] = {}  # Each batch's size, by its number.
         self._interrupted_epoch = 0
@@ -76,7 +79,7 @@ class PoissonLoader(data.DataLoader[Any]):
     def __iter__(self) -> Any:
         first = self._randomness.batches
         numbers = range(first, first + (self._interrupted_epoch or len(self)))
-        self._poisson.numbers, self._interrupted_epoch = numbers, 0
+        self._poisson.numbers = numbers
         # Workers fetch ahead, so a batch counts as drawn only here.
         for number, batch in zip(numbers, super().__iter__(), strict=True):
             self._randomness.batches = max(self._randomness.batches, number + 1)
@@ -87,6 +90,10 @@ class PoissonLoader(data.DataLoader[Any]):
 
     def use_batch_of(self, examples: int) -> None:
         """The accountant counts one fresh Poisson batch a step, and nothing else."""
+        if self.replaced:
+            raise RuntimeError("make_private has been called again; use what it returned last")
+        if _ranks.rank_and_count() != self._ranks:
+            raise RuntimeError("the process group changed; set it up before make_private")
         sizes = {number: size for number, (size, _) in self._unused.items()}
         if examples not in sizes.values():
             latest = f"its last had {sizes[max(sizes)]}" if sizes else "it has given no new one"
@@ -97,15 +104,22 @@ class PoissonLoader(data.DataLoader[Any]):
             )
         # After looking ahead, several may fit. A resumed run then starts past them all.
         fitting = [number for number, size in sizes.items() if size == examples]
+        self._interrupted_epoch = 0
         self.position = max(self.position, self._unused[max(fitting)][1])
         self._unused = {number: x for number, x in self._unused.items() if number > min(fitting)}
+
+    def last_was_empty(self) -> bool:
+        return bool(self._unused) and self._unused[max(self._unused)][0] == 0
 
     def resume(self, position: Position) -> None:
         self.position, self._interrupted_epoch, self._unused = position, position.left_in_epoch, {}
 
 
 class _PoissonSampler(data.Sampler[list[int]]):
-    """All ranks draw the same batch, and each takes a share, which may be empty."""
+    """All ranks draw the same batch, and each takes the examples that it owns.
+
+    So even ranks that are out of step, as after one has peeked, never count an example twice.
+    """
 
     def __init__(self, examples: int, steps: int, randomness: Randomness) -> None:
         self._examples, self._steps, self._randomness = examples, steps, randomness
@@ -123,4 +137,4 @@ class _PoissonSampler(data.Sampler[list[int]]):
         generator = self._randomness.for_batch(number)
         size = generator.binomial(self._examples, 1 / self._steps)
         chosen = np.sort(generator.choice(self._examples, size, replace=False))
-        return chosen[self._rank :: self._ranks].tolist()
+        return chosen[chosen % self._ranks == self._rank].tolist()

@@ -81,6 +81,8 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
     def pre_step(self, closure: Any = None) -> bool:
         """Checks, accounts, adds the noise and sets `.grad`."""
         self._refuse_other_gradients()
+        if self._pending is None and self._loader.last_was_empty():  # It came in no parts.
+            self.backward(lambda _, x: x, torch.zeros(0))
         if (pending := self._pending) is None:
             raise RuntimeError(f"there are no clipped gradients to step on; {_CURE}")
         multiplier = check_positive("noise_multiplier", self.noise_multiplier, or_zero=True)
@@ -88,7 +90,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         self._pending = None
         self._account(noise_multiplier=multiplier)
 
-        sums = {p: pending.sums[p] for p in self._all() if p in pending.sums}
+        sums = {p: pending.sums.pop(p) for p in self._all() if p in pending.sums}
         generators = self._randomness.for_noise([x.device for x in sums.values()])
         if multiplier and _ranks.rank_and_count()[0] == 0:
             for x in sums.values():
@@ -97,8 +99,8 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
                 real += torch.empty_like(real).normal_(0, deviation, generator=generator)
         _ranks.add_up(sums.values())
         scale = self.expected_batch_size if self.loss_reduction == "mean" else 1
-        for p in self._all():
-            p.grad = sums[p].div_(scale).to(p.dtype) if p in sums else None
+        for p in dict.fromkeys(self._all()):
+            p.grad = _stored_like(p, sums.pop(p).div_(scale)) if p in sums else None
         if self.step_hook:
             self.step_hook(self)
         return True
@@ -122,6 +124,12 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
                     f"{name}.grad holds a gradient that was not clipped; call "
                     f"optimizer.zero_grad(), and {_CURE}"
                 )
+
+
+def _stored_like(parameter: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
+    """Fused optimizers assume equal strides."""
+    same = (grad.dtype, grad.stride()) == (parameter.dtype, parameter.stride())
+    return grad if same else torch.empty_like(parameter).copy_(grad)
 
 
 def names_of(parameters: list[torch.Tensor], module: torch.nn.Module) -> list[str]:
