@@ -1,0 +1,129 @@
+"""What `jaxattn.clipped_grad_sum` costs on a Flax transformer, beside an ordinary gradient."""
+
+import argparse
+import functools
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import jax_privacy
+import optax
+from measure import Ratio, peak_megabytes, take_turns
+
+import jaxattn
+
+MAX_GRAD_NORM = 1.0
+ORDINARY, OURS, REFERENCE = "value_and_grad", "clipped_grad_sum", "vmap(grad), then clip"
+
+
+class Transformer(nn.Module):
+    """BERT-base's layers, with the output head tied to the embedding."""
+
+    layers: int
+    width: int
+    vocabulary: int
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        embedding = nn.Embed(self.vocabulary, self.width)
+        positions = nn.Embed(512, self.width)(jnp.arange(tokens.shape[1])[None])
+        x = nn.LayerNorm()(embedding(tokens) + positions)
+        for _ in range(self.layers):
+            attention = nn.MultiHeadAttention(
+                max(1, self.width // 64), attention_fn=jaxattn.flax.attention_fn
+            )
+            x = nn.LayerNorm()(x + attention(x))
+            x = nn.LayerNorm()(x + nn.Dense(self.width)(nn.gelu(nn.Dense(4 * self.width)(x))))
+        return embedding.attend(x)
+
+
+def contenders(loss: Callable[..., jax.Array], microbatch_size: int) -> dict[str, Any]:
+    """Each maps the parameters and the batch to gradients."""
+
+    def ours(params: Any, batch: Any, **options: Any) -> Any:
+        return jaxattn.clipped_grad_sum(
+            loss, params, batch, max_grad_norm=MAX_GRAD_NORM, **options
+        ).grads
+
+    def clip_whole_gradients(params: Any, batch: Any) -> Any:
+        grads = jax.vmap(jax.grad(loss), (None, 0))(
+            params, jax.tree.map(lambda x: x[:, None], batch)
+        )
+        weights = jnp.minimum(1, MAX_GRAD_NORM / jax.vmap(optax.tree.norm)(grads))
+        return jax.tree.map(lambda g: jnp.tensordot(weights, g, 1), grads)
+
+    return {
+        ORDINARY: jax.value_and_grad(loss),
+        OURS: ours,
+        f"{OURS}, microbatches of {microbatch_size}": functools.partial(
+            ours, microbatch_size=microbatch_size
+        ),
+        REFERENCE: clip_whole_gradients,
+        "jax-privacy": jax_privacy.clipped_grad(loss, l2_clip_norm=MAX_GRAD_NORM).fun,
+    }
+
+
+@jax.jit
+def relative_error(grads: Any, expected: Any) -> jax.Array:
+    return optax.tree.norm(optax.tree.sub(grads, expected)) / optax.tree.norm(expected)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--layers", type=int, default=6, help="transformer blocks")
+    add("--width", type=int, default=768, help="a multiple of 64")
+    add("--vocabulary", type=int, default=30522, help="rows of the tied embedding")
+    add("--tokens", type=int, default=128, help="per example, up to 512")
+    add("--batch-size", type=int, default=16, help="examples")
+    add("--microbatch-size", type=int, default=4, help="for the microbatched row")
+    add("--rounds", type=int, default=5, help="timed calls of each contender, at least 2")
+    add("--only", help="run just the contenders whose names hold this, and the ordinary gradient")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    model = Transformer(arguments.layers, arguments.width, arguments.vocabulary)
+    shape = (2, arguments.batch_size, arguments.tokens)
+    batch = tuple(jax.random.randint(jax.random.key(0), shape, 0, arguments.vocabulary))
+    params = jax.jit(model.init)(jax.random.key(1), batch[0])
+
+    def loss(params: Any, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+        logits = jnp.asarray(model.apply(params, batch[0]))
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    def run(program: Callable[..., Any]) -> Any:
+        return jax.block_until_ready(program(params, batch))
+
+    steps = {
+        name: functools.partial(run, jax.jit(function))
+        for name, function in contenders(loss, arguments.microbatch_size).items()
+        if name == ORDINARY or (arguments.only or "") in name
+    }
+    steps[ORDINARY]()
+    errors, expected = {}, None
+    for name in sorted(steps.keys() - {ORDINARY}, key=lambda name: name != REFERENCE):
+        grads = steps[name]()
+        expected = grads if expected is None else expected
+        errors[name] = float(relative_error(grads, expected))
+        if not errors[name] < 1e-4:
+            raise SystemExit(f"{name} differs from the other clipped sums by {errors[name]:.1e}")
+    peaks = {name: peak_megabytes(step) for name, step in steps.items()}
+    times = take_turns(steps, arguments.rounds)
+
+    print(f"{optax.tree.size(params) / 1e6:.1f}M parameters, on {jax.devices()[0].device_kind}")
+    print("| | Seconds | Ratio (quartiles) | Peak MB | Ratio | Difference |\n" + "|---" * 6 + "|")
+    for name in steps:
+        time = f"{statistics.median(times[name]):.2f} | {Ratio.of(times[name], times[ORDINARY])}"
+        memory = f"{peaks[name]:.0f} | {peaks[name] / peaks[ORDINARY]:.2f}"
+        print(f"| {name} | {time} | {memory} | {f'{errors[name]:.0e}' if name in errors else ''} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The sum of clipped per-example gradients, without those gradients in memory."""

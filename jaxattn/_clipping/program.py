@@ -1,0 +1,105 @@
+"""The computation over a whole batch, built from the jaxpr of one example's loss and gradient."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr
+
+from jaxattn._clipping import clip, gradients, manual, tape, uses
+from jaxattn._clipping.fingerprint import fingerprint
+from jaxattn._clipping.microbatches import Microbatches
+from jaxattn._clipping.placement import Placement
+
+Arrays = list[jax.Array]
+Results = tuple[Arrays, jax.Array, jax.Array]  # The sums, the norms and the losses.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    jaxpr: Jaxpr = dataclasses.field(compare=False)  # (params, example) -> (loss, *grads)
+    placement: Placement
+    microbatch_size: int | None
+    identity: Hashable = None
+
+    def __call__(self, *arguments: Any) -> Results:
+        """Takes the arguments of `_run`. An eager call reuses an equal program's executable."""
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arguments)):
+            return jax.jit(functools.partial(Program._run, self))(*arguments)
+        return _compiled(dataclasses.replace(self, identity=fingerprint(self.jaxpr)))(*arguments)
+
+    def _run(
+        self, consts: Arrays, params: Arrays, examples: Arrays, is_real: jax.Array, max_norm: Any
+    ) -> Results:
+        place, shared = self.placement, [*consts, *params]
+        in_specs = [*map(place.shared_spec, shared)], [*map(place.batch_spec, examples)]
+        out_specs = [jax.typeof(x).sharding.spec for x in params], *[place.batch_spec()] * 2
+        evaluate = place.explicit(jax.vmap(self._example, (None, 0)), in_specs)
+
+        def run(shared: Arrays, examples: Arrays, is_real: jax.Array, max_norm: Any) -> Results:
+            zeros = [jnp.zeros(x.shape, _float32_or_better(x)) for x in params]
+            zeros = manual.vary(zeros, manual.varying_axes(is_real))
+
+            def step(examples: Arrays, is_real: jax.Array) -> Results:
+                return _clip_microbatch(*evaluate(shared, examples), is_real, max_norm, zeros)
+
+            if not len(is_real):
+                loss_type = _float32_or_better(self.jaxpr.outvars[0].aval)
+                return zeros, is_real.astype(_float32_or_better(params)), is_real.astype(loss_type)
+            plan = Microbatches.of(len(is_real), place.shards(len(is_real)), self.microbatch_size)
+            if plan.steps == 1:
+                return step(examples, is_real)
+            return _in_steps(step, plan, zeros, examples, is_real)
+
+        with place.context():
+            return place.automatic(run, out_specs)(shared, examples, is_real, max_norm)
+
+    def _example(self, shared: Arrays, example: Arrays) -> tuple[jax.Array, list[Any]]:
+        # This also writes out every gradient in full. Where we take factors, that is dead code.
+        loss, *grads = tape.record(self.jaxpr, [tape.Node(x) for x in (*shared, *example)])
+        return loss.value, [uses.cheapest_form(grad) for grad in grads]
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(program: Program) -> Callable[..., Results]:
+    return jax.jit(functools.partial(Program._run, program))
+
+
+def _clip_microbatch(
+    losses: jax.Array, forms: list[Any], is_real: jax.Array, max_norm: jax.Array, zeros: Arrays
+) -> Results:
+    losses = jnp.where(is_real, losses.astype(_float32_or_better(losses)), 0)
+    dtype = _float32_or_better([forms, zeros])
+    used = {i: gradients.from_form(form, dtype) for i, form in enumerate(forms) if form is not None}
+    sums, norms = list(zeros), jnp.zeros_like(losses)
+    if used:
+        found, norms = clip.clip_and_sum(list(used.values()), is_real, max_norm.astype(dtype))
+        for i, total in zip(used, found, strict=True):
+            sums[i] = total.astype(zeros[i].dtype)
+    return sums, norms.astype(_float32_or_better(zeros)), losses
+
+
+def _in_steps(
+    step: Callable[[Arrays, jax.Array], Results],
+    plan: Microbatches,
+    zeros: Arrays,
+    examples: Arrays,
+    is_real: jax.Array,
+) -> Results:
+    split = [plan.split(x) for x in examples], plan.split(is_real, fill=False)
+
+    def add(totals: Arrays, index: jax.Array) -> tuple[Arrays, list[jax.Array]]:
+        sums, *per_example = step(*jax.tree.map(lambda x: plan.take(x, index), split))
+        return jax.tree.map(jnp.add, totals, sums), per_example
+
+    totals, (norms, losses) = lax.scan(add, zeros, jnp.arange(plan.steps))
+    return totals, plan.join(norms), plan.join(losses)
+
+
+def _float32_or_better(tree: Any) -> Any:
+    is_double = any(x.dtype == jnp.float64 for x in jax.tree.leaves(tree))
+    return jnp.float64 if is_double else jnp.float32
