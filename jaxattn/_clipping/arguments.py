@@ -58,7 +58,10 @@ def max_norm(max_grad_norm: Any) -> jax.Array:
         raise TypeError(f"max_grad_norm must be a number, got {max_grad_norm!r}")
     if np.ndim(max_grad_norm):
         raise ValueError(f"max_grad_norm must be a scalar, got shape {np.shape(max_grad_norm)}")
-    if not isinstance(max_grad_norm, jax.core.Tracer) and not float(max_grad_norm) > 0:
+    if isinstance(max_grad_norm, jax.core.Tracer):
+        value = jnp.asarray(max_grad_norm, float)
+        return jnp.where(value > 0, value, jnp.nan)  # It cannot be refused, so make it show.
+    if not float(max_grad_norm) > 0:
         raise ValueError(f"max_grad_norm must be above 0, got {max_grad_norm}")
     return jnp.asarray(max_grad_norm, float)
 

@@ -1,6 +1,5 @@
 """Clips each example's gradient and adds them up."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -31,25 +30,42 @@ def clip_and_sum(
     )
     upper_bound = jnp.sqrt(squares.norm + eps * squares.uncancelled)
     weights = jnp.where(is_real & is_reliable, jnp.minimum(1, max_norm / upper_bound), 0)
-    sums = [g.weighted_sum(weights) for g in gradients]
     norms = jnp.where(is_real, jnp.sqrt(squares.norm), 0)
+
+    def add_all() -> tuple[Sums, jax.Array]:
+        return [g.weighted_sum(weights) for g in gradients], norms
+
+    def add_with_care() -> tuple[Sums, jax.Array]:
+        # A weight of zero alone would not remove NaN.
+        sums = [g.weighted_sum(weights) for g in _keep(gradients, is_reliable)]
+        return _add_directly(gradients, is_real & ~is_reliable, max_norm, sums, norms)
+
+    return lax.cond(is_reliable.all(), add_all, add_with_care)
+
+
+def _keep(gradients: Sequence[Gradients], is_kept: jax.Array) -> Sequence[Gradients]:
+    return jax.tree.map(lambda x: jnp.where(per_example(is_kept, x), x, 0), gradients)
+
+
+def _add_directly(
+    gradients: Sequence[Gradients],
+    is_pending: jax.Array,
+    max_norm: jax.Array,
+    sums: Sums,
+    norms: jax.Array,
+) -> tuple[Sums, jax.Array]:
+    """Forms the gradients of the pending examples, one at a time."""
 
     def add_next(state: tuple[Sums, jax.Array, jax.Array]) -> tuple[Sums, jax.Array, jax.Array]:
         sums, norms, is_pending = state
         is_next = jnp.arange(len(norms)) == jnp.argmax(is_pending)
-        example = jax.tree.map(functools.partial(_select, is_next), gradients)
+        # Indexing would gather a sharded batch. A sum sends one example.
+        example = jax.tree.map(lambda x: x.sum(0, x.dtype)[None], _keep(gradients, is_next))
         clipped, norm = _clip_directly([g.first() for g in example], max_norm)
         sums = [total + part for total, part in zip(sums, clipped, strict=True)]
         return sums, jnp.where(is_next, norm, norms), is_pending & ~is_next
 
-    state = sums, norms, is_real & ~is_reliable
-    sums, norms, _ = lax.while_loop(lambda state: state[2].any(), add_next, state)
-    return sums, norms
-
-
-def _select(is_chosen: jax.Array, x: jax.Array) -> jax.Array:
-    """Indexing would gather a sharded batch. This sends one example."""
-    return jnp.where(per_example(is_chosen, x), x, 0).sum(0, x.dtype, keepdims=True)
+    return lax.while_loop(lambda state: state[2].any(), add_next, (sums, norms, is_pending))[:2]
 
 
 def _clip_directly(gradient: Sums, max_norm: jax.Array) -> tuple[Sums, jax.Array]:

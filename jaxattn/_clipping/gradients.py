@@ -54,20 +54,21 @@ class Product:
         return _gram(self.left, self.left)
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
-        # Given more axes than it needs, XLA's CPU back end makes slow transposed copies.
-        b, g, t, _ = self.left.shape
-        left, right = (
-            x.swapaxes(0, 1).reshape(g, b * t, x.shape[3])
-            for x in (_weighted(self.left, weights), _masked(self.right, weights))
+        left, right = self.left, self.right
+        (b, g, t, p), q = left.shape, right.shape[3]
+        if p <= q:  # Only the smaller factor is copied.
+            left = _weighted(left, weights)
+        else:
+            right = _weighted(right, weights)
+        if g > 1:
+            return _einsum("bgtp,bgtq->gpq", left, right)
+        # Given more than two axes, XLA's CPU back end makes slow transposed copies.
+        left, right, over_rows = (
+            left.reshape(b * t, p),
+            right.reshape(b * t, q),
+            (([0], [0]), ([], [])),
         )
-        if g == 1:
-            return lax.dot(
-                left[0],
-                right[0],
-                dimension_numbers=(((0,), (0,)), ((), ())),
-                precision=lax.Precision.HIGHEST,
-            )[None]
-        return _einsum("gtp,gtq->gpq", left, right)
+        return lax.dot_general(left, right, over_rows, lax.Precision.HIGHEST)[None]
 
 
 @jax.tree_util.register_dataclass
@@ -182,10 +183,5 @@ def per_example(values: jax.Array, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(values, like.shape, [0])
 
 
-def _masked(x: jax.Array, weights: jax.Array) -> jax.Array:
-    """A weight of zero must also remove NaN."""
-    return jnp.where(per_example(weights != 0, x), x, 0)
-
-
 def _weighted(x: jax.Array, weights: jax.Array) -> jax.Array:
-    return _masked(x * per_example(weights, x), weights)
+    return x * per_example(weights, x)

@@ -61,12 +61,19 @@ class Program:
     def _example(self, shared: Arrays, example: Arrays) -> tuple[jax.Array, list[Any]]:
         # This also writes out every gradient in full. Where we take factors, that is dead code.
         loss, *grads = tape.record(self.jaxpr, [tape.Node(x) for x in (*shared, *example)])
-        return loss.value, [uses.cheapest_form(grad) for grad in grads]
+        return loss.value, _fix_bits([uses.cheapest_form(grad) for grad in grads])
 
 
 @functools.lru_cache(maxsize=32)
 def _compiled(program: Program) -> Callable[..., Results]:
     return jax.jit(functools.partial(Program._run, program))
+
+
+def _fix_bits(tree: Any) -> Any:
+    """Asks XLA not to compute an array twice, with one rounding for the norm and one for the sum."""
+    distinct = {id(x): x for x in jax.tree.leaves(tree)}
+    fixed = dict(zip(distinct, lax.optimization_barrier(list(distinct.values())), strict=True))
+    return jax.tree.map(lambda x: fixed[id(x)], tree)
 
 
 def _clip_microbatch(

@@ -1,0 +1,125 @@
+"""Each way to use a weight equals the loop, and takes the route that it should."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxattn._clipping.layout import GROUP, LEFT, RIGHT, Layout
+from tests.clipping.support import (
+    assert_equals_loop,
+    compile_sum,
+    held_whole,
+    integers,
+    normal,
+    tied_model,
+)
+
+SIZE = 7
+BATCH = {"x": normal(0, SIZE, 3, 24), "tokens": integers(1, 5, SIZE, 3)}  # Tokens repeat.
+
+
+def twice(w, x, _):
+    return jnp.tanh(x @ w) @ w
+
+
+def tied(w, _, tokens):
+    return jnp.tanh(w[tokens]) @ w.T
+
+
+def recurrent(w, x, _):
+    return lax.scan(lambda h, _: (jnp.tanh(h @ w), None), x, length=2)[0]
+
+
+@jax.custom_vjp
+def doubled_gradient(w):
+    return w
+
+
+doubled_gradient.defvjp(lambda w: (w, None), lambda _, grad: (2 * grad,))
+
+# Every weight has another number of elements, by which `held_whole` tells them apart.
+MATMULS = {
+    "transposed": ((26, 24), lambda w, x, _: x @ w.T),
+    "heads": ((4, 24, 5), lambda w, x, _: jnp.einsum("btd,hdk->bkth", x, w)),
+    "experts": ((12, 2, 17), lambda w, x, _: jnp.einsum("ted,dek->tek", x.reshape(3, 2, 12), w)),
+    "reshaped": ((6, 76), lambda w, x, _: x @ w.reshape(6, 19, 4).swapaxes(1, 2).reshape(24, 19)),
+    "twice": ((24, 24), twice),
+    "from both sides": ((24, 25), lambda w, x, _: jnp.tanh(x @ w) @ w.T),
+    "in jit and checkpoint": ((24, 22), jax.jit(jax.checkpoint(lambda w, x, _: jnp.sin(x @ w)))),
+}
+LOOKUPS = {
+    "rows": ((29, 8), lambda w, _, t: w[t]),
+    "columns": ((9, 31), lambda w, _, t: w[:, t]),
+    "two indices": ((5, 6, 11), lambda w, _, t: w[t, t[:, ::-1]]),
+    "dropped": ((13, 8), lambda w, _, t: jnp.take(w, 9 * t - 18, 0, mode="fill", fill_value=1)),
+    "clamped": ((17, 8), lambda w, _, t: jnp.take(w, 9 * t - 18, 0, mode="clip")),
+    "two lookups": ((37, 10), lambda w, _, t: w[t] * w[4 - t]),
+    "tied": ((41, 16), tied),
+    "tied by columns": ((16, 43), lambda w, x, t: jax.checkpoint(tied)(w.T, x, t)),
+}
+OTHERS = {
+    "with weight decay": ((24, 19), lambda w, x, _: x @ w + (w**2).mean()),
+    "in scan": ((24, 24), recurrent),
+    "by rows and by columns": ((23, 23), lambda w, _, t: w[t[0]] * w[:, t[0]].T),
+    "split two ways": ((24, 26), lambda w, x, _: jnp.tanh(x @ w) @ w.reshape(26, 24)),
+    "split across digits": ((17, 24), lambda w, x, _: x @ w.T.reshape(17, 24).T),
+    "part of each row": ((29, 10), lambda w, _, t: w[t, 2:]),
+    "custom rule": ((24, 25), lambda w, x, _: x @ doubled_gradient(w)),
+    "smaller than its factors": ((24, 2), lambda w, x, _: x @ w),
+}
+
+
+@pytest.mark.parametrize(
+    ("uses", "whole"),
+    [(MATMULS, set()), (LOOKUPS, set()), (OTHERS, set(OTHERS))],
+    ids=["matmuls", "lookups", "others"],
+)
+def test_uses_of_a_weight(uses, whole):
+    def loss(params, batch):
+        outputs = [
+            use(params[name], batch["x"], batch["tokens"]) for name, (_, use) in uses.items()
+        ]
+        return sum(jnp.cos(out).sum() ** 2 / out.size for out in outputs)
+
+    params = {name: normal(2, *shape, scale=0.3) for name, (shape, _) in uses.items()}
+    program, _ = assert_equals_loop(loss, params, BATCH)
+    assert held_whole(program, params, SIZE) == whole
+
+
+def test_a_layout_follows_transposes_and_reshapes():
+    rng, followed = np.random.default_rng(0), 0
+    product = np.arange(2 * 6 * 12).reshape(2, 6, 12)
+    for _ in range(200):
+        x, layout = product, Layout.of([GROUP, LEFT, RIGHT], product.shape)
+        for _ in range(2):
+            primes = np.split(rng.permutation([2, 2, 2, 2, 3, 3]), sorted(rng.integers(7, size=2)))
+            shape, permutation = [int(part.prod()) for part in primes], rng.permutation(3)
+            x = x.reshape(shape).transpose(permutation)
+            layout = layout and layout.transposed(shape, permutation)
+        if layout:
+            followed += 1
+            np.testing.assert_array_equal(layout.arrange(product, x.shape), x)
+            np.testing.assert_array_equal(layout.swapped().arrange(product.mT, x.shape), x)
+    assert 20 < followed < 200
+
+
+def test_sparse_rows_into_a_wide_layer_are_never_made_dense():
+    def loss(w, batch):
+        return jnp.tanh(batch["values"][0] @ w[batch["indices"][0]]).sum()
+
+    table = jax.ShapeDtypeStruct((2_000_000, 16), jnp.float32)
+    batch = {"indices": integers(0, 2_000_000, 256, 100), "values": normal(1, 256, 100)}
+    temporaries = compile_sum(loss, table, batch).memory_analysis().temp_size_in_bytes
+    assert temporaries < 4 * table.size * 4  # A dense batch is 16 tables, and its gradients 256.
+
+
+def test_microbatches_keep_temporaries_from_growing():
+    def temporaries(size):
+        loss, params, batch = tied_model(size)
+        program = compile_sum(loss, params, batch, microbatch_size=4)
+        return program.memory_analysis().temp_size_in_bytes
+
+    # One example's activations alone are 3 * 20 * 4 bytes a layer; its inputs and results are 24.
+    assert temporaries(1024) - temporaries(16) <= 24 * 1024
