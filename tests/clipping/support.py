@@ -1,6 +1,7 @@
 """The oracle: a float64 loop over single examples, which clips in NumPy."""
 
 import functools
+import math
 import re
 
 import jax
@@ -8,6 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn
+
+# On jax 0.10, XLA's older code generator compiles these programs in a fifth of the time.
+QUICK = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+jit = functools.partial(jax.jit, compiler_options=QUICK if jax.__version_info__ < (0, 11) else None)
 
 
 def normal(seed, *shape, scale=1.0):
@@ -37,7 +42,7 @@ class Loop:
     def __init__(self, loss_fn, params, batch, key=None):
         size = len(jax.tree.leaves(batch)[0])
         keys = [()] * size if key is None else [(k,) for k in jax.random.split(key, size)]
-        params, batch, step = widen(params), widen(batch), jax.jit(jax.value_and_grad(loss_fn))
+        params, batch, step = widen(params), widen(batch), jit(jax.value_and_grad(loss_fn))
         with jax.enable_x64(True):
             found = [step(params, take(batch, slice(i, i + 1)), *keys[i]) for i in range(size)]
             losses, self.grads = zip(*jax.device_get(found), strict=True)
@@ -71,14 +76,14 @@ def compile_sum(loss_fn, params, batch, **options):
             loss_fn, params, batch, max_grad_norm=max_grad_norm, **options
         )
 
-    return jax.jit(run).lower(params, batch, 1.0).compile()
+    return jit(run).lower(params, batch, 1.0).compile()
 
 
 def held_whole(program, params, size):
     """The names of the parameters of which the program has an array with an example axis."""
     shapes = re.findall(r"f\d\d\[([\d,]+)\]", program.as_text())
     shapes = [[int(n) for n in shape.split(",")] for shape in set(shapes)]
-    sizes = {functools.reduce(int.__mul__, shape) for shape in shapes if size in shape}
+    sizes = {math.prod(shape) for shape in shapes if size in shape}
     return {name for name, x in params.items() if size * x.size in sizes}
 
 

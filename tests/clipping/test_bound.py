@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxattn
-from tests.clipping.support import Loop, compile_sum, held_whole, norm, normal, take
+from tests.clipping.support import Loop, compile_sum, held_whole, jit, norm, normal, take
 
 SIZE = 5
 PARAMS = {"w": np.zeros((16, 12), np.float32), "b": np.zeros(3, np.float32)}
@@ -25,7 +25,7 @@ def ordinary_batch():
 
 @functools.cache
 def clip():
-    @jax.jit
+    @jit
     def run(batch, max_grad_norm, is_padding):
         return jaxattn.clipped_grad_sum(
             loss, PARAMS, batch, max_grad_norm=max_grad_norm, is_padding=is_padding
@@ -98,7 +98,7 @@ def test_16_bit_gradients_have_true_norms(dtype):
     batch = ordinary_batch()
     batch |= {"y": sizes[:, None, None] * np.sign(batch["y"]), "z": sizes[:, None] * batch["z"]}
     params, batch = jax.tree.map(lambda x: x.astype(dtype), (PARAMS, batch))
-    result = jaxattn.clipped_grad_sum(loss, params, batch, max_grad_norm=2.0)
+    result = compile_sum(loss, params, batch)(params, batch, 2.0)
     assert {x.dtype for x in jax.tree.leaves(result)} == {np.dtype(np.float32)}
     Loop(loss, params, batch).check(result, 2.0)
 
@@ -107,5 +107,5 @@ def test_float64_stays_float64():
     batch = jax.tree.map(np.float64, take(ordinary_batch(), slice(3)))
     params = jax.tree.map(np.float64, PARAMS)
     with jax.enable_x64(True):
-        result = jax.device_get(jaxattn.clipped_grad_sum(loss, params, batch, max_grad_norm=0.7))
+        result = jax.device_get(compile_sum(loss, params, batch)(params, batch, 0.7))
     Loop(loss, params, batch).check(result, 0.7, share=1e-13)

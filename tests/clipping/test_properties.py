@@ -9,7 +9,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import jaxattn
-from tests.clipping.support import Loop, integers, norm, normal
+from tests.clipping.support import Loop, integers, jit, norm, normal
 
 WIDTH = 24
 
@@ -27,7 +27,7 @@ WRAPPERS = {"plain": lambda f: f, "jit": jax.jit, "checkpoint": jax.checkpoint}
 layer = st.tuples(*map(st.sampled_from, (sorted(LAYERS), "uv", sorted(WRAPPERS))))
 
 
-@hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=10, phases=[hypothesis.Phase.generate])
 @hypothesis.given(
     layers=st.lists(layer, min_size=3, max_size=5),
     size=st.integers(2, 5),
@@ -49,7 +49,7 @@ def test_random_models(layers, size, length, microbatch_size, seed):
         "weight": np.exp(normal([seed, 4], size, scale=2)),
     }
     clip = functools.partial(jaxattn.clipped_grad_sum, loss, microbatch_size=microbatch_size)
-    clip, loop = jax.jit(clip), Loop(loss, params, batch)
+    clip, loop = jit(clip), Loop(loss, params, batch)
     loop.check(clip(params, batch, max_grad_norm=loop.median, is_padding=np.zeros(size, bool)))
     for i in range(size):
         alone = clip(params, batch, max_grad_norm=loop.median, is_padding=np.arange(size) != i)

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxattn
-from tests.clipping.support import Loop, compile_sum, normal
+from tests.clipping.support import Loop, compile_sum, jit, normal
 
 SIZE, KEY = 12, jax.random.key(3)
 PARAMS = {"w": normal(0, 16, 24, scale=0.3), "b": normal(1, 1, 1, 24)}
@@ -67,7 +67,7 @@ def test_parameters_sharded_on_an_explicit_mesh_keep_their_sharding():
 
 def on_each_device(function, mesh, params_spec, **options):
     specs = {"in_specs": (params_spec, P("x")), "out_specs": (P(), P("x"), P("x"))}
-    return jax.jit(jax.shard_map(function, mesh=mesh, **specs, **options))
+    return jit(jax.shard_map(function, mesh=mesh, **specs, **options))
 
 
 @pytest.mark.parametrize("microbatch_size", [None, 2])

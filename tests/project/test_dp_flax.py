@@ -1,0 +1,27 @@
+import json
+from unittest import mock
+
+import dp_flax
+import jax
+import pytest
+
+from tests.clipping.support import jit
+
+
+@pytest.mark.usefixtures("lenient_promotion")
+def test_a_tiny_run_learns_within_its_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(dp_flax, "jax", mock.Mock(wraps=jax, jit=jit))  # Compiles sooner.
+    flags = "--width=8 --layers=1 --epochs=2 --learning-rate=0.03 --epsilon=4 --accountant=rdp"
+    dp_flax.main([*flags.split(), "--seed=0", f"--output={tmp_path}"])
+    record = json.loads((tmp_path / "record.json").read_text())
+    settings, last = record["settings"], record["points"][-1]
+    assert (settings["seeded"], "seed" in settings) == (True, False)
+    assert last["step"] == settings["steps"] == 12
+    assert 3.9 < last["epsilon"] <= 4
+    assert last["accuracy"] > 0.3  # Chance is 0.1.
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_batch_larger_than_the_data_is_refused():
+    with pytest.raises(SystemExit, match="--batch-size is 2000, of 1437 examples"):
+        dp_flax.main(["--batch-size=2000"])
