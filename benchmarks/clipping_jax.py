@@ -3,7 +3,7 @@
 import argparse
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -16,7 +16,8 @@ from measure import Ratio, peak_megabytes, take_turns
 import jaxattn
 
 MAX_GRAD_NORM = 1.0
-ORDINARY, OURS, REFERENCE = "value_and_grad", "clipped_grad_sum", "vmap(grad), then clip"
+ORDINARY = "value_and_grad"
+CLIPPERS = ("vmap", "clipped_grad_sum", "microbatches", "jax-privacy")  # The reference is first.
 
 
 class Transformer(nn.Module):
@@ -57,11 +58,9 @@ def contenders(loss: Callable[..., jax.Array], microbatch_size: int) -> dict[str
 
     return {
         ORDINARY: jax.value_and_grad(loss),
-        OURS: ours,
-        f"{OURS}, microbatches of {microbatch_size}": functools.partial(
-            ours, microbatch_size=microbatch_size
-        ),
-        REFERENCE: clip_whole_gradients,
+        "vmap": clip_whole_gradients,
+        "clipped_grad_sum": ours,
+        "microbatches": functools.partial(ours, microbatch_size=microbatch_size),
         "jax-privacy": jax_privacy.clipped_grad(loss, l2_clip_norm=MAX_GRAD_NORM).fun,
     }
 
@@ -83,8 +82,22 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=int, default=16, help="examples")
     add("--microbatch-size", type=int, default=4, help="for the microbatched row")
     add("--rounds", type=int, default=5, help="timed calls of each contender, at least 2")
-    add("--only", help="run just the contenders whose names hold this, and the ordinary gradient")
-    return parser.parse_args()
+    add("--only", nargs="+", choices=CLIPPERS, default=CLIPPERS, help="the clippers to run")
+    arguments = parser.parse_args()
+    if arguments.rounds < 2 or arguments.tokens > 512:
+        parser.error("--rounds must be at least 2, and --tokens at most 512")
+    return arguments
+
+
+def check_agreement(steps: Mapping[str, Callable[[], Any]]) -> None:
+    """Runs every clipper once, which also compiles it."""
+    first, *others = (name for name in CLIPPERS if name in steps)
+    expected = steps[first]()
+    for name in others:
+        error = float(relative_error(steps[name](), expected))
+        print(f"{name} differs from {first} by {error:.0e} of the sum's norm", flush=True)
+        if not error < 1e-4:
+            raise SystemExit("the clipped sums do not agree")
 
 
 def main() -> None:
@@ -104,25 +117,19 @@ def main() -> None:
     steps = {
         name: functools.partial(run, jax.jit(function))
         for name, function in contenders(loss, arguments.microbatch_size).items()
-        if name == ORDINARY or (arguments.only or "") in name
+        if name in (ORDINARY, *arguments.only)
     }
     steps[ORDINARY]()
-    errors, expected = {}, None
-    for name in sorted(steps.keys() - {ORDINARY}, key=lambda name: name != REFERENCE):
-        grads = steps[name]()
-        expected = grads if expected is None else expected
-        errors[name] = float(relative_error(grads, expected))
-        if not errors[name] < 1e-4:
-            raise SystemExit(f"{name} differs from the other clipped sums by {errors[name]:.1e}")
+    check_agreement(steps)
     peaks = {name: peak_megabytes(step) for name, step in steps.items()}
     times = take_turns(steps, arguments.rounds)
 
     print(f"{optax.tree.size(params) / 1e6:.1f}M parameters, on {jax.devices()[0].device_kind}")
-    print("| | Seconds | Ratio (quartiles) | Peak MB | Ratio | Difference |\n" + "|---" * 6 + "|")
+    print("| | Seconds | Ratio (quartiles) | Peak MB | Ratio |\n" + "|---" * 5 + "|")
     for name in steps:
         time = f"{statistics.median(times[name]):.2f} | {Ratio.of(times[name], times[ORDINARY])}"
         memory = f"{peaks[name]:.0f} | {peaks[name] / peaks[ORDINARY]:.2f}"
-        print(f"| {name} | {time} | {memory} | {f'{errors[name]:.0e}' if name in errors else ''} |")
+        print(f"| {name} | {time} | {memory} |")
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ def private(
 
 def random_key(seed: np.random.SeedSequence) -> jax.Array:
     """With all 64 bits. `jax.random.key` would keep 32 of a seed, few enough to search."""
-    return jax.random.wrap_key_data(seed.generate_state(2), impl="threefry2x32")
+    return jax.random.wrap_key_data(jnp.asarray(seed.generate_state(2)), impl="threefry2x32")
 
 
 def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:

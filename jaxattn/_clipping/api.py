@@ -62,11 +62,12 @@ def clipped_grad_sum(
     inputs = list(trained.values()), examples, is_real, max_norm
     weights, examples, is_real, max_norm = manual.vary(inputs, manual.varying_axes(inputs))
     leaves, structure = jax.tree.flatten(params)
+    batch_structure = jax.tree.structure(batch)
 
     def example_loss(weights: Arrays, example: Arrays) -> Any:
         own = dict(enumerate(leaves)) | dict(zip(trained, weights, strict=True))
-        one = jax.tree.structure(batch).unflatten([x[None] for x in example[:batch_leaves]])
-        return loss_fn(structure.unflatten(own.values()), one, *example[batch_leaves:])
+        one = jax.tree.unflatten(batch_structure, [x[None] for x in example[:batch_leaves]])
+        return loss_fn(jax.tree.unflatten(structure, own.values()), one, *example[batch_leaves:])
 
     # Traced on every call, because nothing else tells whether what the loss closes over changed.
     place = Placement.of(weights, examples)
@@ -79,4 +80,4 @@ def clipped_grad_sum(
     program = Program(traced.jaxpr, place, microbatch_size)
     sums, norms, losses = program(list(traced.consts), weights, examples, is_real, max_norm)
     grads = dict.fromkeys(range(len(leaves))) | dict(zip(trained, sums, strict=True))
-    return ClippedGradSum(structure.unflatten(grads.values()), norms, losses)
+    return ClippedGradSum(jax.tree.unflatten(structure, grads.values()), norms, losses)

@@ -56,8 +56,8 @@ def examples(batch: Any) -> list[jax.Array]:
 def max_norm(max_grad_norm: Any) -> jax.Array:
     if isinstance(max_grad_norm, bool) or not isinstance(max_grad_norm, (*_ARRAYS, numbers.Real)):
         raise TypeError(f"max_grad_norm must be a number, got {max_grad_norm!r}")
-    if np.ndim(max_grad_norm):
-        raise ValueError(f"max_grad_norm must be a scalar, got shape {np.shape(max_grad_norm)}")
+    if shape := getattr(max_grad_norm, "shape", ()):
+        raise ValueError(f"max_grad_norm must be a scalar, got shape {shape}")
     if isinstance(max_grad_norm, jax.core.Tracer):
         value = jnp.asarray(max_grad_norm, float)
         return jnp.where(value > 0, value, jnp.nan)  # It cannot be refused, so make it show.

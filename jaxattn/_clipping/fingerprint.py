@@ -1,11 +1,11 @@
 """A key that is equal for two jaxprs only if they compute the same from the same inputs."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
 # These carry Python rules that are new on every trace. Their jaxpr says what they compute.
 _WITH_RULES = {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "custom_partitioning"}
@@ -31,7 +31,7 @@ def _params(eqn: JaxprEqn) -> Hashable:
     params = dict(eqn.params)
     if eqn.primitive.name in _WITH_RULES:
         params = {name: x for name, x in params.items() if isinstance(x, Jaxpr | ClosedJaxpr)}
-    elif params.get("differentiated"):
+    elif eqn.primitive is primitives.remat_p and params["differentiated"]:
         del params["policy"]  # A checkpoint's policy has had its effect.
     return tuple((name, _value(x)) for name, x in sorted(params.items()))
 
@@ -49,7 +49,7 @@ def _value(x: Any) -> Hashable:
         hash(x)
     except TypeError:
         return object()  # Equal to nothing.
-    return type(x), x
+    return cast(Hashable, (type(x), x))  # With the type, because 1 == True.
 
 
 def _array(x: Any) -> Hashable:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn._clipping.layout import GROUP, LEFT, RIGHT, Layout
-from jaxattn._clipping.uses import Lookup, Operand, Uses, static
+from jaxattn._clipping.uses import STATIC, Lookup, Operand, Uses
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
@@ -63,12 +63,8 @@ class Product:
         if g > 1:
             return _einsum("bgtp,bgtq->gpq", left, right)
         # Given more than two axes, XLA's CPU back end makes slow transposed copies.
-        left, right, over_rows = (
-            left.reshape(b * t, p),
-            right.reshape(b * t, q),
-            (([0], [0]), ([], [])),
-        )
-        return lax.dot_general(left, right, over_rows, lax.Precision.HIGHEST)[None]
+        left, right = left.reshape(b * t, p), right.reshape(b * t, q)
+        return lax.dot_general(left, right, (((0,), (0,)), ((), ())), lax.Precision.HIGHEST)[None]
 
 
 @jax.tree_util.register_dataclass
@@ -93,8 +89,8 @@ class Factored:
 
     product: Product | None
     scatter: Scatter | None
-    layout: Layout = static()
-    shape: tuple[int, ...] = static()
+    layout: Layout = dataclasses.field(metadata=STATIC)
+    shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
 
     @property
     def _terms(self) -> list[Product | Scatter]:

@@ -1,4 +1,7 @@
-"""How the arguments lie on a mesh. The loss runs on the user's axes, and the clipping on automatic ones."""
+"""How the arguments lie on a mesh.
+
+On an explicit mesh the loss runs with the axes as they are, and all else with automatic ones.
+"""
 
 import dataclasses
 import math

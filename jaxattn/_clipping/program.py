@@ -24,7 +24,7 @@ class Program:
     jaxpr: Jaxpr = dataclasses.field(compare=False)  # (params, example) -> (loss, *grads)
     placement: Placement
     microbatch_size: int | None
-    identity: Hashable = None
+    identity: Hashable = None  # Stands for the jaxpr when programs are compared.
 
     def __call__(self, *arguments: Any) -> Results:
         """Takes the arguments of `_run`. An eager call reuses an equal program's executable."""
@@ -35,6 +35,10 @@ class Program:
     def _run(
         self, consts: Arrays, params: Arrays, examples: Arrays, is_real: jax.Array, max_norm: Any
     ) -> Results:
+        if not len(is_real):
+            sums = [jnp.zeros_like(x, _float32_or_better(x)) for x in params]
+            norm_type, loss_type = map(_float32_or_better, (params, self.jaxpr.outvars[0].aval))
+            return sums, is_real.astype(norm_type), is_real.astype(loss_type)
         place, shared = self.placement, [*consts, *params]
         in_specs = [*map(place.shared_spec, shared)], [*map(place.batch_spec, examples)]
         out_specs = [jax.typeof(x).sharding.spec for x in params], *[place.batch_spec()] * 2
@@ -45,11 +49,9 @@ class Program:
             zeros = manual.vary(zeros, manual.varying_axes(is_real))
 
             def step(examples: Arrays, is_real: jax.Array) -> Results:
-                return _clip_microbatch(*evaluate(shared, examples), is_real, max_norm, zeros)
+                losses, forms = evaluate(shared, examples)
+                return _clip_microbatch(losses, forms, is_real, max_norm, zeros)
 
-            if not len(is_real):
-                loss_type = _float32_or_better(self.jaxpr.outvars[0].aval)
-                return zeros, is_real.astype(_float32_or_better(params)), is_real.astype(loss_type)
             plan = Microbatches.of(len(is_real), place.shards(len(is_real)), self.microbatch_size)
             if plan.steps == 1:
                 return step(examples, is_real)
@@ -70,7 +72,7 @@ def _compiled(program: Program) -> Callable[..., Results]:
 
 
 def _fix_bits(tree: Any) -> Any:
-    """Asks XLA not to compute an array twice, with one rounding for the norm and one for the sum."""
+    """Asks XLA not to compute an array for the norm and again, rounded otherwise, for the sum."""
     distinct = {id(x): x for x in jax.tree.leaves(tree)}
     fixed = dict(zip(distinct, lax.optimization_barrier(list(distinct.values())), strict=True))
     return jax.tree.map(lambda x: fixed[id(x)], tree)
@@ -99,12 +101,13 @@ def _in_steps(
 ) -> Results:
     split = [plan.split(x) for x in examples], plan.split(is_real, fill=False)
 
-    def add(totals: Arrays, index: jax.Array) -> tuple[Arrays, list[jax.Array]]:
-        sums, *per_example = step(*jax.tree.map(lambda x: plan.take(x, index), split))
-        return jax.tree.map(jnp.add, totals, sums), per_example
+    def add(totals: Arrays, index: jax.Array) -> tuple[Arrays, tuple[jax.Array, jax.Array]]:
+        sums, norms, losses = step(*jax.tree.map(lambda x: plan.take(x, index), split))
+        return jax.tree.map(jnp.add, totals, sums), (norms, losses)
 
-    totals, (norms, losses) = lax.scan(add, zeros, jnp.arange(plan.steps))
-    return totals, plan.join(norms), plan.join(losses)
+    totals, per_step = lax.scan(add, zeros, jnp.arange(plan.steps))
+    norms, losses = map(plan.join, per_step)
+    return totals, norms, losses
 
 
 def _float32_or_better(tree: Any) -> Any:

@@ -6,7 +6,10 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
+
+# On an explicit mesh, JAX cannot infer how these are sharded once vmap adds a sharded axis.
+_UNTYPED_UNDER_VMAP = ("conv_general", "dynamic_", "gather", "scatter")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -49,9 +52,38 @@ def _apply(eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
             # Or the compiler would keep the forward pass's values and recompute nothing.
             operands = [Node(value) for value in lax.optimization_barrier(values)]
         return record(params["jaxpr"], operands)
-    results = primitive.bind(*values, **primitive.get_bind_params(params))
-    results = results if primitive.multiple_results else [results]
-    return [Node(result, primitive.name, operands, params) for result in results]
+    return [Node(result, primitive.name, operands, params) for result in _bind(eqn, values)]
+
+
+def _bind(eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+    primitive, params = eqn.primitive, eqn.params
+
+    def bind(*values: Any) -> list[Any]:
+        results = primitive.bind(*values, **primitive.get_bind_params(params))
+        return list(results) if primitive.multiple_results else [results]
+
+    if axes := jax.sharding.get_abstract_mesh().explicit_axes:
+        if primitive.name.startswith(_UNTYPED_UNDER_VMAP):
+            params = {name: None if name == "out_sharding" else x for name, x in params.items()}
+            types: list[Any] = [var.aval for var in eqn.outvars]
+            specs = [result.sharding.spec for result in types]
+            return jax.sharding.auto_axes(bind, axes=axes, out_sharding=specs)(*values)
+        if primitive.name in ("cond", "scan", "while"):
+            params = {name: _retraced(x) for name, x in params.items()}
+    return bind(*values)
+
+
+def _retraced(param: Any) -> Any:
+    """So that the bodies of control flow pass through `_bind` too."""
+    if type(param) is tuple:
+        return tuple(map(_retraced, param))
+    if not isinstance(param, ClosedJaxpr):
+        return param
+
+    def body(*values: Any) -> list[Any]:
+        return [node.value for node in record(param.jaxpr, [*map(Node, (*param.consts, *values))])]
+
+    return jax.make_jaxpr(body)(*param.in_avals)
 
 
 def _sets_shardings(params: Mapping[str, Any]) -> bool:

@@ -6,7 +6,6 @@ Whatever is not recognised leaves the gradient as JAX computed it. That costs ti
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,8 @@ from jax import lax
 
 from jaxattn._clipping.layout import GROUP, LEFT, RIGHT, Layout
 from jaxattn._clipping.tape import Node
+
+STATIC = {"static": True}  # Of a field that is not an array.
 
 # With as many elements out as in, these leave the elements and their order as they are.
 _KEEP_ORDER = {
@@ -36,18 +37,14 @@ _SCATTER_MODES = (
 _MAX_VISITS = 10_000  # Sums that share operands can have exponentially many paths.
 
 
-def static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
     """One side of a `dot_general`."""
 
     value: jax.Array
-    group_axes: tuple[int, ...] = static()
-    row_axes: tuple[int, ...] = static()
+    group_axes: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    row_axes: tuple[int, ...] = dataclasses.field(metadata=STATIC)
 
 
 @jax.tree_util.register_dataclass
@@ -55,7 +52,7 @@ class Operand:
 class Matmul:
     left: Operand
     right: Operand
-    rows: int = static()
+    rows: int = dataclasses.field(metadata=STATIC)
 
 
 @jax.tree_util.register_dataclass
@@ -65,9 +62,9 @@ class Lookup:
 
     indices: jax.Array
     right: Operand
-    rows: int = static()
-    extents: tuple[int, ...] = static()
-    clamps: bool = static()
+    rows: int = dataclasses.field(metadata=STATIC)
+    extents: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    clamps: bool = dataclasses.field(metadata=STATIC)
 
 
 @jax.tree_util.register_dataclass
@@ -77,8 +74,8 @@ class Uses:
 
     matmuls: list[Matmul]
     lookups: list[Lookup]
-    layout: Layout = static()
-    shape: tuple[int, ...] = static()
+    layout: Layout = dataclasses.field(metadata=STATIC)
+    shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
 
 
 def cheapest_form(gradient: Node) -> Uses | jax.Array | None:
@@ -106,7 +103,7 @@ def _is_zero(node: Node) -> bool:
 
 
 def _terms(gradient: Node) -> list[tuple[Matmul | Lookup, Layout]] | None:
-    terms = []
+    terms: list[tuple[Matmul | Lookup, Layout]] = []
     # Each node comes with the transposes between it and the gradient, nearest first.
     pending: list[tuple[Node, tuple[Node, ...]]] = [(gradient, ())]
     for _ in range(_MAX_VISITS):

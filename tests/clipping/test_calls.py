@@ -80,7 +80,9 @@ def test_eager_calls_compile_once_and_see_what_the_loss_closes_over():
         def loss(w, x):
             q = x.reshape(1, 1, 1, 4)  # One key, so attention returns its value.
             x = jax.nn.relu(jaxattn.dot_product_attention(q, q, q).ravel())
-            scaled = jax.jit(jax.checkpoint(lambda w: w * state["number"], policy=lambda *_, **__: False))
+            scaled = jax.jit(
+                jax.checkpoint(lambda w: w * state["number"], policy=lambda *_, **__: False)
+            )
             return (x * state["array"]) @ scaled(w)
 
         return np.asarray(clipped(loss, W, X, max_grad_norm=max_grad_norm).grads)

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxattn
-from tests.clipping.support import Loop, compile_sum, jit, normal
+from tests.clipping.support import Loop, compile_sum, integers, jit, normal
 
 SIZE, KEY = 12, jax.random.key(3)
 PARAMS = {"w": normal(0, 16, 24, scale=0.3), "b": normal(1, 1, 1, 24)}
@@ -63,6 +63,18 @@ def test_parameters_sharded_on_an_explicit_mesh_keep_their_sharding():
         )
     loop().check(result)
     assert result.grads["w"].sharding.spec == P("x", "y")
+
+
+def test_lookups_and_convolutions_on_an_explicit_mesh():
+    def loss(params, tokens):
+        x = lax.scan(lambda _, t: (None, params["in scan"][t]), None, tokens)[1]
+        return jnp.exp(lax.conv(x + params["table"][tokens], params["kernel"], [1], "SAME")).sum()
+
+    shapes = {"table": (9, 8), "in scan": (9, 8), "kernel": (2, 3, 2)}
+    params = {name: normal(0, *shape, scale=0.3) for name, shape in shapes.items()}
+    batch = put(integers(1, 9, SIZE, 3), mesh_of(AxisType.Explicit), "x")
+    expected = Loop(loss, params, np.asarray(batch))
+    expected.check(compile_sum(loss, params, batch)(params, batch, expected.median))
 
 
 def on_each_device(function, mesh, params_spec, **options):
