@@ -15,6 +15,7 @@ from jaxattn._clipping.layout import GROUP, LEFT, RIGHT, Layout
 from jaxattn._clipping.uses import STATIC, Lookup, Operand, Uses
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+_GRAM_SLICE = 1024
 
 
 class Squares(NamedTuple):
@@ -101,13 +102,13 @@ class Factored:
         lefts, rights = [], []
         for term in self._terms:
             left, right = term.left_gram(), _gram(term.right, term.right)
-            norm += (left * right).sum((1, 2, 3))
+            norm += _inner(left, right)
             lefts.append(_row_norms(left))
             rights.append(_row_norms(right))
         if self.product and self.scatter:
             indices = self.scatter.indices[:, :, None, :]
             left = jnp.take_along_axis(self.product.left, indices, 3, mode="promise_in_bounds")
-            norm += 2 * (left * _gram(self.product.right, self.scatter.right)).sum((1, 2, 3))
+            norm += 2 * _inner(left, _gram(self.product.right, self.scatter.right))
 
         def squared_sum(rows: jax.Array) -> jax.Array:
             return jnp.square(rows.sum(2)).sum(1)
@@ -168,7 +169,26 @@ def _scatter(use: Lookup, right: jax.Array) -> Scatter:
 
 
 def _gram(x: jax.Array, y: jax.Array) -> jax.Array:
-    return _einsum("bgtp,bgsp->bgts", x, y)
+    at_once = functools.partial(_einsum, "bgtp,bgsp->bgts")
+    slices, rest = divmod(x.shape[3], _GRAM_SLICE)
+
+    def in_slices(x: jax.Array, y: jax.Array) -> jax.Array:
+        def add(i: jax.Array, total: jax.Array) -> jax.Array:
+            start = rest + i * _GRAM_SLICE
+            return total + at_once(
+                *(lax.dynamic_slice_in_dim(z, start, _GRAM_SLICE, 3) for z in (x, y))
+            )
+
+        return lax.fori_loop(0, slices, add, at_once(x[..., :rest], y[..., :rest]))
+
+    if slices < 8:
+        return at_once(x, y)
+    # XLA's CPU back end would first copy all of y, which for a vocabulary doubles the time.
+    return lax.platform_dependent(x, y, cpu=in_slices, default=at_once)
+
+
+def _inner(x: jax.Array, y: jax.Array) -> jax.Array:
+    return (x * y).reshape(len(x), -1).sum(1)
 
 
 def _row_norms(gram: jax.Array) -> jax.Array:

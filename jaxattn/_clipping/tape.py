@@ -70,7 +70,15 @@ def _bind(eqn: JaxprEqn, values: list[Any]) -> list[Any]:
             return jax.sharding.auto_axes(bind, axes=axes, out_sharding=specs)(*values)
         if primitive.name in ("cond", "scan", "while"):
             params = {name: _retraced(x) for name, x in params.items()}
+    elif primitive is primitives.reduce_sum_p and jax.typeof(values[0]).shape[:1] == (1,):
+        return [_sum_in_batch_of_one(values[0], params["axes"])]
     return bind(*values)
+
+
+def _sum_in_batch_of_one(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """XLA's CPU back end is ten times slower at a sum of products that has an axis of size 1."""
+    total = lax.reduce_sum(lax.squeeze(x, [0]), [axis - 1 for axis in axes if axis])
+    return total if 0 in axes else lax.expand_dims(total, [0])
 
 
 def _retraced(param: Any) -> Any:

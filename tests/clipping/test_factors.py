@@ -45,6 +45,7 @@ MATMULS = {
     "heads": ((4, 24, 5), lambda w, x, _: jnp.einsum("btd,hdk->bkth", x, w)),
     "experts": ((12, 2, 17), lambda w, x, _: jnp.einsum("ted,dek->tek", x.reshape(3, 2, 12), w)),
     "reshaped": ((6, 76), lambda w, x, _: x @ w.reshape(6, 19, 4).swapaxes(1, 2).reshape(24, 19)),
+    "as wide as a vocabulary": ((24, 8300), lambda w, x, _: x @ w),
     "twice": ((24, 24), twice),
     "from both sides": ((24, 25), lambda w, x, _: jnp.tanh(x @ w) @ w.T),
     "in jit and checkpoint": ((24, 22), jax.jit(jax.checkpoint(lambda w, x, _: jnp.sin(x @ w)))),
