@@ -8,8 +8,8 @@ from jax import lax
 
 from jaxattn._clipping.gradients import Gradients, Squares, per_example
 
-# Beyond this ratio of a squared norm's terms to itself, Gram matrices have lost too many digits.
-MAX_CANCELLATION = 512
+# A squared norm is trusted while its error is within this many eps of it: 1e-4 in float32.
+MOST_ERROR = 840
 
 Sums = list[jax.Array]
 
@@ -24,11 +24,11 @@ def clip_and_sum(
     # A norm that is negligible beside the clip norm may underflow: zero gradients are common.
     scale = jnp.maximum(squares.norm, jnp.square(jnp.minimum(max_norm, 1)))
     is_reliable = (
-        jnp.isfinite(squares.norm + squares.uncancelled)
-        & (squares.uncancelled / MAX_CANCELLATION <= squares.norm)
+        jnp.isfinite(squares.norm + squares.error)
+        & (squares.error / MOST_ERROR <= squares.norm)
         & (squares.underflow <= eps * scale)
     )
-    upper_bound = jnp.sqrt(squares.norm + eps * squares.uncancelled)
+    upper_bound = jnp.sqrt(squares.norm + eps * squares.error)
     weights = jnp.where(is_real & is_reliable, jnp.minimum(1, max_norm / upper_bound), 0)
     norms = jnp.where(is_real, jnp.sqrt(squares.norm), 0)
 

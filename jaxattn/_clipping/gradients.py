@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxattn._clipping.gram import SUM_ERROR, gram
 from jaxattn._clipping.layout import GROUP, LEFT, RIGHT, Layout
 from jaxattn._clipping.uses import STATIC, Lookup, Operand, Uses
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-_GRAM_SLICE = 1024
 
 
 class Squares(NamedTuple):
     """Each example's squared norm, and what it takes to judge it. All are `[b]`."""
 
     norm: jax.Array
-    uncancelled: jax.Array  # If no rows cancelled. Times eps, the rounding error of `norm`.
+    error: jax.Array  # Of rounding in `norm`, in units of eps.
     underflow: jax.Array  # At most this much is missing from `norm`, in squares flushed to zero.
 
 
@@ -34,7 +34,7 @@ class Whole:
     def squares(self) -> Squares:
         norm = jnp.square(self.values).sum(range(1, self.values.ndim))
         underflow = jnp.finfo(norm.dtype).tiny * (self.values.size // len(norm))
-        return Squares(norm, jnp.zeros_like(norm), jnp.full_like(norm, underflow))
+        return Squares(norm, SUM_ERROR * norm, jnp.full_like(norm, underflow))
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
         return _weighted(self.values, weights).sum(0)
@@ -52,7 +52,7 @@ class Product:
     right: jax.Array  # [b, g, t, q]
 
     def left_gram(self) -> jax.Array:
-        return _gram(self.left, self.left)
+        return gram(self.left, self.left)
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
         left, right = self.left, self.right
@@ -99,16 +99,18 @@ class Factored:
 
     def squares(self) -> Squares:
         norm: Any = 0
+        magnitude: Any = 0
         lefts, rights = [], []
         for term in self._terms:
-            left, right = term.left_gram(), _gram(term.right, term.right)
+            left, right = term.left_gram(), gram(term.right, term.right)
             norm += _inner(left, right)
+            magnitude += _inner(abs(left), abs(right))
             lefts.append(_row_norms(left))
             rights.append(_row_norms(right))
         if self.product and self.scatter:
             indices = self.scatter.indices[:, :, None, :]
             left = jnp.take_along_axis(self.product.left, indices, 3, mode="promise_in_bounds")
-            norm += 2 * _inner(left, _gram(self.product.right, self.scatter.right))
+            norm += 2 * _inner(left, gram(self.product.right, self.scatter.right))
 
         def squared_sum(rows: jax.Array) -> jax.Array:
             return jnp.square(rows.sum(2)).sum(1)
@@ -116,7 +118,9 @@ class Factored:
         left, right = jnp.concatenate(lefts, 2), jnp.concatenate(rights, 2)
         g, p, q = (float(self.layout.size(side)) for side in (GROUP, LEFT, RIGHT))
         flushed = p * squared_sum(right) + q * squared_sum(left) + g * p * q
-        return Squares(norm, squared_sum(left * right), jnp.finfo(norm.dtype).tiny * flushed)
+        # An entry is off by a share of itself if rounding is biased, and of its rows' norms anyway.
+        error = SUM_ERROR * magnitude + squared_sum(left * right)
+        return Squares(norm, error, jnp.finfo(norm.dtype).tiny * flushed)
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:
         if self.product:
@@ -168,31 +172,12 @@ def _scatter(use: Lookup, right: jax.Array) -> Scatter:
     return Scatter(flat, right)
 
 
-def _gram(x: jax.Array, y: jax.Array) -> jax.Array:
-    at_once = functools.partial(_einsum, "bgtp,bgsp->bgts")
-    slices, rest = divmod(x.shape[3], _GRAM_SLICE)
-
-    def in_slices(x: jax.Array, y: jax.Array) -> jax.Array:
-        def add(i: jax.Array, total: jax.Array) -> jax.Array:
-            start = rest + i * _GRAM_SLICE
-            return total + at_once(
-                *(lax.dynamic_slice_in_dim(z, start, _GRAM_SLICE, 3) for z in (x, y))
-            )
-
-        return lax.fori_loop(0, slices, add, at_once(x[..., :rest], y[..., :rest]))
-
-    if slices < 8:
-        return at_once(x, y)
-    # XLA's CPU back end would first copy all of y, which for a vocabulary doubles the time.
-    return lax.platform_dependent(x, y, cpu=in_slices, default=at_once)
-
-
 def _inner(x: jax.Array, y: jax.Array) -> jax.Array:
     return (x * y).reshape(len(x), -1).sum(1)
 
 
-def _row_norms(gram: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.where(jnp.eye(gram.shape[-1], dtype=bool)[None, None], gram, 0).sum(-1))
+def _row_norms(matrix: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.where(jnp.eye(matrix.shape[-1], dtype=bool)[None, None], matrix, 0).sum(-1))
 
 
 def per_example(values: jax.Array, like: jax.Array) -> jax.Array:

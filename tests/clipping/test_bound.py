@@ -84,6 +84,19 @@ def test_a_non_finite_example_adds_exactly_zero(name, value):
     assert (padded.norms[2], padded.losses[2]) == (0, 0)
 
 
+@pytest.mark.parametrize("width", [300, 4096, 150_528])
+def test_wide_rows_of_equal_numbers_whose_rounding_is_biased(width):
+    @jit
+    def clipped(rows):
+        weights, x = jnp.zeros((width, 8)), jnp.tile(rows[None, :, None], (1, 1, width))
+        return jaxattn.clipped_grad_sum(lambda w, x: (x @ w).sum(), weights, x, max_grad_norm=0.01)
+
+    for second in (1.0, -0.5, -0.7, -0.9):
+        for value in (0.1, 0.3, 0.7, 0.9, 1.1, 1.7):
+            length = norm(clipped(np.float32([value, value * second])).grads)
+            assert 0.01 * (1 - 1e-4) <= length <= 0.01 * (1 + 1e-6)
+
+
 def test_limits_of_a_traced_clip_norm():
     batch, none = ordinary_batch(), np.zeros(SIZE, bool)
     unclipped = Loop(loss, PARAMS, batch).clipped_sum(np.inf)
