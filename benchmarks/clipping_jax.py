@@ -61,7 +61,10 @@ def contenders(loss: Callable[..., jax.Array], microbatch_size: int) -> dict[str
         "vmap": clip_whole_gradients,
         "clipped_grad_sum": ours,
         "microbatches": functools.partial(ours, microbatch_size=microbatch_size),
-        "jax-privacy": jax_privacy.clipped_grad(loss, l2_clip_norm=MAX_GRAD_NORM).fun,
+        # Its best setting: on the CPU, a whole batch at once takes it 60 times as long.
+        "jax-privacy": jax_privacy.clipped_grad(
+            loss, l2_clip_norm=MAX_GRAD_NORM, microbatch_size=1
+        ).fun,
     }
 
 
