@@ -59,6 +59,7 @@ std::vector<Operand> operands_of(const Params& p, bool backward) {
       // Their sizes depend on the tiling, so the back end that uses them checks them.
       {"row_terms", &Params::row_terms, extra, f32, 1, 1, 1},
       {"query_grad_parts", &Params::query_grad_parts, extra, f32, 1, 1, 1},
+      {"key_grad_parts", &Params::key_grad_parts, extra, f32, 1, 1, 1},
   };
 }
 

@@ -67,10 +67,14 @@ struct Params {
   Tensor seeds;  // Two words of dropout seed per head.
   Tensor sinks;
   Tensor out;
-  Tensor stats;  // Per query: the largest logit, and the sum of exp(logit - largest).
+  Tensor stats;  // Per query: a base near the largest logit, and the sum of exp(logit - base).
   Tensor out_grad, query_grad, key_grad, value_grad, bias_grad;
   Tensor sink_grad;                    // Per query; the caller sums it.
   Tensor row_terms, query_grad_parts;  // Scratch.
+  // On a GPU, this many blocks divide a group's query heads. If they are several, each has key and
+  // value gradients of its own in this scratch.
+  Tensor key_grad_parts;
+  int head_parts;
 
   JAXATTN_INLINE int group_size() const { return heads / key_heads; }
 

@@ -48,6 +48,21 @@ void require_scratch(const Call& call, std::string_view name, const Tensor& tens
           name, " must be an aligned buffer of ", bytes, " bytes");
 }
 
+void fit_head_parts(Call& call, ffi::Dictionary attributes) {
+  Params& p = call.params;
+  p.head_parts = 1;
+  if (!p.key_grad_parts) return;
+  // The number of head parts, the keys in a tile, and the floats in a tile's sums.
+  const auto tiling = attribute<Integers>(attributes, "head_tiling");
+  require(tiling.size() == 3 && tiling[0] >= 1 && p.heads / p.key_heads % tiling[0] == 0 &&
+              tiling[1] >= 1 && tiling[1] <= kMaxThreads && tiling[2] >= 1,
+          "head_tiling must be three positive numbers that fit the call");
+  p.head_parts = static_cast<int>(tiling[0]);
+  const double pairs = 1.0 * p.examples * p.key_heads, tiles = ceil_div<int64_t>(p.keys, tiling[1]);
+  require_scratch(call, "key_grad_parts", p.key_grad_parts,
+                  pairs * p.head_parts * tiles * tiling[2] * sizeof(float));
+}
+
 }  // namespace
 
 Program read_program(ffi::Dictionary attributes) {
@@ -91,6 +106,7 @@ void fit_call_to_program(Call& call, ffi::Dictionary attributes) {
   require_scratch(call, "row_terms", p.row_terms, pairs * p.queries * 16);
   require_scratch(call, "query_grad_parts", p.query_grad_parts,
                   pairs * p.key_parts * tiles * tiling[2] * sizeof(float));
+  fit_head_parts(call, attributes);
 }
 
 }  // namespace jaxattn::cuda
