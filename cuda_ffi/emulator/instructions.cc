@@ -63,6 +63,14 @@ float shuffle_xor(float x, int lanes) {
   return slot;
 }
 
+bool any_lane(bool x) {
+  Machine& machine = Machine::current();
+  bool& vote = machine.warp().votes[machine.lane()];
+  vote = x;
+  machine.stop({Stop::kVote, 0});
+  return vote;
+}
+
 void load_matrices(u32* to, u32 row, bool transposed) {
   Machine& machine = Machine::current();
   machine.warp().matrix_rows[machine.lane()] = row;

@@ -19,6 +19,7 @@ void wait_for_copies();
 
 // These need the whole warp.
 float shuffle_xor(float x, int lanes);
+bool any_lane(bool x);
 void load_matrices(u32* to, u32 row, bool transposed);
 void mma(Dtype type, float* c, const u32* a, u32 b0, u32 b1);
 

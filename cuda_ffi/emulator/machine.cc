@@ -98,6 +98,8 @@ void Machine::execute(Stop instruction, int index) {
       const int other = lane ^ instruction.detail % kWarpSize;
       if (lane < other) std::swap(warp.shuffled[lane], warp.shuffled[other]);
     }
+  } else if (instruction.kind == Stop::kVote) {
+    std::fill_n(warp.votes, kWarpSize, std::count(warp.votes, warp.votes + kWarpSize, true) > 0);
   } else if (instruction.kind == Stop::kLoadMatrices) {
     u16 rows[kWarpSize][8];
     for (int lane = 0; lane < kWarpSize; ++lane) {

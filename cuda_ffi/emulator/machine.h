@@ -20,7 +20,7 @@ struct Counters {
 
 // Why a thread has paused. All the lanes of a warp must give the same reason.
 struct Stop {
-  enum Kind { kExit, kBarrier, kShuffle, kLoadMatrices, kMma } kind;
+  enum Kind { kExit, kBarrier, kShuffle, kVote, kLoadMatrices, kMma } kind;
   int detail;  // The barrier's line, the shuffle's mask, whether to transpose, or the dtype.
 
   bool operator!=(Stop other) const { return kind != other.kind || detail != other.detail; }
@@ -30,6 +30,7 @@ struct Warp {
   Stop stops[kWarpSize];
   // The operands of the instruction at which the lanes wait, and then its results.
   float shuffled[kWarpSize];
+  bool votes[kWarpSize];
   WarpAddresses matrix_rows;
   u32 matrices[kWarpSize][4];
   MmaRegisters mma[kWarpSize];

@@ -6,9 +6,11 @@
 
 #define JAXATTN_KERNEL(name, threads) extern "C" void name(const jaxattn::Params& p)
 #define JAXATTN_UNROLL
+#define JAXATTN_NO_UNROLL
 
 namespace jaxattn::ptx {
 
+using emulator::any_lane;
 using emulator::block_index;
 using emulator::copy_async;
 using emulator::shuffle_xor;
@@ -19,6 +21,15 @@ using emulator::wait_for_copies;
 inline int warp_index() { return static_cast<int>(shuffle_xor(thread_index() / 32, 0)); }
 
 JAXATTN_INLINE void sync_block(int line = __builtin_LINE()) { emulator::barrier(line); }
+
+// These three only steer the GPU's compiler.
+inline bool opaque_true() { return true; }
+inline int afresh(int x) { return x; }
+
+template <class T>
+JAXATTN_INLINE T opaque(T x) {
+  return x;
+}
 
 template <class T>
 JAXATTN_INLINE T load_global(const char* from) {
@@ -67,10 +78,6 @@ inline u32 pack_pair(float low, float high) {
 
 inline float float16_to_float(u16 bits) { return from_float16<float, u32>(bits); }
 
-inline u32 round_to_tf32(float x) {
-  return x != x ? 0x7fffe000u : (bit_cast<u32>(x) + 0x1000u) & 0xffffe000u;
-}
-
 // Moves an inexact result by up to `ulps`, as a fixed function of its value.
 inline float with_error(float exact, u32 ulps) {
   const u32 bits = bit_cast<u32>(exact), exponent = bits >> 23 & 0xffu;
@@ -81,6 +88,7 @@ inline float with_error(float exact, u32 ulps) {
 
 inline float exp2(float x) { return with_error(__builtin_exp2f(x), 2); }
 inline float reciprocal(float x) { return with_error(1.0f / x, 1); }
+inline float log2(float x) { return __builtin_log2f(x); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
 

@@ -24,7 +24,7 @@ struct Accumulator {
   // A thread holds kOwnRows x kOwnColumns elements, and indexes them with constants.
   static constexpr int kOwnRows = kRows / 8, kOwnColumns = kColumns / 4;
 
-  float block[kRows / 16][kColumns / 8][4] = {};
+  float block[kRows / 16][kColumns / 8][4];
 
   JAXATTN_INLINE float& operator()(int i, int j) { return block[i / 2][j / 2][i % 2 * 2 + j % 2]; }
   JAXATTN_INLINE float operator()(int i, int j) const {
@@ -32,7 +32,8 @@ struct Accumulator {
   }
 
   static JAXATTN_INLINE int row(int i) { return 8 * i + quad_index(); }
-  static JAXATTN_INLINE int column(int j) { return j / 2 * 8 + 2 * lane_in_quad() + j % 2; }
+  static JAXATTN_INLINE int column(int j) { return 2 * lane_in_quad() + column_step(j); }
+  static JAXATTN_INLINE int column_step(int j) { return j / 2 * 8 + j % 2; }
 
   template <class Visit>
   static JAXATTN_INLINE void for_each(Visit visit) {
@@ -48,20 +49,29 @@ struct Accumulator {
     for (int j = 0; j < kOwnColumns; ++j) (*this)(i, j) *= factor;
   }
 
-  // Writes factor times this matrix to `rows` of an operand with kDim columns.
+  // For a matrix that is about to be an operand.
+  JAXATTN_INLINE void round() {
+    if constexpr (kRoundsToTf32)
+      for_each([&](int i, int j) { (*this)(i, j) = round_to_tf32((*this)(i, j)); });
+  }
+
+  // Writes factor times this matrix to `rows` of an operand with kDim columns. A quad's store
+  // fills a whole 32-byte sector.
   template <int kDim, class Slice>
   JAXATTN_INLINE void store(Matrix to, Range rows, Slice slice, float factor) const {
     static_assert(Slice::kWidth == kColumns);
+    const u32 lane = ptx::afresh(ptx::thread_index()) % 32;
     JAXATTN_UNROLL
     for (int i = 0; i < kOwnRows; ++i) {
-      if (row(i) >= rows.size()) break;
-      const int own = slice.first + column(0);
-      char* target = to.row(rows.begin + row(i)) + own * kElementBytes;
+      const int own_row = rows.begin + 8 * i + lane / 4;
+      char* target = to.row(own_row) + slice.first * kElementBytes;
       JAXATTN_UNROLL
-      for (int j = 0; j < kOwnColumns; j += 2) {
-        if (slice.first + 4 * j < slice.first_owned) continue;
-        store_pair(target + 4 * j * kElementBytes, kDim % 16 == 0 ? 2 : kDim - own - 4 * j,
-                   (*this)(i, j) * factor, (*this)(i, j + 1) * factor);
+      for (int j = 0; j < kOwnColumns; j += 4) {
+        const bool owned = own_row < rows.end && slice.first + 4 * j >= slice.first_owned;
+        const FloatQuad own = {{(*this)(i, j) * factor, (*this)(i, j + 1) * factor,
+                                (*this)(i, j + 2) * factor, (*this)(i, j + 3) * factor}};
+        const int room = kDim % 16 == 0 ? 16 : kDim - slice.first - 4 * j;
+        store_16_columns(target + 4 * j * kElementBytes, owned ? room : 0, lane % 4, own);
       }
     }
   }

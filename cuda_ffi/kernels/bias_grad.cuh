@@ -38,23 +38,25 @@ JAXATTN_INLINE void find_bias_grad(const Params& p) {
   const Range owned_tiles = {row_tile, same_for_all_queries ? query_tiles : row_tile + 1};
 
   const int warp = warp_index();
-  Scores sum;
+  Scores sum = {};
   for (int member = 0, members = groups.size(); member < members; ++member) {
     const Pair pair = groups.pair(group, member);
     const Band band = band_of(p, pair.example);
-    const Logits logits(p, band, pair.example, pair.head);
-    const QuerySource source(p, pair.example, pair.flat_example, pair.head);
+    const KeyLogits logits(p, band, pair.example, pair.head, keys.begin + key_row_of(warp));
     const u32 key_seed = dropout_seed(p, pair.example, pair.head, 1);
     const Range tiles = band.queries_seeing(keys).tiles(kQueryTile) & owned_tiles;
+    QuerySource source(p, pair.example, pair.flat_example, pair.head, tiles.begin);
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
       if (tile == tiles.begin)
         KeyTiles().load(p, band, pair.example, pair.head / p.group_size(), keys.begin);
-      QueryTiles(0).load(source, band, tile * kQueryTile);
+      QueryTiles(0).load(source, band, tile);
       ptx::wait_for_copies();
+      if (tile == tiles.begin) KeyTiles().round();
+      QueryTiles(0).round();
       ptx::sync_block();
       Scores weights, grads;
-      differentiate_scores<GradientOf::kBias>(p, warp, logits, key_seed, KeyTiles(), QueryTiles(0),
-                                              keys.begin, tile * kQueryTile, weights, grads);
+      differentiate_scores<GradientOf::kBias>(p, warp, logits, key_seed, QueryTiles(0), keys.begin,
+                                              tile, weights, grads);
       Scores::for_each([&](int i, int j) { sum(i, j) += grads(i, j); });
       ptx::sync_block();
     }

@@ -9,6 +9,8 @@
 namespace jaxattn {
 
 constexpr bool kIsFloat32 = kDtype == Dtype::kFloat32;
+// The tensor cores would truncate, so every operand is rounded, once, before they read it.
+constexpr bool kRoundsToTf32 = kIsFloat32 && !kSplitFloat32;
 constexpr int kElementBytes = kIsFloat32 ? 4 : 2;
 constexpr int kChunkElements = 16 / kElementBytes;
 
@@ -20,6 +22,10 @@ struct alignas(16) Chunk {
   u32 word[4];
 };
 
+struct alignas(8) WordPair {
+  u32 low, high;
+};
+
 struct alignas(8) FloatPair {
   float low, high;
 };
@@ -29,10 +35,10 @@ struct alignas(16) FloatQuad {
 };
 
 using ptx::warp_index;
-JAXATTN_INLINE int lane_index() { return ptx::thread_index() % 32; }
+JAXATTN_INLINE int lane_index() { return ptx::thread_index() & 31; }
 // In a fragment, each quad of lanes holds one row.
-JAXATTN_INLINE int quad_index() { return lane_index() / 4; }
-JAXATTN_INLINE int lane_in_quad() { return lane_index() % 4; }
+JAXATTN_INLINE int quad_index() { return lane_index() >> 2; }
+JAXATTN_INLINE int lane_in_quad() { return lane_index() & 3; }
 
 template <int kLanes>
 JAXATTN_INLINE float sum_over_lanes(float x) {
@@ -47,6 +53,12 @@ JAXATTN_INLINE float max_over_quad(float x) {
 }
 
 JAXATTN_INLINE float exponential(float x) { return ptx::exp2(x * kLog2E); }
+
+// Adds half of TF32's last place; the tensor cores drop the bits below it. That would turn the
+// usual NaN, which is all ones, into zero.
+JAXATTN_INLINE float round_to_tf32(float x) {
+  return x == x ? bit_cast<float>(bit_cast<u32>(x) + 0x1000u) : x;
+}
 
 template <Dtype kType>
 JAXATTN_INLINE float to_float(u32 bits) {
@@ -92,16 +104,28 @@ JAXATTN_INLINE void store_element(char* to, float x) {
     ptx::store_global(to, static_cast<u16>(ptx::pack_pair<kDtype>(x, x)));
 }
 
-// Two adjacent elements from an even column on, or as many of them as `room` allows.
-JAXATTN_INLINE void store_pair(char* to, int room, float low, float high) {
-  if (room <= 0) return;
+// The first `room` of 16 columns, of which lane t of a quad holds 2t, 2t + 1, 2t + 8 and 2t + 9.
+// Every lane must call it.
+JAXATTN_INLINE void store_16_columns(char* to, int room, int t, const FloatQuad& own) {
+  const int column = 2 * t;
+  const float (&x)[4] = own.value;
   if constexpr (!kAligned) {
-    store_element(to, low);
-    if (room > 1) store_element(to + kElementBytes, high);
+    JAXATTN_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int at = column + i / 2 * 8 + i % 2;
+      if (at < room) store_element(to + at * kElementBytes, x[i]);
+    }
   } else if constexpr (kIsFloat32) {
-    ptx::store_global(to, FloatPair{low, high});
+    if (column < room) ptx::store_global(to + 4 * column, FloatPair{x[0], x[1]});
+    if (column + 8 < room) ptx::store_global(to + 4 * column + 32, FloatPair{x[2], x[3]});
   } else {
-    ptx::store_global(to, ptx::pack_pair<kDtype>(low, high));
+    // Neighbours trade a pair, which leaves each with four adjacent columns.
+    const u32 left = ptx::pack_pair<kDtype>(x[0], x[1]), right = ptx::pack_pair<kDtype>(x[2], x[3]);
+    const bool odd = t % 2;
+    const u32 traded = bit_cast<u32>(ptx::shuffle_xor(bit_cast<float>(odd ? left : right), 1));
+    const int at = odd ? column + 6 : column;
+    if (at < room)
+      ptx::store_global(to + 2 * at, WordPair{odd ? traded : left, odd ? right : traded});
   }
 }
 

@@ -9,20 +9,28 @@ namespace jaxattn {
 // One instruction sums over 32 bytes.
 constexpr int kStepDepth = 2 * kChunkElements;
 
+// Always true. If kApart, the code under it is scheduled on its own, which takes fewer registers.
+template <bool kApart>
+JAXATTN_INLINE bool apart_if() {
+  return !kApart || ptx::opaque_true();
+}
+
+// Whether these sums leave too few registers for products to overlap the code before them.
+template <class... Sums>
+constexpr bool kFillRegisters = (0 + ... + (Sums::kOwnRows * Sums::kOwnColumns)) > 160;
+
 // 16 rows (of a left operand) or 16 columns (of a right one), one step deep. With kSplitFloat32 a
 // number is the sum of two TF32 numbers.
 struct Fragment {
   u32 high[4], low[4];
 
-  JAXATTN_INLINE void round() {
-    JAXATTN_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const float x = bit_cast<float>(high[i]);
-      if constexpr (kSplitFloat32) {
+  JAXATTN_INLINE void split() {
+    if constexpr (kSplitFloat32) {
+      JAXATTN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float x = bit_cast<float>(high[i]);
         high[i] = (high[i] + 0x1000u) & 0xffffe000u;
         low[i] = bit_cast<u32>(x - bit_cast<float>(high[i]));
-      } else if constexpr (kIsFloat32) {
-        high[i] = ptx::round_to_tf32(x);
       }
     }
   }
@@ -54,16 +62,18 @@ template <int kDepth, bool kSwapped = false, class Sum, class Left, class Right>
 JAXATTN_INLINE void multiply(Sum& sum, Left left, Right right) {
   JAXATTN_UNROLL
   for (int depth = 0; depth < kDepth; depth += kStepDepth) {
+    // Given all the steps at once, the compiler starts so many products that their sums spill.
+    if (!apart_if<kSplitFloat32>()) continue;
     Fragment rows[Sum::kRows / 16];
     JAXATTN_UNROLL
     for (int r = 0; r < Sum::kRows / 16; ++r) {
       rows[r] = left(16 * r, depth);
-      rows[r].round();
+      rows[r].split();
     }
     JAXATTN_UNROLL
     for (int c = 0; c < Sum::kColumns / 16; ++c) {
       Fragment columns = right(16 * c, depth);
-      columns.round();
+      columns.split();
       JAXATTN_UNROLL
       for (int r = 0; r < Sum::kRows / 16; ++r) {
         add_product<kSwapped>(sum.block[r][2 * c], rows[r], columns, 0);
@@ -164,7 +174,7 @@ struct Transposer {
       if constexpr (kIsFloat32) {
         const u32 own =
             tile.at(Part::column(0), first_row + quad_index() / 2 + quad_index() % 2 * 4);
-        ptx::store_shared(own + Tile::offset(j / 2 * 8 + j % 2, 8 * i), part(i, j));
+        ptx::store_shared(own + Tile::offset(Part::column_step(j), 8 * i), part(i, j));
       } else if (j % 2 == 0) {
         const u32 own = tile.at(first_row + Part::row(0), Part::column(0));
         ptx::store_shared(own + Tile::offset(8 * i, 4 * j),

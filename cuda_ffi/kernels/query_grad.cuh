@@ -1,74 +1,51 @@
 // The query gradient. Each key part sums its share in float32 scratch, and a last kernel adds the
-// parts in order. The scratch keeps the accumulators' own layout: every access is 16 coalesced
-// bytes, and a thread only ever reads what it wrote, so the sums need no atomics and no barrier.
+// parts in order.
 #pragma once
 
-#include "cuda_ffi/kernels/accumulator.cuh"
+#include "cuda_ffi/kernels/logits.cuh"
+#include "cuda_ffi/kernels/partial_sums.cuh"
 
 namespace jaxattn {
 
-// Warps divide a tile into groups of 16 queries, and then by columns.
+// Warps divide a tile into groups of 16 queries, and then by columns, as far as those go round.
 constexpr int kQueryWarps = kQueryTile / 16;
 static_assert(kThreads / 32 % kQueryWarps == 0);
 
 using QueryGradSlice = ColumnSlice<kPaddedHeadDim, kThreads / 32 / kQueryWarps>;
 using QueryGrad = Accumulator<16, QueryGradSlice::kWidth>;
-static_assert(kThreads * QueryGrad::kColumns / 2 == kQueryGradTileFloats);
+constexpr int kQueryGradWarps = kQueryWarps * ceil_div(kPaddedHeadDim, QueryGradSlice::kWidth);
+using QueryGradPart = PartialSums<QueryGrad, kQueryGradTileFloats, 32 * kQueryGradWarps>;
+static_assert(QueryGradPart::kFloats == kQueryGradTileFloats);
 
+JAXATTN_INLINE bool has_query_grad(int warp) {
+  return 32 * kQueryGradWarps == kThreads || warp < kQueryGradWarps;
+}
 JAXATTN_INLINE int query_row_of(u32 warp) { return warp % kQueryWarps * 16; }
 JAXATTN_INLINE QueryGradSlice query_slice_of(u32 warp) {
   return QueryGradSlice(warp / kQueryWarps);
 }
 
-// This thread's share of one part's sums for one head.
-class QueryGradPart {
- public:
-  JAXATTN_INLINE QueryGradPart(const Params& p, int part, int pair)
-      : own_(p.query_grad_parts.data +
-             (i64{part} * p.examples * p.heads + pair) * ceil_div(p.queries, kQueryTile) *
-                 kTileBytes +
-             ptx::thread_index() * sizeof(FloatQuad)) {}
-
-  JAXATTN_INLINE QueryGrad load(int tile) const {
-    QueryGrad grad;
-    JAXATTN_UNROLL
-    for (int c = 0; c < QueryGrad::kColumns / 8; ++c) {
-      const auto quad = ptx::load_global<FloatQuad>(at(tile, c));
-      JAXATTN_UNROLL
-      for (int i = 0; i < 4; ++i) grad.block[0][c][i] = quad.value[i];
-    }
-    return grad;
-  }
-
-  JAXATTN_INLINE void store(int tile, const QueryGrad& grad) const {
-    JAXATTN_UNROLL
-    for (int c = 0; c < QueryGrad::kColumns / 8; ++c) {
-      const float (&sums)[4] = grad.block[0][c];
-      ptx::store_global(at(tile, c), FloatQuad{{sums[0], sums[1], sums[2], sums[3]}});
-    }
-  }
-
- private:
-  static constexpr i64 kTileBytes = kQueryGradTileFloats * sizeof(float);
-
-  JAXATTN_INLINE char* at(int tile, int block) const {
-    return own_ + tile * kTileBytes + block * kThreads * sizeof(FloatQuad);
-  }
-
-  char* own_;
-};
+// One key part's sums for one head. `pair` counts (example, head) pairs.
+JAXATTN_INLINE QueryGradPart query_grad_part(const Params& p, int key_part, int pair) {
+  const i64 tiles = (i64{key_part} * p.examples * p.heads + pair) * ceil_div(p.queries, kQueryTile);
+  return QueryGradPart(p.query_grad_parts.data + tiles * QueryGradPart::kTileBytes);
+}
 
 JAXATTN_KERNEL(attention_query_grad, kThreads) {
   const int tiles = ceil_div(p.queries, kQueryTile);
   const int pair = ptx::block_index() / tiles, tile = ptx::block_index() % tiles;
   if (pair >= p.examples * p.heads) return;
   const int warp = warp_index();
-  QueryGrad sum = QueryGradPart(p, 0, pair).load(tile);
-  for (int part = 1; part < p.key_parts; ++part) {
-    const QueryGrad share = QueryGradPart(p, part, pair).load(tile);
-    QueryGrad::for_each([&](int i, int j) { sum(i, j) += share(i, j); });
-  }
-  const Matrix to = p.query_grad.matrix(p.example(pair / p.heads), pair % p.heads);
+  if (!has_query_grad(warp)) return;
+  const Example example = p.example(pair / p.heads);
+  const Band band = band_of(p, example);
+  // Only the parts with a key that these queries see have written their sums.
+  const Range key_tiles = band.keys_seen_by(tile_range(tile, kQueryTile)).tiles(kKeyTile);
+  const int parts = band.lowest > band.highest ? 0 : lesser(key_tiles.size(), p.key_parts);
+  const QueryGrad sum = add_parts(parts, tile, [&](int n) {
+    return query_grad_part(p, (key_tiles.begin + n) % p.key_parts, pair);
+  });
+  const Matrix to = p.query_grad.matrix(example, pair % p.heads);
   sum.store<kHeadDim>(to, {tile * kQueryTile + query_row_of(warp), p.queries}, query_slice_of(warp),
                       p.scale);
 }

@@ -5,31 +5,36 @@
 
 namespace jaxattn {
 
-// One 16-byte copy. All zeros is a row that takes no part.
-struct alignas(16) RowTerms {
-  float shift, inverse_sum;
-  float delta;  // out . out_grad
-  u32 dropout_code;
-};
+// A tile of queries has one array of kQueryTile words for each of these. A weight is
+// exp2((logit - shift) * log2(e) + offset), where the shift is 0 if it fits into the offset. Full
+// float32 multiplies by the inverse sum instead, which it keeps in the offset's place.
+enum class Term { kShift, kOffset, kDelta, kDropoutCode };
+
+constexpr int kTermsBytes = 4 * 4 * kQueryTile;
+
+JAXATTN_INLINE int offset_of(Term term, int row) {
+  return 4 * (static_cast<int>(term) * kQueryTile + row);
+}
 
 // `pair` counts (example, head) pairs.
-JAXATTN_INLINE char* row_terms_at(const Params& p, int pair, int query) {
-  return p.row_terms.data + (i64{pair} * p.queries + query) * sizeof(RowTerms);
+JAXATTN_INLINE char* row_terms_at(const Params& p, int pair, int tile) {
+  return p.row_terms.data + (i64{pair} * ceil_div(p.queries, kQueryTile) + tile) * kTermsBytes;
 }
 
 constexpr int kLanesPerRow = 8;
 
-JAXATTN_KERNEL(attention_row_terms, kRowTermsTile* kLanesPerRow) {
-  const int tiles = ceil_div(p.queries, kRowTermsTile), pair = ptx::block_index() / tiles;
+JAXATTN_KERNEL(attention_row_terms, kQueryTile* kLanesPerRow) {
+  const int tiles = ceil_div(p.queries, kQueryTile);
+  const int pair = ptx::block_index() / tiles, tile = ptx::block_index() % tiles;
   if (pair >= p.examples * p.heads) return;
   const Example example = p.example(pair / p.heads);
   const int head = pair % p.heads, lane = ptx::thread_index() % kLanesPerRow;
-  const int query = ptx::block_index() % tiles * kRowTermsTile + ptx::thread_index() / kLanesPerRow;
+  const int row = ptx::thread_index() / kLanesPerRow, query = tile * kQueryTile + row;
   const bool live = query < band_of(p, example).queries;
 
   const char* out = p.out.matrix(example, head).row(query);
   const char* out_grad = p.out_grad.matrix(example, head).row(query);
-  float delta = 0.0f;
+  float delta = 0.0f;  // out . out_grad
   JAXATTN_UNROLL
   for (int first = 0; first < kValueDim; first += kLanesPerRow * kChunkElements) {
     const int column = first + lane * kChunkElements, count = live ? kValueDim - column : 0;
@@ -40,19 +45,23 @@ JAXATTN_KERNEL(attention_row_terms, kRowTermsTile* kLanesPerRow) {
       delta = ptx::fma(element_of(a, i), element_of(b, i), delta);
   }
   delta = sum_over_lanes<kLanesPerRow>(delta);
-  if (lane != 0 || query >= p.queries) return;
+  if (lane != 0) return;
 
-  RowTerms terms = {};
-  if (live) {
-    const Matrix stats = p.stats.matrix(example, head);
-    terms = {softmax_shift(ptx::load_global<float>(stats.at(query, 0))),
-             inverse_sum(ptx::load_global<float>(stats.at(query, 1))), delta,
-             position_code<u32>(dropout_seed(p, example, head, 0), query)};
-  }
-  ptx::store_global(row_terms_at(p, pair, query), terms);
-  if (p.sink_grad) {
+  const Matrix stats = p.stats.matrix(example, head);
+  const float shift = live ? softmax_shift(ptx::load_global<float>(stats.at(query, 0))) : 0.0f;
+  const float sum = live ? ptx::load_global<float>(stats.at(query, 1)) : 0.0f;
+  const bool first = is_subtracted_first(shift);
+  const float offset = (first ? 0.0f : shift * -kLog2E) - (sum == 0.0f ? 0.0f : ptx::log2(sum));
+  char* terms = row_terms_at(p, pair, tile);
+  ptx::store_global(terms + offset_of(Term::kShift, row), first ? shift : 0.0f);
+  ptx::store_global(terms + offset_of(Term::kOffset, row),
+                    kSplitFloat32 ? inverse_sum(sum) : offset);
+  ptx::store_global(terms + offset_of(Term::kDelta, row), delta);
+  ptx::store_global(terms + offset_of(Term::kDropoutCode, row),
+                    position_code<u32>(dropout_seed(p, example, head, 0), query));
+  if (p.sink_grad && query < p.queries) {
     const float sink = ptx::load_global<float>(p.sinks.matrix(example, head).data);
-    const float weight = live ? exponential(sink - terms.shift) * terms.inverse_sum : 0.0f;
+    const float weight = live ? exponential(sink - shift) * inverse_sum(sum) : 0.0f;
     ptx::store_global(p.sink_grad.matrix(example, head).row(query), -weight * delta);
   }
 }

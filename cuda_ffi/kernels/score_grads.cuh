@@ -16,6 +16,13 @@ JAXATTN_INLINE int key_row_of(u32 warp) { return warp % kKeyWarps * kWarpKeys; }
 JAXATTN_INLINE int dim_split_of(u32 warp) { return kDimSplits == 1 ? 0 : warp / kKeyWarps; }
 
 using Scores = Accumulator<kWarpKeys, kQueryTile>;
+using KeyLogits = Logits<Scores, RowsAre::kKeys>;
+
+using KeyGradSlice = ColumnSlice<kPaddedHeadDim, kDimSplits>;
+using ValueGradSlice = ColumnSlice<kPaddedValueDim, kDimSplits>;
+using KeyGrad = Accumulator<kWarpKeys, KeyGradSlice::kWidth>;
+using ValueGrad = Accumulator<kWarpKeys, ValueGradSlice::kWidth>;
+constexpr bool kCrowded = kFillRegisters<KeyGrad, ValueGrad, Scores, Scores>;
 
 struct KeyTiles {
   using Keys = SharedTile<kKeyTile, kPaddedHeadDim>;
@@ -27,27 +34,36 @@ struct KeyTiles {
 
   JAXATTN_INLINE void load(const Params& p, const Band& band, const Example& example, int key_head,
                            int first) const {
-    keys.load<kThreads, kHeadDim>(p.key.matrix(example, key_head), first, band.keys);
-    values.load<kThreads, kValueDim>(p.value.matrix(example, key_head), first, band.keys);
+    RowStream key(p.key.matrix(example, key_head), first);
+    RowStream value(p.value.matrix(example, key_head), first);
+    keys.load<kHeadDim>(key, band.keys - first);
+    values.load<kValueDim>(value, band.keys - first);
+  }
+
+  JAXATTN_INLINE void round() const {
+    keys.round();
+    values.round();
   }
 };
 
-// One head's operands on the queries' side.
+// One head's operands on the queries' side, from a tile on.
 struct QuerySource {
-  Matrix query, out_grad;
-  const char* row_terms;
+  RowStream query, out_grad;
+  char* row_terms;
 
-  JAXATTN_INLINE QuerySource(const Params& p, const Example& example, int flat_example, int head)
-      : query(p.query.matrix(example, head)),
-        out_grad(p.out_grad.matrix(example, head)),
-        row_terms(row_terms_at(p, flat_example * p.heads + head, 0)) {}
+  JAXATTN_INLINE QuerySource(const Params& p, const Example& example, int flat_example, int head,
+                             int tile)
+      : query(p.query.matrix(example, head), tile * kQueryTile),
+        out_grad(p.out_grad.matrix(example, head), tile * kQueryTile),
+        row_terms(row_terms_at(p, flat_example * p.heads + head, tile) +
+                  16 * ptx::afresh(ptx::thread_index())) {}
 };
 
 struct QueryTiles {
   using Queries = SharedTile<kQueryTile, kPaddedHeadDim>;
   using OutGrads = SharedTile<kQueryTile, kPaddedValueDim>;
-  static constexpr int kBytes = Queries::kBytes + OutGrads::kBytes + kQueryTile * sizeof(RowTerms);
-  static_assert(kQueryTile <= kThreads);
+  static constexpr int kBytes = Queries::kBytes + OutGrads::kBytes + kTermsBytes;
+  static_assert(kTermsBytes <= 16 * kThreads);
 
   Queries queries;
   OutGrads out_grads;
@@ -58,56 +74,95 @@ struct QueryTiles {
         out_grads{queries.base + Queries::kBytes},
         row_terms(out_grads.base + OutGrads::kBytes) {}
 
-  JAXATTN_INLINE void load(const QuerySource& from, const Band& band, int first) const {
-    queries.load<kThreads, kHeadDim>(from.query, first, band.queries);
-    out_grads.load<kThreads, kValueDim>(from.out_grad, first, band.queries);
-    const int row = ptx::thread_index();
-    if (row < kQueryTile) {
-      ptx::copy_async(row_terms + row * sizeof(RowTerms),
-                      from.row_terms + (first + row) * sizeof(RowTerms),
-                      first + row < band.queries);
+  JAXATTN_INLINE void load(QuerySource& from, const Band& band, int tile) const {
+    const int rows = band.queries - tile * kQueryTile;
+    queries.load<kHeadDim>(from.query, rows);
+    out_grads.load<kValueDim>(from.out_grad, rows);
+    const int own = 16 * ptx::thread_index();
+    if (own < kTermsBytes) ptx::copy_async(row_terms + own, from.row_terms, true);
+    from.row_terms = ptx::opaque(from.row_terms + kTermsBytes);
+  }
+
+  JAXATTN_INLINE void round() const {
+    queries.round();
+    out_grads.round();
+  }
+
+  // Calls visit(i, j, the term of that score's query).
+  template <class Visit>
+  JAXATTN_INLINE void for_each(Term term, Visit visit) const {
+    const u32 own = row_terms + offset_of(term, Scores::column(0));
+    JAXATTN_UNROLL
+    for (int j = 0; j < Scores::kOwnColumns; j += 2) {
+      const auto pair = ptx::load_shared<FloatPair>(own + 4 * Scores::column_step(j));
+      JAXATTN_UNROLL
+      for (int i = 0; i < Scores::kOwnRows; ++i) {
+        visit(i, j, pair.low);
+        visit(i, j + 1, pair.high);
+      }
     }
   }
+
+  // Every lane must call it.
+  JAXATTN_INLINE bool has_shifts() const {
+    static_assert(kQueryTile <= 64);
+    const int row = 2 * lane_index() % kQueryTile;
+    const auto shifts = ptx::load_shared<FloatPair>(row_terms + offset_of(Term::kShift, row));
+    return ptx::any_lane((shifts.low != 0.0f) | (shifts.high != 0.0f));
+  }
 };
+
+// Turns dot products, after softcap, into attention weights.
+JAXATTN_INLINE void find_weights(Scores& scores, const KeyLogits& logits,
+                                 const QueryTiles& query_tiles, int tile) {
+  float unit = 1.0f;
+  const auto subtract_shifts = [&] {
+    query_tiles.for_each(Term::kShift, [&](int i, int j, float shift) {
+      scores(i, j) = scores(i, j) * unit - shift;
+    });
+    unit = 1.0f;
+  };
+  if ((!kSplitFloat32 && query_tiles.has_shifts()) | logits.is_edge(tile)) {
+    logits.finish_edge(scores, tile);
+    subtract_shifts();
+  } else {
+    unit = logits.finish_inner(scores, tile);
+    if constexpr (kSplitFloat32) subtract_shifts();
+  }
+  query_tiles.for_each(Term::kOffset, [&](int i, int j, float offset) {
+    scores(i, j) = kSplitFloat32 ? exponential(scores(i, j)) * offset
+                                 : ptx::exp2(ptx::fma(scores(i, j), unit * kLog2E, offset));
+  });
+}
 
 enum class GradientOf { kDotProduct, kBias };
 
 // Recomputes this warp's attention weights, after dropout, and finds the gradient of its scores.
 template <GradientOf kTarget>
-JAXATTN_INLINE void differentiate_scores(const Params& p, int warp, const Logits& logits,
-                                         u32 key_seed, const KeyTiles& key_tiles,
-                                         const QueryTiles& query_tiles, int first_key,
-                                         int first_query, Scores& weights, Scores& grads) {
+JAXATTN_INLINE void differentiate_scores(const Params& p, int warp, const KeyLogits& logits,
+                                         u32 key_seed, const QueryTiles& query_tiles, int first_key,
+                                         int tile, Scores& weights, Scores& grads) {
+  const KeyTiles key_tiles;
+  weights = {};
   add_dot_products<true>(weights, key_tiles.keys, key_row_of(warp), query_tiles.queries);
-  add_dot_products(grads, key_tiles.values, key_row_of(warp), query_tiles.out_grads);
-  first_key += key_row_of(warp);
-  const u32 own_terms = query_tiles.row_terms + Scores::column(0) * sizeof(RowTerms);
-  logits.for_tile(
-      {first_query, first_query + kQueryTile}, {first_key, first_key + kWarpKeys},
-      [&](auto on_edge) {
-        JAXATTN_UNROLL
-        for (int j = 0; j < Scores::kOwnColumns; ++j) {
-          const auto terms =
-              ptx::load_shared<RowTerms>(own_terms + (j / 2 * 8 + j % 2) * sizeof(RowTerms));
-          JAXATTN_UNROLL
-          for (int i = 0; i < Scores::kOwnRows; ++i) {
-            const int key = first_key + Scores::row(i);
-            const auto logit =
-                logits.at(on_edge, first_query + Scores::column(j), key, weights(i, j));
-            const float weight = exponential(logit.value - terms.shift) * terms.inverse_sum;
-            float dropout = 1.0f;
-            if constexpr (kHasDropout) {
-              const u32 key_code = position_code<u32>(key_seed, key);
-              dropout = is_kept(terms.dropout_code, key_code, p.dropout_threshold) ? p.dropout_scale
-                                                                                   : 0.0f;
-            }
-            weights(i, j) = weight * dropout;
-            grads(i, j) = weight * (grads(i, j) * dropout - terms.delta);
-            if constexpr (kHasSoftcap && kTarget == GradientOf::kDotProduct)
-              grads(i, j) *= logit.slope;
-          }
-        }
-      });
+  const Scores slopes = logits.cap(weights);
+  find_weights(weights, logits, query_tiles, tile);
+
+  grads = {};
+  if (apart_if<kCrowded>())
+    add_dot_products(grads, key_tiles.values, key_row_of(warp), query_tiles.out_grads);
+  Scores dropout;
+  query_tiles.for_each(Term::kDropoutCode, [&](int i, int j, float code) {
+    const u32 key_code =
+        position_code<u32>(key_seed, first_key + key_row_of(warp) + Scores::row(i));
+    const bool kept = is_kept(bit_cast<u32>(code), key_code, p.dropout_threshold);
+    dropout(i, j) = !kHasDropout ? 1.0f : kept ? p.dropout_scale : 0.0f;
+  });
+  query_tiles.for_each(Term::kDelta, [&](int i, int j, float delta) {
+    grads(i, j) = ptx::fma(grads(i, j), dropout(i, j), -delta) * weights(i, j);
+    if constexpr (kHasSoftcap && kTarget == GradientOf::kDotProduct) grads(i, j) *= slopes(i, j);
+    weights(i, j) *= dropout(i, j);
+  });
 }
 
 }  // namespace jaxattn

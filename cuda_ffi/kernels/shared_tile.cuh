@@ -5,6 +5,22 @@
 
 namespace jaxattn {
 
+// Eight lanes load within one row: 128 adjacent bytes, in global and in shared memory.
+constexpr int kRowsAtOnce = kThreads / 8, kColumnsAtOnce = 8 * kChunkElements;
+JAXATTN_INLINE int loaded_row() { return ptx::thread_index() >> 3; }
+JAXATTN_INLINE int loaded_column() { return (ptx::thread_index() & 7) * kChunkElements; }
+
+// A thread's place in a matrix that is loaded one tile after another.
+struct RowStream {
+  char* next;
+  i64 row_stride;
+
+  JAXATTN_INLINE RowStream(Matrix from, int first_row) : row_stride(from.row_stride) {
+    const u32 thread = ptx::afresh(ptx::thread_index());
+    next = from.row(first_row + thread / 8) + thread % 8 * 16;
+  }
+};
+
 template <int kRowCount, int kColumnCount>
 struct SharedTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
@@ -20,34 +36,53 @@ struct SharedTile {
   static JAXATTN_INLINE int offset(int rows, int columns) {
     return rows * kPitch + columns * kElementBytes;
   }
-  JAXATTN_INLINE u32 at(int row, int column) const { return base + offset(row, column); }
+  JAXATTN_INLINE u32 at(int row, int column) const {
+    return base + ptx::opaque(offset(row, column));
+  }
 
-  // Starts to load kDim columns of the rows from `first_row` on. Rows from `end_row` on are not
+  // Starts to load the next tile of a matrix with kDim columns. Rows past the first `rows` are not
   // read and become zeros, so that a NaN in padding reaches no product.
-  template <int kThreads, int kDim>
-  JAXATTN_INLINE void load(Matrix from, int first_row, int end_row) const {
-    // Eight lanes stay within one row: 128 adjacent bytes, in global and in shared memory.
-    constexpr int kRowsAtOnce = kThreads / 8;
-    const int own_row = ptx::thread_index() / 8,
-              own_column = ptx::thread_index() % 8 * kChunkElements;
-    const char* own = from.row(first_row + own_row) + own_column * kElementBytes;
-    const int own_rows = end_row - first_row - own_row;
+  template <int kDim>
+  JAXATTN_INLINE void load(RowStream& from, int rows) const {
+    const int own_rows = rows - loaded_row();
+    char* row = from.next;
+    for_each_own_chunk([&](u32 target, int row_step, int column_step) {
+      if (row_step > 0 && column_step == 0) row = ptx::opaque(row + kRowsAtOnce * from.row_stride);
+      const char* source = row + column_step * kElementBytes;
+      const int column = loaded_column() + column_step;
+      const bool real = row_step < own_rows && (kDim == kColumns || column < kDim);
+      if constexpr (kAligned) {
+        ptx::copy_async(target, source, real);
+      } else {
+        ptx::store_shared(target, load_chunk(source, real ? kDim - column : 0));
+      }
+    });
+    from.next = ptx::opaque(from.next + kRows * from.row_stride);
+  }
+
+  // Between the wait and the barrier, each thread rounds what it loaded. Otherwise every warp
+  // would round the whole tile, each time that it reads it.
+  JAXATTN_INLINE void round() const {
+    if constexpr (kRoundsToTf32) {
+      for_each_own_chunk([](u32 address, int, int) {
+        auto chunk = ptx::load_shared<FloatQuad>(address);
+        JAXATTN_UNROLL
+        for (float& x : chunk.value) x = round_to_tf32(x);
+        ptx::store_shared(address, chunk);
+      });
+    }
+  }
+
+ private:
+  template <class Visit>
+  JAXATTN_INLINE void for_each_own_chunk(Visit visit) const {
     JAXATTN_UNROLL
-    for (int first_column = 0; first_column < kColumns; first_column += 8 * kChunkElements) {
-      const int column = first_column + own_column;
-      if (first_column + 8 * kChunkElements > kColumns && column >= kColumns) break;
+    for (int row = 0; row < kRows; row += kRowsAtOnce) {
+      if (row + kRowsAtOnce > kRows && row + loaded_row() >= kRows) break;
       JAXATTN_UNROLL
-      for (int step = 0; step < kRows; step += kRowsAtOnce) {
-        const int row = step + own_row;
-        if (step + kRowsAtOnce > kRows && row >= kRows) break;
-        const char* source = own + step * from.row_stride + first_column * kElementBytes;
-        const u32 target = at(own_row, own_column) + offset(step, first_column);
-        const bool real = step < own_rows && (kDim == kColumns || column < kDim);
-        if constexpr (kAligned) {
-          ptx::copy_async(target, source, real);
-        } else {
-          ptx::store_shared(target, load_chunk(source, real ? kDim - column : 0));
-        }
+      for (int column = 0; column < kColumns; column += kColumnsAtOnce) {
+        if (column + kColumnsAtOnce > kColumns && column + loaded_column() >= kColumns) break;
+        visit(at(loaded_row(), loaded_column()) + offset(row, column), row, column);
       }
     }
   }

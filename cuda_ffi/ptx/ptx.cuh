@@ -9,6 +9,7 @@
       name(const __grid_constant__ jaxattn::Params p)
 
 #define JAXATTN_UNROLL _Pragma("unroll")
+#define JAXATTN_NO_UNROLL _Pragma("unroll 1")
 
 extern __shared__ __align__(128) char jaxattn_shared_memory[];
 
@@ -20,7 +21,33 @@ JAXATTN_INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); 
 JAXATTN_INLINE int block_index() { return blockIdx.x; }
 JAXATTN_INLINE void sync_block() { __syncthreads(); }
 
+// True, but no compiler can know. Code under it is scheduled apart from its neighbours.
+JAXATTN_INLINE bool opaque_true() {
+  int layers;
+  asm volatile("mov.u32 %0, %%nctaid.z;" : "=r"(layers));
+  return layers == 1;
+}
+
+// Hides how a number came about. The compiler then keeps it in a register, where it would keep
+// its terms and combine them again at each use.
+JAXATTN_INLINE int opaque(int x) {
+  asm("" : "+r"(x));
+  return x;
+}
+
+// What follows from the result is computed here, and not once before the loops around it.
+JAXATTN_INLINE int afresh(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+JAXATTN_INLINE char* opaque(char* x) {
+  asm("" : "+l"(x));
+  return x;
+}
+
 JAXATTN_INLINE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+JAXATTN_INLINE bool any_lane(bool x) { return __any_sync(~0u, x); }
 
 template <class T>
 JAXATTN_INLINE T load_global(const char* from) {
@@ -34,18 +61,18 @@ JAXATTN_INLINE void store_global(char* to, T value) {
   *reinterpret_cast<T*>(to) = value;
 }
 
+JAXATTN_INLINE u32 shared_address(u32 offset) {
+  return static_cast<u32>(__cvta_generic_to_shared(jaxattn_shared_memory)) + offset;
+}
+
 template <class T>
 JAXATTN_INLINE T load_shared(u32 from) {
-  return *reinterpret_cast<const T*>(jaxattn_shared_memory + from);
+  return *static_cast<const T*>(__cvta_shared_to_generic(shared_address(from)));
 }
 
 template <class T>
 JAXATTN_INLINE void store_shared(u32 to, T value) {
-  *reinterpret_cast<T*>(jaxattn_shared_memory + to) = value;
-}
-
-JAXATTN_INLINE u32 shared_address(u32 offset) {
-  return static_cast<u32>(__cvta_generic_to_shared(jaxattn_shared_memory)) + offset;
+  *static_cast<T*>(__cvta_shared_to_generic(shared_address(to))) = value;
 }
 
 // Starts a copy of 16 bytes or, if not `real`, fills them with zeros and reads nothing.
@@ -108,12 +135,6 @@ JAXATTN_INLINE float float16_to_float(u16 bits) {
   return x;
 }
 
-JAXATTN_INLINE u32 round_to_tf32(float x) {
-  u32 bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return bits;
-}
-
 // Within 2 units in the last place.
 JAXATTN_INLINE float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -125,6 +146,8 @@ JAXATTN_INLINE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+JAXATTN_INLINE float log2(float x) { return log2f(x); }
 
 // The kernels are compiled without contraction, so that both passes round a logit alike.
 JAXATTN_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }

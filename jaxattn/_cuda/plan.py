@@ -11,8 +11,6 @@ from jaxattn._cuda import tiling
 from jaxattn._cuda.cards import Card
 from jaxattn._operands import AXES, Arrays
 
-_ROW_TERMS_TILE = 32
-
 
 class Launch(NamedTuple):
     entry: str
@@ -75,7 +73,8 @@ class Specialisation:
             element_bytes=4 if self.dtype == "float32" else 2,
             head_dim=math.ceil(self.head_dim / 16) * 16,
             value_dim=math.ceil(self.value_dim / 16) * 16,
-            accumulators=160 if lean else 144,
+            accumulators=192 if lean else 144,
+            scores=32 if self.split_float32 else 64,
         )
         return (tiling.backward_tiling if self.backward else tiling.forward_tiling)(rows, card)
 
@@ -103,7 +102,7 @@ class Specialisation:
                 "int kDimSplits": tiles.dim_splits,
                 "int kStages": tiles.stages,
                 "int kQueryGradTileFloats": tiles.query_grad_tile_floats,
-                "int kRowTermsTile": _ROW_TERMS_TILE,
+                "int kKeyGradsTileFloats": tiles.key_grads_tile_floats,
             }
         lines = [
             '#include "common_ffi/params.h"',
@@ -149,12 +148,20 @@ def plan(call: Call, card: Card) -> Plan:
 
     key_pairs, key_tiles = examples * sizes.key_heads, math.ceil(sizes.keys / tiles.key_tile)
     slots = card.multiprocessors * tiles.resident_blocks(card)
-    part_floats = pairs * query_tiles * tiles.query_grad_tile_floats
-    parts = tiling.key_parts(key_pairs, key_tiles, slots, 4 * part_floats)
-    row_tiles = math.ceil(sizes.queries / _ROW_TERMS_TILE)
+    query_grad_floats = pairs * query_tiles * tiles.query_grad_tile_floats
+    key_grads_floats = key_pairs * key_tiles * tiles.key_grads_tile_floats
+    work = tiling.BackwardWork(
+        key_pairs,
+        group_size=sizes.heads // sizes.key_heads,
+        key_tiles=key_tiles,
+        queries_in_key_tiles=sizes.queries / tiles.key_tile,
+        query_grad_bytes=4 * query_grad_floats,
+        key_grads_bytes=4 * key_grads_floats,
+    )
+    parts = tiling.backward_parts(work, slots)
     launches = [
-        Launch("attention_row_terms", pairs * row_tiles, 8 * _ROW_TERMS_TILE),
-        Launch("attention_backward", key_pairs * parts, *block),
+        Launch("attention_row_terms", pairs * query_tiles, 8 * tiles.query_tile),
+        Launch("attention_backward", key_pairs * parts.keys * parts.heads, *block),
         Launch("attention_query_grad", pairs * query_tiles, 32 * tiles.warps),
     ]
     if bias_grad := call.outputs.get("bias_grad"):
@@ -162,12 +169,18 @@ def plan(call: Call, card: Card) -> Plan:
         blocks = math.prod(groups) * math.ceil(rows / tiles.query_tile) * key_tiles
         launches.append(Launch("attention_bias_grad", blocks, *block))
     scratch = {
-        "row_terms": 4 * pairs * sizes.queries,
-        "query_grad_parts": parts * part_floats,
+        "row_terms": 4 * pairs * query_tiles * tiles.query_tile,
+        "query_grad_parts": parts.keys * query_grad_floats,
     }
     attributes["tiling"] = np.array(
-        [parts, tiles.query_tile, tiles.query_grad_tile_floats], np.int64
+        [parts.keys, tiles.query_tile, tiles.query_grad_tile_floats], np.int64
     )
+    if parts.heads > 1:
+        launches.append(Launch("attention_key_grads", 2 * key_pairs * key_tiles, 32 * tiles.warps))
+        scratch["key_grad_parts"] = parts.heads * key_grads_floats
+        attributes["head_tiling"] = np.array(
+            [parts.heads, tiles.key_tile, tiles.key_grads_tile_floats], np.int64
+        )
     return Plan(call, kernel.source(card), tuple(launches), scratch, attributes)
 
 

@@ -21,6 +21,10 @@ class Rows(NamedTuple):
     head_dim: int  # Both padded to a multiple of 16.
     value_dim: int
     accumulators: int  # The registers a thread can spare for running sums.
+    scores: int  # How many of those may hold a tile's scores.
+
+    def fit(self, sums: int, scores: int) -> bool:
+        return sums <= self.accumulators and scores <= self.scores
 
     def tile_bytes(self, rows: int, columns: int) -> int:
         return rows * (columns * self.element_bytes + 16)
@@ -37,6 +41,7 @@ class Tiling(NamedTuple):
     dim_splits: int = 1
     stages: int = 1
     query_grad_tile_floats: int = 0
+    key_grads_tile_floats: int = 0
 
     def resident_blocks(self, card: Card) -> int:
         return min(card.resident_blocks(self.shared_bytes), _RESIDENT_WARPS // self.warps)
@@ -49,9 +54,9 @@ def forward_tiling(rows: Rows, card: Card) -> Tiling:
         query_tile = warps * warp_queries
         shared = rows.tile_bytes(query_tile, rows.head_dim) + rows.both_bytes(key_tile)
         tiling = Tiling(warps, query_tile, key_tile, shared)
-        sums = warp_queries * (rows.value_dim + key_tile) // 32
-        fits = sums <= rows.accumulators and query_tile <= 128
-        if fits and (blocks := tiling.resident_blocks(card)):
+        scores = warp_queries * key_tile // 32
+        fits = rows.fit(scores + warp_queries * rows.value_dim // 32, scores)
+        if fits and query_tile <= 128 and (blocks := tiling.resident_blocks(card)):
             # Two barriers and a rescaling come with every key tile, so 16 keys are a last resort.
             # With 32 queries a warp uses each key that it loads twice.
             ranked.append(((key_tile > 16, blocks * warps, warp_queries, key_tile, -warps), tiling))
@@ -66,34 +71,67 @@ def backward_tiling(rows: Rows, card: Card) -> Tiling:
     ):
         key_tile = warps // splits * warp_keys
         # The scores' gradient is stored transposed in float32.
-        scores = (query_tile, key_tile) if rows.element_bytes == 4 else (key_tile, query_tile)
+        grads = (query_tile, key_tile) if rows.element_bytes == 4 else (key_tile, query_tile)
         queries = rows.both_bytes(query_tile) + 16 * query_tile
-        shared = rows.both_bytes(key_tile) + stages * queries + rows.tile_bytes(*scores)
-        query_sums = _slice_width(rows.head_dim, warps * 16 // query_tile) // 2
-        tiling = Tiling(
-            warps, query_tile, key_tile, shared, splits, stages, query_sums * warps * 32
-        )
+        shared = rows.both_bytes(key_tile) + stages * queries + rows.tile_bytes(*grads)
+        query_slice = _slice_width(rows.head_dim, warps * 16 // query_tile)
+        query_columns = math.ceil(rows.head_dim / query_slice) * query_slice
         columns = _slice_width(rows.head_dim, splits) + _slice_width(rows.value_dim, splits)
-        sums = warp_keys * columns // 32 + max(warp_keys * query_tile // 16, query_sums)
-        if sums <= rows.accumulators and (blocks := tiling.resident_blocks(card)):
+        floats = (query_tile * query_columns, warps * warp_keys * columns)
+        tiling = Tiling(warps, query_tile, key_tile, shared, splits, stages, *floats)
+        scores = 2 * warp_keys * query_tile // 32  # With their gradients.
+        sums = warp_keys * columns // 32 + max(scores, query_slice // 2)
+        if rows.fit(sums, scores) and (blocks := tiling.resident_blocks(card)):
             # A split repeats two of the five products. Long key tiles save passes over the query
-            # gradient's sums; past 128 they leave short sequences too few blocks.
+            # gradient's sums; past 128 they leave short sequences too few blocks. With 32 keys a
+            # warp uses each query that it loads from shared memory twice.
             rank = (-splits, blocks * warps, key_tile <= 128, key_tile, query_tile > 16, stages)
             ranked.append(((*rank, warp_keys, query_tile), tiling))
     return max(ranked)[1]
 
 
-def key_parts(key_pairs: int, key_tiles: int, block_slots: int, part_bytes: int) -> int:
-    """Into how many blocks to split each key head's tiles, so that the backward fills the card."""
+class BackwardWork(NamedTuple):
+    """What the division of a backward pass into blocks depends on."""
 
-    def cost(parts: int) -> float:
-        # Each part also clears and later adds a query gradient: about half a key tile's work.
-        return math.ceil(key_pairs * parts / block_slots) * (math.ceil(key_tiles / parts) + 0.5)
+    key_pairs: int  # (example, key head) pairs.
+    group_size: int
+    key_tiles: int
+    queries_in_key_tiles: float  # The number of queries over the key tile's size.
+    query_grad_bytes: int  # The scratch of one key part.
+    key_grads_bytes: int  # The scratch of one head part.
 
-    # The scratch grows with the parts. They stop at four waves of blocks, and past four parts at
-    # 1 GiB, so that a backward pass fits wherever its forward pass did with room to spare.
-    most = min(key_tiles, 32, math.ceil(4 * block_slots / key_pairs), max(4, 2**30 // part_bytes))
-    return min(range(1, most + 1), key=cost)
+
+class Parts(NamedTuple):
+    keys: int
+    heads: int
+
+
+def backward_parts(work: BackwardWork, block_slots: int) -> Parts:
+    """Among how many blocks to divide a key head's tiles and query heads, to fill the card."""
+
+    def cost(parts: Parts) -> tuple[float, int]:
+        # In passes of one head's queries over one key tile. Adding up a part of the query gradient
+        # is about half of one; a part of the key gradients is like as many more queries as keys.
+        heads, tiles = work.group_size // parts.heads, math.ceil(work.key_tiles / parts.keys)
+        extra = 0.5 * heads + (tiles / work.queries_in_key_tiles if parts.heads > 1 else 0)
+        waves = math.ceil(work.key_pairs * parts.keys * parts.heads / block_slots)
+        return waves * (heads * tiles + extra), scratch(parts)
+
+    def scratch(parts: Parts) -> int:
+        key_grads = parts.heads * work.key_grads_bytes if parts.heads > 1 else 0
+        return parts.keys * work.query_grad_bytes + key_grads
+
+    # The parts stop at four waves of blocks. Their scratch stops at 1 GiB, or four query gradients,
+    # so that a backward pass fits wherever its forward pass did with room to spare.
+    most_parts = math.ceil(4 * block_slots / work.key_pairs)
+    most_bytes = max(2**30, 4 * work.query_grad_bytes)
+    choices = [
+        Parts(keys, heads)
+        for heads in range(1, min(work.group_size, most_parts) + 1)
+        if work.group_size % heads == 0
+        for keys in range(1, min(work.key_tiles, 32, most_parts // heads) + 1)
+    ]
+    return min((parts for parts in choices if scratch(parts) <= most_bytes), key=cost)
 
 
 def _slice_width(columns: int, slices: int) -> int:

@@ -1,0 +1,102 @@
+// The forward pass's softmax, one tile of keys at a time.
+#pragma once
+
+#include "cuda_ffi/kernels/logits.cuh"
+
+namespace jaxattn {
+
+// A row's weights are exp(logit - base). The base follows the largest logit only when that has
+// passed it by a margin, so that most tiles need no shuffle and no rescaling of the output.
+template <class Scores, class Output>
+class OnlineSoftmax {
+ public:
+  // A sink is a logit that every row has already seen.
+  JAXATTN_INLINE explicit OnlineSoftmax(float sink) {
+    JAXATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      base_[i] = sink == negative_infinity() ? kLowest : sink;
+      sum_[i] = sink != negative_infinity() && lane_in_quad() == 0 ? 1.0f : 0.0f;
+    }
+    subtracts_first_ = is_subtracted_first(base_[0]);
+  }
+
+  // Turns the logits `scores * unit` into weights, and keeps `out` on the same base.
+  JAXATTN_INLINE void step(Scores& scores, float unit, Output& out) {
+    float largest[kRows];
+    bool outgrown = false;
+    JAXATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      largest[i] = scores(i, 0);
+      JAXATTN_UNROLL
+      for (int j = 1; j < Scores::kOwnColumns; ++j) largest[i] = ptx::max(largest[i], scores(i, j));
+      largest[i] *= unit;
+      outgrown |= largest[i] > base_[i] + kMargin;
+    }
+    if (ptx::any_lane(outgrown)) move_bases(largest, out);
+    exponentiate(scores, unit);
+  }
+
+  // Normalises `out` and saves the stats of `rows`. Those from `live_end` on are empty.
+  JAXATTN_INLINE void finish(Output& out, Matrix stats, Range rows, int live_end) const {
+    JAXATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const int row = rows.begin + Scores::row(i);
+      const float sum = sum_over_lanes<4>(sum_[i]);
+      const bool live = row < live_end;
+      const float factor = inverse_sum(sum);
+      JAXATTN_UNROLL
+      for (int j = 0; j < Output::kOwnColumns; ++j) out(i, j) = live ? out(i, j) * factor : 0.0f;
+      if (row < rows.end && lane_in_quad() == 0) {
+        ptx::store_global(stats.at(row, 0), live && sum != 0.0f ? base_[i] : negative_infinity());
+        ptx::store_global(stats.at(row, 1), live ? sum : 0.0f);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRows = Scores::kOwnRows;
+  static constexpr float kLowest = -0x1.fffffep127f;  // The base of a row that has seen nothing.
+  // Adding it to a large base may round it up to 8, and exp(8) still fits float16. Full float32
+  // has none, which keeps its largest weight at exactly 1.
+  static constexpr float kMargin = kSplitFloat32 ? 0.0f : 4.0f;
+
+  JAXATTN_INLINE void move_bases(const float (&own_largest)[kRows], Output& out) {
+    bool large = false;
+    JAXATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const float largest = max_over_quad(own_largest[i]);
+      const bool moves = largest > base_[i] + kMargin;
+      const float decay = moves ? exponential(base_[i] - largest) : 1.0f;
+      base_[i] = moves ? largest : base_[i];
+      sum_[i] *= decay;
+      out.scale_row(i, decay);
+      large |= is_subtracted_first(base_[i]);
+    }
+    subtracts_first_ = ptx::any_lane(large);
+  }
+
+  JAXATTN_INLINE void exponentiate(Scores& scores, float unit) {
+    float base_factor = -kLog2E;
+    if (kSplitFloat32 || subtracts_first_) {
+      Scores::for_each([&](int i, int j) { scores(i, j) = scores(i, j) * unit - base_[i]; });
+      unit = 1.0f;
+      base_factor = 0.0f;
+    }
+    JAXATTN_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      float sum = -0.0f;  // Unlike +0, adding to it takes no instruction.
+      JAXATTN_UNROLL
+      for (int j = 0; j < Scores::kOwnColumns; ++j) {
+        scores(i, j) = ptx::exp2(ptx::fma(scores(i, j), unit * kLog2E, base_[i] * base_factor));
+        sum += scores(i, j);
+      }
+      sum_[i] += sum;
+    }
+  }
+
+  float base_[kRows];
+  float sum_[kRows];  // This lane's share; the quad adds them at the end.
+  bool subtracts_first_;
+};
+
+}  // namespace jaxattn

@@ -1,0 +1,63 @@
+// Float32 sums that wait in global scratch. They keep the accumulators' own layout: every access is
+// 16 coalesced bytes, and a thread only ever reads what it wrote, so they need no atomics and no
+// barrier.
+#pragma once
+
+#include "cuda_ffi/kernels/accumulator.cuh"
+
+namespace jaxattn {
+
+// This thread's share of a run of tiles, which lie kTileFloats apart. The block's first kOwners
+// threads have one.
+template <class Sums, int kTileFloats, int kOwners = kThreads>
+class PartialSums {
+ public:
+  static constexpr int kFloats = kOwners * Sums::kOwnRows * Sums::kOwnColumns;
+  static constexpr i64 kTileBytes = kTileFloats * sizeof(float);
+
+  JAXATTN_INLINE explicit PartialSums(char* first_tile)
+      : own_(ptx::opaque(first_tile + ptx::afresh(ptx::thread_index()) * sizeof(FloatQuad))) {}
+
+  JAXATTN_INLINE Sums load(int tile) const {
+    Sums sums;
+    for_each_block(tile, [&](const char* at, int r, int c) {
+      const auto quad = ptx::load_global<FloatQuad>(at);
+      JAXATTN_UNROLL
+      for (int i = 0; i < 4; ++i) sums.block[r][c][i] = quad.value[i];
+    });
+    return sums;
+  }
+
+  JAXATTN_INLINE void store(int tile, const Sums& sums) const {
+    for_each_block(tile, [&](char* at, int r, int c) {
+      const float (&x)[4] = sums.block[r][c];
+      ptx::store_global(at, FloatQuad{{x[0], x[1], x[2], x[3]}});
+    });
+  }
+
+ private:
+  template <class Visit>
+  JAXATTN_INLINE void for_each_block(int tile, Visit visit) const {
+    constexpr int kAcross = Sums::kColumns / 8;
+    char* first = own_ + tile * kTileBytes;
+    JAXATTN_UNROLL
+    for (int n = 0; n < Sums::kRows / 16 * kAcross; ++n)
+      visit(first + n * kOwners * sizeof(FloatQuad), n / kAcross, n % kAcross);
+  }
+
+  char* own_;
+};
+
+// Adds one tile of part_at(0), part_at(1), ... in that order.
+template <class PartAt>
+JAXATTN_INLINE auto add_parts(int parts, int tile, PartAt part_at) {
+  decltype(part_at(0).load(0)) sum = {};
+  JAXATTN_NO_UNROLL
+  for (int part = 0; part < parts; ++part) {
+    const auto share = part_at(part).load(tile);
+    sum.for_each([&](int i, int j) { sum(i, j) += share(i, j); });
+  }
+  return sum;
+}
+
+}  // namespace jaxattn
