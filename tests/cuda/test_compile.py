@@ -4,17 +4,18 @@ import functools
 import itertools
 import re
 
+import disassembly
 import jax
 import numpy as np
 import pytest
+from cuda_counts import ARCHS
 
 from jaxattn import _cases
 from jaxattn._cases import Case
 from jaxattn._cuda import nvrtc
 from jaxattn._cuda.cards import Card
 from jaxattn._cuda.plan import Specialisation
-from jaxattn._cuda.tiling import key_parts
-from tests.support import package_file, run
+from jaxattn._cuda.tiling import BackwardWork, backward_parts
 
 # The most shared memory that a block may ask for, from the CUDA programming guide.
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -39,11 +40,17 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
-@pytest.mark.parametrize("arch", SHARED_KB)
+@pytest.mark.parametrize(
+    ("arch", "kernel"),
+    [
+        (arch, kernel)
+        for arch, kernel in itertools.product(SHARED_KB, KERNELS)
+        if kernel != "bfloat16_64" or arch not in ARCHS  # test_counts.py compiles those.
+    ],
+)
 def test_both_passes_compile_within_the_cards_limits(arch, kernel):
     for backward in (False, True):
-        specialisation, card = Specialisation(backward, **kernel), Card(arch)
+        specialisation, card = Specialisation(backward, **KERNELS[kernel]), Card(arch)
         compiled = nvrtc.compile_source(specialisation.source(card), arch)
         assert compiled.image.startswith(b"\x7fELF")
         assert f"for 'sm_{arch}'" in compiled.log
@@ -64,29 +71,31 @@ def test_every_pair_of_head_dims_has_a_tiling_that_fits(arch):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize(
-    ("kernel", "product"),
-    [("bfloat16_64", "HMMA.16816.F32.BF16"), ("tf32_80", "HMMA.1688.F32.TF32")],
-)
-def test_the_machine_code_uses_tensor_cores_and_asynchronous_copies(
-    tmp_path, kernel, product, backward
-):
-    (tmp_path / "kernel").write_bytes(
-        nvrtc.cached_image(Specialisation(backward, **KERNELS[kernel]).source(Card(80)), 80)
-    )
-    code = run(package_file("nvidia", "cu13/bin/nvdisasm"), tmp_path / "kernel").stdout
-    assert product in code
-    assert re.search(r"LDGSTS\S*\.128", code)
-    assert "LDSM" in code
-    assert not re.search(r"\b(ATOM|RED)\w*\.", code)
+def test_no_kernel_uses_atomics(backward):
+    source = Specialisation(backward, "bfloat16", 32, 32, "bfloat16").source(Card(90))
+    kernels = disassembly.disassemble(nvrtc.cached_image(source, 90))
+    assert len(kernels) == (5 if backward else 1)
+    names = {x.name for code in kernels.values() for x in code}
+    assert "STG" in names
+    assert not any(name.startswith(("ATOM", "RED")) for name in names)
 
 
 @pytest.mark.parametrize(
-    ("key_pairs", "part_megabytes", "parts"),
-    [(1320, 100, 1), (12, 3, 11), (8, 134, 8), (1, 537, 4)],
+    ("key_pairs", "group_size", "megabytes", "parts"),
+    [
+        (1320, 1, (100, 200), (1, 1)),
+        (12, 1, (3, 6), (11, 1)),
+        (8, 1, (134, 268), (8, 1)),
+        (1, 1, (537, 1074), (4, 1)),
+        (1320, 4, (100, 50), (1, 1)),
+        (8, 4, (134, 67), (4, 4)),
+        (1, 32, (537, 34), (2, 32)),
+        (8, 4, (134, 2000), (8, 1)),
+    ],
 )
-def test_key_parts_fill_the_card_within_a_bound_on_scratch(key_pairs, part_megabytes, parts):
-    assert key_parts(key_pairs, 264, 132, part_megabytes * 10**6) == parts
+def test_parts_fill_the_card_within_a_bound_on_scratch(key_pairs, group_size, megabytes, parts):
+    work = BackwardWork(key_pairs, group_size, 264, 264, *(n * 10**6 for n in megabytes))
+    assert backward_parts(work, 132) == parts
 
 
 @pytest.fixture

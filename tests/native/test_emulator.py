@@ -10,10 +10,11 @@ import pytest
 from jaxattn import _cases
 from jaxattn._call import run_pass
 from jaxattn._cases import Case
-from jaxattn._cuda import emulator
+from jaxattn._cuda import emulator, tiling
 from jaxattn._cuda.plan import Launch, plan
 from jaxattn._operands import Options, Pass
 from tests.attention.test_conformance import EVERYTHING, LONG
+from tests.native.test_handlers import BACKWARD, execute, recorded_call
 from tests.support import assert_conforms, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -93,6 +94,7 @@ FAULTS = {
     ),
     "barrier in one warp": ("if (t < 32) sync_block();", "divergent barrier"),
     "different barriers": ("if (t < 32) sync_block();\n else sync_block();", "divergent barrier"),
+    "vote in half a warp": ("if (t % 2) any_lane(true);", "divergent barrier or warp instruction"),
     "shuffle in half a warp": (
         "if (t % 2) shuffle_xor(0.0f, 1);",
         "divergent barrier or warp instruction",
@@ -138,6 +140,11 @@ def test_tensor_cores_truncate(start, factor, expected):
       mma<Dtype::kFloat32>(c, a, one, one);
       store_global(out + 4 * t, c[0]);"""
     assert (run_small(body)[:64] == expected).all()
+
+
+def test_a_vote_reaches_its_own_warp():
+    out = run_small("store_global(out + 4 * t, any_lane(t == 37) ? 1.0f : 0.0f);")
+    np.testing.assert_array_equal(out[:64], np.arange(64) // 32)
 
 
 def test_exp2_has_its_documented_error():
@@ -202,3 +209,81 @@ def test_hidden_tiles_are_skipped():
     assert work(local_window_size=(64, 0)) < 0.25 * full
     assert work(key_value_seq_lengths=np.array(256, np.int32)) == full // 4
     assert work(query_seq_lengths=np.array(256, np.int32)) == full // 4
+
+
+EDGE_PROBE = """
+namespace jaxattn {
+JAXATTN_KERNEL(probe, 32) {
+  const int row = ptx::block_index() * kWarpQueries, tile = ptx::thread_index();
+  const Band band = band_of(p, {});
+  const Logits<Scores, RowsAre::kQueries> forward(p, band, {}, 0, row);
+  const Logits<Scores, RowsAre::kKeys> backward(p, band, {}, 0, row);
+  ptx::store_global(p.out.matrix({}).at(ptx::block_index(), tile),
+                    forward.is_edge(tile) + 2.0f * backward.is_edge(tile));
+}
+}
+"""
+
+
+@pytest.mark.parametrize("window", [(1000, 1000), (1000, 0), (159, 63), (158, 62), (-31, 95)])
+@pytest.mark.parametrize(("queries", "keys"), [(256, 320), (255, 319)])
+def test_only_tiles_with_a_hidden_score_take_the_masking_code(queries, keys, window):
+    def kernel(call, buffers):
+        planned = plan(call, emulator.card())
+        probe = {"source": planned.source + EDGE_PROBE, "launches": (Launch("probe", 10, 32),)}
+        return emulator.run_plan(dataclasses.replace(planned, **probe), buffers)
+
+    lengths = {"query": queries, "key": keys, "value": keys}
+    buffers = {name: np.zeros((n, 1, 32), np.float32) for name, n in lengths.items()}
+    step = Pass(Options(1.0, window, allow_tf32=True))
+    answers = jax.jit(functools.partial(run_pass, kernel, step))(buffers)["out"][:10, 0, :5]
+
+    i, j = np.ogrid[:320, :320]
+    hidden = (i >= queries) | (j >= keys) | (j < i - window[0]) | (j > i + window[1])
+    forward, backward = (x.reshape(10, 32, 5, 64).any(axis=(1, 3)) for x in (hidden, hidden.T))
+    np.testing.assert_array_equal(answers, forward + 2 * backward)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("step", [0.02, 0.06, 1.0, -1.0])
+def test_logits_that_drift_along_the_keys(dtype, step):
+    """Within the base's margin, past it, and past where it fits into the multiply-add."""
+    options = {"precision": None, "scale": 1.0}
+    arguments = Case(
+        batch=(), queries=64, keys=256, heads=1, key_heads=1, dtype=dtype, options=options
+    ).arguments()
+    arguments["key"] /= 8
+    arguments["query"][..., 0] = 1
+    arguments["key"][:, 0, 0] = step * np.arange(256) + 200 * min(step, 0)
+    assert_conforms(arguments, "cuda_emulator")
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_inner_tiles_with_a_scale_that_is_not_positive(scale):
+    case = Case(batch=(), queries=64, keys=128, heads=1, key_heads=1, dtype="bfloat16")
+    assert_conforms(case.arguments() | {"scale": scale}, "cuda_emulator")
+
+
+@pytest.mark.parametrize(
+    ("parts", "window"), [((1, 1), (9, 20)), ((2, 2), (9, 20)), ((3, 4), (-9, 3)), ((1, 4), None)]
+)
+def test_every_division_into_blocks_is_right(monkeypatch, fresh, parts, window):
+    monkeypatch.setattr(tiling, "backward_parts", lambda *_: tiling.Parts(*parts))
+    case = Case(queries=150, keys=400, heads=8, key_heads=2, dim=16, dtype="bfloat16", lengths=True)
+    options = {"local_window_size": window, "query_offset": np.array([-40, 200], np.int32)}
+    assert_conforms(case.arguments() | options, "cuda_emulator")
+
+
+@pytest.mark.parametrize(
+    ("head_tiling", "words"),
+    [
+        ([0, 128, 16], "head_tiling must be three positive numbers"),
+        ([3, 128, 16], "head_tiling must be three positive numbers that fit the call"),
+        ([2, 128, 2**40], "key_grad_parts must be an aligned buffer"),
+    ],
+)
+def test_head_parts_that_do_not_fit_the_call_are_refused(monkeypatch, head_tiling, words):
+    monkeypatch.setattr(tiling, "backward_parts", lambda *_: tiling.Parts(1, 2))
+    *call, attributes = recorded_call("cuda_emulator", BACKWARD)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=words):
+        execute(*call, attributes | {"head_tiling": np.array(head_tiling)})

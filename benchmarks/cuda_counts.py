@@ -1,0 +1,178 @@
+"""Prints the table in docs/cuda-kernels.md: what can be counted of the CUDA kernels without a GPU.
+
+Registers and instructions come from NVRTC and nvdisasm, and traffic from the emulator.
+"""
+
+import argparse
+import functools
+import itertools
+import math
+import os
+import re
+from typing import NamedTuple
+from unittest import mock
+
+import disassembly
+import jax
+import jax.numpy as jnp
+import numpy as np
+from disassembly import Code, count
+
+from jaxattn._call import Call, run_pass
+from jaxattn._cuda import emulator, nvrtc
+from jaxattn._cuda.cards import Card
+from jaxattn._cuda.plan import Specialisation, plan
+from jaxattn._operands import Arrays, Options, Pass
+
+ARCHS = (80, 86, 90)
+KERNELS = {
+    f"{name} {dim} {'backward' if backward else 'forward'}": Specialisation(
+        backward, dtype, dim, dim, split_float32=name == "float32"
+    )
+    for backward in (False, True)
+    for name, dtype, dim in [
+        ("bfloat16", "bfloat16", 64),
+        ("bfloat16", "bfloat16", 128),
+        ("TF32", "float32", 64),
+        ("float32", "float32", 64),
+    ]
+}
+MIX = {
+    "Matrix": ("HMMA",),
+    "Shared": ("LDSM", "LDS", "STS"),
+    "Global": ("LDGSTS", "LDG", "STG"),
+    "Float": ("FADD", "FMUL", "FFMA", "FMNMX", "F2FP", "MUFU"),
+}
+_REGISTERS_PER_SM = 65536
+
+
+class Resources(NamedTuple):
+    registers: int
+    local_bytes: int  # Of all the pass's kernels.
+    resident_warps: int
+
+
+class Work(NamedTuple):
+    global_bytes: int
+    matrix_instructions: int
+    bank_conflicts: int = 0
+
+
+def compile_for(kernel: Specialisation, arch: int) -> nvrtc.Compiled:
+    return nvrtc.compile_source(kernel.source(Card(arch)), arch)
+
+
+def resources(kernel: Specialisation, arch: int, compiled: nvrtc.Compiled) -> Resources:
+    report = compiled.log.partition(f"Function properties for {_main_entry(kernel)}\n")[2]
+    registers = int(re.findall(r"Used (\d+) registers", report)[0])
+    tiling = kernel.tiling(Card(arch))
+    block_registers = math.ceil(registers / 8) * 8 * 32 * tiling.warps
+    blocks = min(
+        Card(arch).resident_blocks(tiling.shared_bytes), _REGISTERS_PER_SM // block_registers
+    )
+    stacks = re.findall(r"(\d+) bytes stack frame", compiled.log)
+    return Resources(registers, max(map(int, stacks)), blocks * tiling.warps)
+
+
+def main_loop(kernel: Specialisation, compiled: nvrtc.Compiled) -> disassembly.Loop:
+    return disassembly.main_loop(disassembly.disassemble(compiled.image)[_main_entry(kernel)])
+
+
+def needed_work(kernel: Specialisation, arch: int, tokens: int, causal: bool) -> Work:
+    """For one head, if each pair of tiles with a visible score is visited once."""
+    tiling, dim = kernel.tiling(Card(arch)), kernel.head_dim
+    visible = np.tri(tokens, k=0 if causal else tokens, dtype=bool)
+    tiles = visible.reshape(-1, tiling.query_tile, tokens // tiling.key_tile, tiling.key_tile)
+    visits = int(tiles.any(axis=(1, 3)).sum())
+    width = jnp.dtype(kernel.dtype).itemsize
+    row, stats, terms, sums = dim * width, 8, 16, 4 * dim
+    if kernel.backward:
+        # Once: out, its gradient, keys, values and three results. A visit reads queries and the
+        # output's gradient, and writes the query gradient's sums, which are read back once.
+        once = 7 * row + stats + terms
+        visit = tiling.query_tile * (2 * row + terms + 2 * sums)
+    else:
+        once, visit = 2 * row + stats, tiling.key_tile * 2 * row
+    products = (5 if kernel.backward else 2) * (3 if kernel.split_float32 else 1)
+    instructions = tiling.query_tile * tiling.key_tile * row // (16 * 8 * 32)
+    return Work(tokens * once + visits * visit, visits * products * instructions)
+
+
+def emulated_work(kernel: Specialisation, arch: int, tokens: int, causal: bool) -> Work:
+    # Cards with the same tiles run the same source.
+    alike = next(a for a in (*ARCHS, arch) if kernel.tiling(Card(a)) == kernel.tiling(Card(arch)))
+    return _emulate(kernel, alike, tokens, causal)
+
+
+@functools.cache
+def _emulate(kernel: Specialisation, arch: int, tokens: int, causal: bool) -> Work:
+    def run(call: Call, buffers: Arrays) -> Arrays:
+        return emulator.run_plan(plan(call, Card(arch, multiprocessors=1)), buffers)
+
+    rows = np.zeros((tokens, 1, kernel.head_dim), jnp.dtype(kernel.dtype))
+    buffers = dict.fromkeys(("query", "key", "value"), rows)
+    if kernel.backward:
+        buffers |= {"out": rows, "out_grad": rows, "stats": np.ones((1, tokens, 2), np.float32)}
+    window = (tokens, 0 if causal else tokens)
+    step = Pass(Options(1.0, window, allow_tf32=not kernel.split_float32))
+    emulator.take_counters()
+    with (
+        mock.patch.dict(os.environ, JAXATTN_CUDA_ARCH=f"sm{arch}"),
+        jax.default_device(jax.local_devices(backend="cpu")[0]),
+    ):
+        jax.block_until_ready(jax.jit(functools.partial(run_pass, run, step))(buffers))
+    counted = emulator.take_counters()
+    return Work(
+        counted.bytes_read + counted.bytes_written,
+        counted.matrix_instructions,
+        counted.bank_conflicts,
+    )
+
+
+def instruction_mix(turn: Code) -> list[int]:
+    known = [count(turn, *names) for names in MIX.values()]
+    return [*known, len(turn) - sum(known)]
+
+
+def table_row(name: str, arch: int, tokens: int) -> list[object]:
+    kernel = KERNELS[name]
+    tiling, compiled = kernel.tiling(Card(arch)), compile_for(kernel, arch)
+    loop = main_loop(kernel, compiled)
+    runs = [
+        (emulated_work(kernel, arch, tokens, causal), needed_work(kernel, arch, tokens, causal))
+        for causal in (False, True)
+    ]
+    return [
+        name,
+        f"sm{arch}",
+        f"{tiling.query_tile} x {tiling.key_tile}",
+        *resources(kernel, arch, compiled),
+        *instruction_mix(loop.shortest),
+        f"{len(loop.shortest) / count(loop.shortest, 'HMMA'):.2f}",
+        min(disassembly.products_during_loads(loop.shortest)),
+        sum(done.bank_conflicts for done, _ in runs),
+        ", ".join(f"{done.global_bytes / need.global_bytes:.2f}" for done, need in runs),
+        ", ".join(f"{a.matrix_instructions / b.matrix_instructions:.2f}" for a, b in runs),
+    ]
+
+
+def _main_entry(kernel: Specialisation) -> str:
+    return "attention_backward" if kernel.backward else "attention_forward"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=256, help="a multiple of 128")
+    tokens = parser.parse_args().tokens
+    if tokens <= 0 or tokens % 128:
+        parser.error(f"--tokens must be a positive multiple of 128, got {tokens}")
+    header = ["Kernel", "Card", "Tile", "Registers", "Local", "Warps", *MIX, "Other", "Per matrix"]
+    header += ["Overlap", "Conflicts", "Traffic", "Products"]
+    print(f"NVRTC {nvrtc.version()}, {tokens} tokens\n")
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
+    for name, arch in itertools.product(KERNELS, ARCHS):
+        print(f"| {' | '.join(map(str, table_row(name, arch, tokens)))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
