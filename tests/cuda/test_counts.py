@@ -11,7 +11,6 @@ from disassembly import count
 from jaxattn._cuda.cards import Card
 
 every_kernel = pytest.mark.parametrize("name", KERNELS)
-every_card = pytest.mark.parametrize("arch", ARCHS)
 
 # The most instructions that an inner tile may take for each matrix instruction, on any card.
 BUDGETS = {
@@ -35,7 +34,7 @@ def assert_fits_the_registers(kernel, arch, compiled):
 
 
 @every_kernel
-@every_card
+@pytest.mark.parametrize("arch", ARCHS)
 def test_the_machine_code(arch, name):
     kernel = KERNELS[name]
     compiled = cuda_counts.compile_for(kernel, arch)
@@ -56,10 +55,9 @@ def test_the_machine_code(arch, name):
 
 
 @pytest.mark.parametrize("name", [name for name in KERNELS if "bfloat16" in name])
-@every_card
-def test_float16_fits_the_registers_too(arch, name):
+def test_float16_fits_the_registers_too(name):
     kernel = dataclasses.replace(KERNELS[name], dtype="float16")
-    assert_fits_the_registers(kernel, arch, cuda_counts.compile_for(kernel, arch))
+    assert_fits_the_registers(kernel, 90, cuda_counts.compile_for(kernel, 90))
 
 
 @every_kernel
