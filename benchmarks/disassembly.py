@@ -34,7 +34,7 @@ class Loop(NamedTuple):
 def disassemble(image: bytes) -> dict[str, Code]:
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(image)
-        command = [_nvdisasm(), "--print-code", "--no-dataflow", file.name]
+        command = [str(_nvdisasm()), "--print-code", "--no-dataflow", file.name]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     _, *sections = re.split(r"^\.text\.(\w+):", text, flags=re.MULTILINE)
     return dict(zip(sections[::2], map(parse, sections[1::2]), strict=True))
