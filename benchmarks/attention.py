@@ -17,7 +17,7 @@ import jax
 import numpy as np
 import report
 import torch
-from measure import Ratio, peak_megabytes, seconds, take_turns
+from measure import Ratio, peak_allocated_megabytes, seconds, take_turns
 from steps import Step
 
 _PAUSE = 0.02  # The last contender's threads stop spinning.
@@ -58,20 +58,21 @@ def run(contest: contests.Contest, options: argparse.Namespace) -> list[report.R
     calls = _GPU_CALLS if device == "cuda" else 1
 
     def finished(step: Step) -> Step:
-        def timed() -> None:
-            jax.block_until_ready([step() for _ in range(calls)])
+        def timed() -> Any:
+            results = jax.block_until_ready([step() for _ in range(calls)])
             if device == "cuda":
                 torch.cuda.synchronize()
+            return results
 
         return timed
 
     steps = {name: finished(step) for name, step in agreeing_steps(contest).items()}
     peaks: dict[str, float] = {}
-    on_host = device == "cpu" and platform.system() == "Linux"
+    on_host = device == "cpu" and platform.libc_ver()[0] == "glibc"
 
     def first_round() -> None:
         for name, step in steps.items():
-            peaks.update({name: peak_megabytes(step)}) if on_host else step()
+            peaks.update({name: peak_allocated_megabytes(step)}) if on_host else step()
 
     # OpenBLAS spins for much longer, and a card's contenders do not spin at all.
     pause = 0 if device == "cuda" else _PAUSE * (8 if "NumPy" in steps else 1)

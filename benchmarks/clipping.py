@@ -52,7 +52,7 @@ TASKS = {"ViT-S/16": vit, "BERT-6": bert, "distilgpt2": distilgpt2}
 def logits_of(model: Any, inputs: torch.Tensor) -> torch.Tensor:
     if inputs.is_floating_point():
         return model(inputs).logits
-    positions = torch.arange(TOKENS).expand_as(inputs)  # Opacus is wrong without them.
+    positions = torch.arange(TOKENS).repeat(len(inputs), 1)  # Opacus is wrong without them.
     return model(inputs, position_ids=positions).logits
 
 
@@ -210,7 +210,7 @@ def main() -> None:
     parser.add_argument("--peer-rounds", type=int, default=2, help="they take much longer")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "Secure RNG|Full backward hook|There is a performance drop")
+    warnings.filterwarnings("ignore", "Secure RNG|Full backward hook|There is a perf|In CPU autoc")
     torch.manual_seed(0)
     for name in arguments.models:
         compare(name, arguments)

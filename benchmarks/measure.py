@@ -3,6 +3,7 @@
 import ctypes
 import random
 import statistics
+import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -59,3 +60,34 @@ def peak_megabytes(step: Callable[[], Any]) -> float:
     before = resident_megabytes()
     step()
     return resident_megabytes("VmHWM") - before
+
+
+class _MallocInfo(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def peak_allocated_megabytes(step: Callable[[], Any]) -> float:
+    """From glibc's counts, sampled. Below 100 MB the process's size is blurred by what it keeps."""
+    info, done = ctypes.CDLL(None).mallinfo2, threading.Event()
+    info.restype = _MallocInfo
+
+    def allocated() -> int:
+        counts = info().counts
+        return counts[4] + counts[7]  # Mapped, and in use within the arenas.
+
+    def watch() -> None:
+        while not done.wait(1e-3):
+            samples.append(allocated())
+
+    samples = [allocated()]
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        results = step()
+        samples.append(allocated())
+        del results
+    finally:
+        done.set()
+        watcher.join()
+    return (max(samples) - samples[0]) / 1e6

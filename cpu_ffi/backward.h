@@ -163,6 +163,7 @@ class Backward {
   void add_bias_grad(Tile tile, Matrix bias_grad) const {
     tile.for_each_square([&](int query, int key, int at) {
       const int keys = lesser(kLanes, tile.keys.end - key);
+      prefetch_next_tile(bias_grad, query, key);
       Floats square[kLanes];
       for (int j = 0; j < kLanes; ++j)
         square[j] = j < keys ? load(grads_ + at + j * kQueryBlock) : Floats{};

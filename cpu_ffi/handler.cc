@@ -1,4 +1,6 @@
 // The XLA handler of the cpu back end: picks an instruction set and runs the stages of a pass.
+#include <sys/mman.h>
+
 #include <cstdlib>
 #include <cstring>
 
@@ -62,6 +64,17 @@ int useful_threads(const Params& p, int64_t available) {
   return static_cast<int>(greater(1.0, lesser<double>(products / kProductsPerThread, available)));
 }
 
+// A bias gradient's page faults can take as long as the arithmetic. NumPy gives the same advice.
+void prefer_huge_pages([[maybe_unused]] const Buffer& buffer) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 1 << 21;
+  const auto start = reinterpret_cast<uintptr_t>(buffer.data);
+  const uintptr_t first = round_up(start, kHugePage);
+  const uintptr_t end = (start + buffer.bytes) / kHugePage * kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 void clear(ffi::ThreadPool& pool, int threads, const Buffer& buffer) {
   constexpr size_t kPiece = 1 << 20;
   parallel_for(pool, threads, ceil_div(buffer.bytes, kPiece), [&](i64 piece, int) {
@@ -88,7 +101,10 @@ ffi::Error attention(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Remaini
     const int threads = useful_threads(p, pool.num_threads());
     if (!call.backward()) return run(pool, threads, p, kernels.forward(p));
 
-    if (p.bias_grad) clear(pool, threads, *call.buffer("bias_grad"));
+    if (p.bias_grad) {
+      prefer_huge_pages(*call.buffer("bias_grad"));
+      clear(pool, threads, *call.buffer("bias_grad"));
+    }
     p.key_parts = kernels.key_parts(p, threads);
     if (p.key_parts == 1) return run(pool, threads, p, kernels.backward(p));
 

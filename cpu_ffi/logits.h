@@ -42,6 +42,16 @@ struct Tile {
   }
 };
 
+// Starts fetching, into L2, the same square of the next key tile. A bias has too many rows in
+// flight for the processor to follow.
+JAXATTN_INLINE void prefetch_next_tile(Matrix operand, int query, int key) {
+  const auto start = reinterpret_cast<__UINTPTR_TYPE__>(operand.at(query, key));
+  for (int i = 0; i < kLanes; ++i) {
+    const i64 ahead = i * operand.row_stride + kKeyTile * operand.column_stride;
+    __builtin_prefetch(reinterpret_cast<const char*>(start + ahead), 0, 2);
+  }
+}
+
 // scores[key][query] = rows[key] . transposed[query]
 inline void dot_products(Tile tile, const float* rows, const float* transposed, int dim,
                          float* scores) {
@@ -180,6 +190,7 @@ class Logits {
         const Floats shared = row(0);
         for (int j = 0; j < kLanes; ++j) square[j] = splat(shared[j]);
       } else {
+        prefetch_next_tile(operand, query, key);
         for (int i = 0; i < kLanes; ++i)
           square[i] = query + i < tile.queries.end ? row(query + i) : Floats{};
         transpose(square);

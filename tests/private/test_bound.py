@@ -11,6 +11,7 @@ from tests.bridge.support import loop_grads
 from tests.private.support import Function, assert_clipped_like, length, loss, norms_of
 from torch_bridge import clipped_grad_sum, per_sample_grads, scaled_dot_product_attention
 from torch_bridge._per_sample.gradients import Gradients
+from torch_bridge._per_sample.norms import _in_chunks
 
 WIDTH, WORDS = 16, 11
 ROUNDING = 1 + 1e-6
@@ -107,6 +108,12 @@ def test_wide_rows_of_equal_numbers_whose_rounding_is_biased(width, second):
         x = torch.tensor([[[value], [value * second]]]).repeat(1, 1, width)
         found = clipped_grad_sum(weighted, model, {"x": x, "g": g}, max_grad_norm=0.01)
         assert 0.01 * (1 - 1e-4) <= length(found.grads) <= 0.01 * ROUNDING
+
+
+@pytest.mark.parametrize("width", [5, 256, 700])
+def test_the_chunks_that_a_card_takes_give_the_same_gram_matrix(width):
+    x = torch.randn(3, 4, width, dtype=torch.float64)
+    torch.testing.assert_close((_in_chunks(x) @ _in_chunks(x).mT).sum(1), x @ x.mT)
 
 
 def test_a_zero_gradient_is_never_formed(monkeypatch):

@@ -25,12 +25,9 @@ def of_product(*factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """That of each example's `left.mT @ right`, from Gram matrices, and its error in eps."""
     (count, rows, _), limits = factors[0].shape, torch.finfo(factors[0].dtype)
     squares, magnitudes, terms = factors[0].new_zeros((3, count), dtype=torch.float64)
-    chunked = [_in_chunks(x) for x in factors]
-    for start in range(0, rows, _STRIP):  # Only the lower triangle.
-        grams = [
-            _sum_of_chunks(x[:, :, start : start + _STRIP] @ x[:, :, : start + _STRIP].mT)
-            for x in chunked
-        ]
+    strip = math.ceil(rows / math.ceil(rows / _STRIP)) if rows else 1
+    for start in range(0, rows, strip):  # Only the lower triangle.
+        grams = [_gram(x[:, start : start + strip], x[:, : start + strip]) for x in factors]
         # What underflow may have hidden counts as a term whose rounding is as large.
         left, right = (
             gram.diagonal(start, 1, 2) + x.shape[2] * limits.tiny / limits.eps
@@ -45,20 +42,17 @@ def of_product(*factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return squares, SUM_ERROR * magnitudes + terms.square()
 
 
+def _gram(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    if x.device.type == "cpu":
+        pairs = zip(x.split(_CHUNK, 2), y.split(_CHUNK, 2), strict=True)
+        parts = torch.stack([a @ b.mT for a, b in pairs], 1)
+    else:  # On a card, launches cost more than copies.
+        parts = _in_chunks(x) @ _in_chunks(y).mT
+    return parts.sum(1).double() if parts.shape[1] <= 16 else parts.sum(1, dtype=torch.float64)
+
+
 def _in_chunks(x: torch.Tensor) -> torch.Tensor:
     """[examples, chunks, rows, at most _CHUNK], padded with zeros."""
-    count, rows, width = x.shape
-    if width <= _CHUNK:
-        return x[:, None]
-    chunks = math.ceil(width / _CHUNK)
-    size = math.ceil(width / chunks)
-    whole, result = width // size, x.new_empty((count, chunks, rows, size))
-    result[:, :whole] = x[:, :, : whole * size].unflatten(2, (whole, size)).transpose(1, 2)
-    if whole < chunks:
-        result[:, whole:] = 0
-        result[:, whole, :, : width - whole * size] = x[:, :, whole * size :]
-    return result
-
-
-def _sum_of_chunks(x: torch.Tensor) -> torch.Tensor:
-    return x.sum(1).double() if x.shape[1] <= 16 else x.sum(1, dtype=torch.float64)
+    chunks = math.ceil(x.shape[2] / _CHUNK)
+    padded = torch.nn.functional.pad(x, (0, -x.shape[2] % chunks))
+    return padded.unflatten(2, (chunks, -1)).transpose(1, 2)
