@@ -22,6 +22,7 @@ from jaxattn._operands import (
 # Scores exist for this many queries at once, and are recomputed for the backward pass, so memory
 # is linear in the length.
 _QUERY_BLOCK = 128
+_PART_WIDTH, _MOST_PARTS = 256, 16
 
 
 def run(step: Pass, operands: Arrays) -> Arrays:
@@ -70,8 +71,11 @@ def _attend_one_query(options: Options, sizes: Sizes, row: Arrays) -> tuple[jax.
     # Scaled first: XLA would fuse a later multiplication with the subtraction of the maximum, and
     # the rounding that this skips overflows exp for very large logits.
     query = query.reshape(*grouped, sizes.head_dim) * options.scale
-    logits = jnp.einsum("...kgd,...skd->...kgs", query, row["key"], precision=precision)
-    logits = logits.reshape(*flat, sizes.keys)
+    products = (
+        jnp.einsum("...kgd,...skd->...kgs", q, k, precision=precision)
+        for q, k in zip(_short_parts(query), _short_parts(row["key"]), strict=True)
+    )
+    logits = functools.reduce(jnp.add, products).reshape(*flat, sizes.keys)
     if options.softcap:
         logits = options.softcap * jnp.tanh(logits / options.softcap)
     if "bias" in row:
@@ -95,11 +99,20 @@ def _attend_one_query(options: Options, sizes: Sizes, row: Arrays) -> tuple[jax.
         kept = _dropout.is_kept(row["seeds"], row["position"], jnp.arange(sizes.keys), rate)
         weights = jnp.where(kept, weights * _dropout.kept_scale(rate), 0)
     weights = weights.reshape(*grouped, sizes.keys)
-    out = jnp.einsum("...kgs,...ske->...kge", weights, row["value"], precision=precision)
-    out = out.reshape(*flat, sizes.value_dim)
+    columns = [  # In parts for the backward pass, which sums over them.
+        jnp.einsum("...kgs,...ske->...kge", weights, v, precision=precision)
+        for v in _short_parts(row["value"])
+    ]
+    out = jnp.concatenate(columns, -1).reshape(*flat, sizes.value_dim)
     if live is not None:
         out = jnp.where(live, out, 0)
     return out, lax.stop_gradient(jnp.concatenate([maximum, total], axis=-1))
+
+
+def _short_parts(x: jax.Array) -> list[jax.Array]:
+    """On some processors XLA adds a row serially, which over thousands of terms loses digits."""
+    parts = min(x.shape[-1] // _PART_WIDTH, _MOST_PARTS)
+    return jnp.array_split(x, parts, -1) if parts > 1 else [x]
 
 
 def _position_masks(options: Options, sizes: Sizes, row: Arrays) -> list[jax.Array]:
