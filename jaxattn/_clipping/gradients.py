@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping.gram import SUM_ERROR, gram
+from jaxattn._clipping.gram import SUM_ERROR, drift, gram
 from jaxattn._clipping.layout import GROUP, LEFT, RIGHT, Layout
 from jaxattn._clipping.uses import STATIC, Lookup, Operand, Uses
 
@@ -119,7 +119,9 @@ class Factored:
         g, p, q = (float(self.layout.size(side)) for side in (GROUP, LEFT, RIGHT))
         flushed = p * squared_sum(right) + q * squared_sum(left) + g * p * q
         # An entry is off by a share of itself if rounding is biased, and of its rows' norms anyway.
-        error = SUM_ERROR * magnitude + squared_sum(left * right)
+        bias = SUM_ERROR + drift(self._terms[0].right)
+        bias += drift(self.product.left) if self.product else 0
+        error = bias * magnitude + squared_sum(left * right)
         return Squares(norm, error, jnp.finfo(norm.dtype).tiny * flushed)
 
     def weighted_sum(self, weights: jax.Array) -> jax.Array:

@@ -10,8 +10,12 @@ from jax import lax
 
 _CHUNK = 256
 _SLICE = 4 * _CHUNK
-# The most that two such sums were seen to be off together, in units of eps.
-SUM_ERROR = 10
+SUM_ERROR = 10  # In eps, for the sums that XLA takes as a tree.
+
+
+def drift(x: jax.Array) -> float:
+    """In eps. A matrix product may add a chunk serially, and equal terms all round one way."""
+    return min(x.shape[3], _CHUNK) / 8
 
 
 def gram(x: jax.Array, y: jax.Array) -> jax.Array:

@@ -97,6 +97,20 @@ def test_wide_rows_of_equal_numbers_whose_rounding_is_biased(width):
             assert 0.01 * (1 - 1e-4) <= length <= 0.01 * (1 + 1e-6)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(2, 160), (9, 256), (65, 1024)])
+def test_both_factors_of_equal_numbers(rows, width):
+    """XLA adds in another order for each shape and processor."""
+
+    @jit
+    def clipped(x):
+        w = jnp.zeros((width, width))
+        return jaxattn.clipped_grad_sum(lambda w, x: (x @ w * x).sum(), w, x, max_grad_norm=0.01)
+
+    for value in np.random.default_rng(0).uniform(1, 2, 40):
+        length = norm(clipped(np.full((1, rows, width), value, np.float32)).grads)
+        assert 0.01 * (1 - 1e-4) <= length <= 0.01 * (1 + 1e-6)
+
+
 def test_limits_of_a_traced_clip_norm():
     batch, none = ordinary_batch(), np.zeros(SIZE, bool)
     unclipped = Loop(loss, PARAMS, batch).clipped_sum(np.inf)

@@ -110,6 +110,17 @@ def test_wide_rows_of_equal_numbers_whose_rounding_is_biased(width, second):
         assert 0.01 * (1 - 1e-4) <= length(found.grads) <= 0.01 * ROUNDING
 
 
+@pytest.mark.parametrize("rows", [1, 2, 9, 65])
+@pytest.mark.parametrize("width", [128, 160, 512])
+def test_both_factors_of_equal_numbers(rows, width):
+    """A library adds in another order for each shape and processor."""
+    model, generator = nn.Linear(width, width, bias=False), torch.Generator().manual_seed(0)
+    for value in 1 + torch.rand(40, generator=generator):
+        x = value.repeat(1, rows, width)
+        found = clipped_grad_sum(weighted, model, {"x": x, "g": x}, max_grad_norm=0.01)
+        assert 0.01 * (1 - 1e-4) <= length(found.grads) <= 0.01 * ROUNDING
+
+
 @pytest.mark.parametrize("width", [5, 256, 700])
 def test_the_chunks_that_a_card_takes_give_the_same_gram_matrix(width):
     x = torch.randn(3, 4, width, dtype=torch.float64)

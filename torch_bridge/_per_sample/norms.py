@@ -3,14 +3,16 @@
 A library may add a row serially: over 150,000 equal numbers that is off by 3e-4.
 """
 
+import functools
 import math
+from collections.abc import Iterable
 
 import torch
 
-_CHUNK = 256
+_CHUNK = 128
+_GROUP = 16 * _CHUNK  # Its chunks' sums are added in float32.
 _STRIP = 64
-# The most that two such sums were seen to be off together, in units of eps.
-SUM_ERROR = 10
+SUM_ERROR = 10  # In eps, for the sums that torch takes in vector lanes or as a tree.
 
 
 def of_rows(x: torch.Tensor) -> torch.Tensor:
@@ -39,16 +41,33 @@ def of_product(*factors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         squares += products.sum((1, 2))
         magnitudes += products.abs_().sum((1, 2))
     # An entry is off by a share of itself where rounding is biased, and of its rows' norms anyway.
-    return squares, SUM_ERROR * magnitudes + terms.square()
+    bias = SUM_ERROR + sum(_drift(x.shape[2]) for x in factors)
+    return squares, bias * magnitudes + terms.square()
+
+
+def _drift(width: int) -> float:
+    """In eps. A matrix product may add a chunk serially, and equal terms all round one way."""
+    return min(width, _CHUNK) / 8
 
 
 def _gram(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    if x.device.type == "cpu":
-        pairs = zip(x.split(_CHUNK, 2), y.split(_CHUNK, 2), strict=True)
-        parts = torch.stack([a @ b.mT for a, b in pairs], 1)
-    else:  # On a card, launches cost more than copies.
-        parts = _in_chunks(x) @ _in_chunks(y).mT
-    return parts.sum(1).double() if parts.shape[1] <= 16 else parts.sum(1, dtype=torch.float64)
+    if x.device.type != "cpu":  # On a card, launches cost more than copies.
+        return (_in_chunks(x) @ _in_chunks(y).mT).sum(1, dtype=torch.float64)
+    return _add_up(
+        _add_up(a @ b.mT for a, b in _split(*group, _CHUNK)).double()
+        for group in _split(x, y, _GROUP)
+    )
+
+
+def _split(
+    x: torch.Tensor, y: torch.Tensor, width: int
+) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    return zip(x.split(width, 2), y.split(width, 2), strict=True)
+
+
+def _add_up(parts: Iterable[torch.Tensor]) -> torch.Tensor:
+    """In place, so that the sum stays in the cache."""
+    return functools.reduce(torch.Tensor.add_, parts)
 
 
 def _in_chunks(x: torch.Tensor) -> torch.Tensor:
