@@ -15,32 +15,32 @@ class Backward {
   Backward(const Params& p, Arena& arena)
       : p_(p),
         chunk_(query_chunk(p)),
-        dim_(padded(p.head_dim)),
-        value_dim_(padded(p.value_dim)),
+        key_pitch_(pitch(p.head_dim)),
+        value_pitch_(pitch(p.value_dim)),
         owned_keys_(i64{ceil_div(ceil_div(p.keys, kKeyTile), p.key_parts)} * kKeyTile),
-        queries_(arena.take(chunk_ * dim_)),
-        queries_transposed_(arena.take(chunk_ * dim_)),
-        out_grads_(arena.take(chunk_ * value_dim_)),
-        out_grads_transposed_(arena.take(chunk_ * value_dim_)),
-        query_grads_(arena.take(chunk_ * greater(dim_, value_dim_))),
+        queries_(arena.take(chunk_ * key_pitch_)),
+        queries_transposed_(arena.take(chunk_ * key_pitch_)),
+        out_grads_(arena.take(chunk_ * value_pitch_)),
+        out_grads_transposed_(arena.take(chunk_ * value_pitch_)),
+        query_grads_(arena.take(chunk_ * greater(key_pitch_, value_pitch_))),
         shifts_(arena.take(chunk_)),
         inverse_sums_(arena.take(chunk_)),
         deltas_(arena.take(chunk_)),
-        keys_(arena.take(kKeyTile * dim_)),
-        values_(arena.take(kKeyTile * value_dim_)),
+        keys_(arena.take(kKeyTile * key_pitch_)),
+        values_(arena.take(kKeyTile * value_pitch_)),
         weights_(arena.take(kTileFloats)),
         grads_(arena.take(kTileFloats)),
         slopes_(arena.take(kTileFloats)),
-        key_grads_(arena.take(owned_keys_ * dim_)),
-        value_grads_(arena.take(owned_keys_ * value_dim_)) {}
+        key_grads_(arena.take(owned_keys_ * key_pitch_)),
+        value_grads_(arena.take(owned_keys_ * value_pitch_)) {}
 
   void run(i64 task) {
     const BiasGroups groups(p_, p_.key_heads);
     part_ = static_cast<int>(task % p_.key_parts);
     for (int member = 0; member < groups.size(); ++member) {
       pair_ = groups.pair(static_cast<int>(task / p_.key_parts), member);
-      fill_zero(key_grads_, sizeof(float) * owned_keys_ * dim_);
-      fill_zero(value_grads_, sizeof(float) * owned_keys_ * value_dim_);
+      fill_zero(key_grads_, sizeof(float) * owned_keys_ * key_pitch_);
+      fill_zero(value_grads_, sizeof(float) * owned_keys_ * value_pitch_);
       for (int i = 0; i < p_.group_size(); ++i) {
         for (int first = 0; first < p_.queries; first += chunk_) {
           run_chunk(pair_.head * p_.group_size() + i, {first, lesser(first + chunk_, p_.queries)});
@@ -92,7 +92,7 @@ class Backward {
     // delta = out . out_grad, summed in the order of value . out_grad. Where one key has all the
     // weight the two are then equal, and the logits' gradient is exactly zero.
     for (int row = 0; row < live.size(); row += kLanes) {
-      const int first = row / kQueryBlock * kQueryBlock * value_dim_ + row % kQueryBlock;
+      const int first = row / kQueryBlock * kQueryBlock * value_pitch_ + row % kQueryBlock;
       Floats delta = {};
       for (int d = 0, at = first; d < p_.value_dim; ++d, at += kQueryBlock) {
         delta += load(outs + at) * load(out_grads_transposed_ + at);
@@ -106,15 +106,15 @@ class Backward {
       inverse_sums_[i] = real ? inverse_sum(load<float>(stats.at(live.begin + i, 1))) : 0.0f;
     }
     if (p_.sink_grad && part_ == 0) write_sink_grads(head, chunk, live);
-    fill_zero(query_grads_, sizeof(float) * live.size() * dim_);
+    fill_zero(query_grads_, sizeof(float) * live.size() * key_pitch_);
   }
 
   // `row` and `key_row` are where the tile begins in the packed blocks.
   void run_tile(const Logits& logits, Matrix bias_grad, Tile tile, int row, int key_row) {
-    const float* keys = keys_ + key_row * dim_;
-    dot_products(tile, keys, queries_transposed_ + row * dim_, p_.head_dim, weights_);
+    const float* keys = keys_ + key_row * key_pitch_;
+    dot_products(tile, keys, queries_transposed_ + row * key_pitch_, p_.head_dim, weights_);
     logits.apply(tile, weights_, slopes_);
-    dot_products(tile, values_ + key_row * value_dim_, out_grads_transposed_ + row * value_dim_,
+    dot_products(tile, values_ + key_row * value_pitch_, out_grads_transposed_ + row * value_pitch_,
                  p_.value_dim, grads_);
     if (p_.seeds) {
       const float scale = p_.dropout_scale;
@@ -136,13 +136,15 @@ class Backward {
 
     const int queries = tile.queries.size(), count = tile.keys.size();
     const i64 owned = owned_row(tile.keys.begin);
-    multiply<Update::kAdd>({weights_, kQueryBlock, 1, out_grads_ + row * value_dim_, value_dim_,
-                            value_grads_ + owned * value_dim_, value_dim_, count, value_dim_,
+    multiply<Update::kAdd>({weights_, kQueryBlock, 1, out_grads_ + row * value_pitch_, value_pitch_,
+                            value_grads_ + owned * value_pitch_, value_pitch_, count, p_.value_dim,
                             queries});
-    multiply<Update::kAdd>({grads_, kQueryBlock, 1, queries_ + row * dim_, dim_,
-                            key_grads_ + owned * dim_, dim_, count, dim_, queries});
-    multiply<Update::kAdd>({grads_, 1, kQueryBlock, keys, dim_, query_grads_ + row * dim_, dim_,
-                            queries, dim_, count});
+    multiply<Update::kAdd>({grads_, kQueryBlock, 1, queries_ + row * key_pitch_, key_pitch_,
+                            key_grads_ + owned * key_pitch_, key_pitch_, count, p_.head_dim,
+                            queries});
+    multiply<Update::kAdd>({grads_, 1, kQueryBlock, keys, key_pitch_,
+                            query_grads_ + row * key_pitch_, key_pitch_, queries, p_.head_dim,
+                            count});
   }
 
   struct RowTerms {
@@ -165,6 +167,17 @@ class Backward {
       const int keys = lesser(kLanes, tile.keys.end - key);
       prefetch_next_tile(bias_grad, query, key);
       Floats square[kLanes];
+      if (tile.holds_square(query, key)) {
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j) square[j] = load(grads_ + at + j * kQueryBlock);
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          char* to = bias_grad.at(query + i, key);
+          store(to, load(to) + square[i]);
+        }
+        return;
+      }
       for (int j = 0; j < kLanes; ++j)
         square[j] = j < keys ? load(grads_ + at + j * kQueryBlock) : Floats{};
       transpose(square);
@@ -194,7 +207,7 @@ class Backward {
     const Dtype dtype = whole ? p_.dtype : Dtype::kFloat32;
     for (int i = 0; i < live.size(); ++i) {
       prefetch_ahead(to, live.begin + i, live, p_.head_dim * byte_width(dtype));
-      unpack_row(query_grads_ + i * dim_, whole ? p_.scale : 1.0f, p_.head_dim, dtype,
+      unpack_row(query_grads_ + i * key_pitch_, whole ? p_.scale : 1.0f, p_.head_dim, dtype,
                  to.row(live.begin + i));
     }
     clear_rows(to, dtype, {live.end, chunk.end}, p_.head_dim);
@@ -204,8 +217,8 @@ class Backward {
     const Matrix to = tensor.matrix(pair_.example, pair_.head);
     for (int number = part_; number < ceil_div(p_.keys, kKeyTile); number += p_.key_parts) {
       const Range keys = tile_range(number, kKeyTile) & Range{0, p_.keys};
-      const float* from = grads + owned_row(keys.begin) * padded(dim);
-      for (int key = keys.begin; key < keys.end; ++key, from += padded(dim)) {
+      const float* from = grads + owned_row(keys.begin) * pitch(dim);
+      for (int key = keys.begin; key < keys.end; ++key, from += pitch(dim)) {
         prefetch_ahead(to, key, keys, dim * byte_width(p_.dtype));
         unpack_row(from, 1.0f, dim, p_.dtype, to.row(key));
       }
@@ -213,7 +226,7 @@ class Backward {
   }
 
   const Params& p_;
-  const int chunk_, dim_, value_dim_;
+  const int chunk_, key_pitch_, value_pitch_;
   const i64 owned_keys_;
   float *const queries_, *const queries_transposed_, *const out_grads_,
                                                          *const out_grads_transposed_;

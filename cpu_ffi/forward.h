@@ -12,15 +12,15 @@ class Forward {
   Forward(const Params& p, Arena& arena)
       : p_(p),
         chunk_(query_chunk(p)),
-        dim_(padded(p.head_dim)),
-        value_dim_(padded(p.value_dim)),
-        queries_(arena.take(chunk_ * dim_)),
-        queries_transposed_(arena.take(chunk_ * dim_)),
-        out_(arena.take(chunk_ * value_dim_)),
+        key_pitch_(pitch(p.head_dim)),
+        value_pitch_(pitch(p.value_dim)),
+        queries_(arena.take(chunk_ * key_pitch_)),
+        queries_transposed_(arena.take(chunk_ * key_pitch_)),
+        out_(arena.take(chunk_ * value_pitch_)),
         maxima_(arena.take(chunk_)),
         sums_(arena.take(chunk_)),
-        keys_(arena.take(kKeyTile * dim_)),
-        values_(arena.take(kKeyTile * value_dim_)),
+        keys_(arena.take(kKeyTile * key_pitch_)),
+        values_(arena.take(kKeyTile * value_pitch_)),
         scores_(arena.take(kTileFloats)),
         decay_(arena.take(kQueryBlock)) {}
 
@@ -53,7 +53,7 @@ class Forward {
   void start(const Example& example, int head, Range live) {
     pack_rows(p_.query.matrix(example, head), p_.dtype, live, p_.head_dim, p_.scale, queries_);
     transpose_blocks(queries_, live.size(), p_.head_dim, queries_transposed_);
-    fill_zero(out_, sizeof(float) * chunk_ * value_dim_);
+    fill_zero(out_, sizeof(float) * chunk_ * value_pitch_);
     // A sink is a logit that every row has already seen.
     const float sink =
         p_.sinks ? load<float>(p_.sinks.matrix(example, head).data) : negative_infinity();
@@ -65,8 +65,8 @@ class Forward {
 
   // `row` and `key_row` are where the tile begins in the packed blocks.
   void attend(const Logits& logits, Tile tile, int row, int key_row) {
-    dot_products(tile, keys_ + key_row * dim_, queries_transposed_ + row * dim_, p_.head_dim,
-                 scores_);
+    dot_products(tile, keys_ + key_row * key_pitch_, queries_transposed_ + row * key_pitch_,
+                 p_.head_dim, scores_);
     logits.apply(tile, scores_);
     for (int lane = 0; lane < tile.queries.size(); lane += kLanes) {
       store(decay_ + lane, exponentiate(scores_ + lane, tile.keys.size(), row + lane));
@@ -76,9 +76,9 @@ class Forward {
         store(scores + at, kept ? load(scores + at) : Floats{});
       });
     }
-    multiply<Update::kRescale>({scores_, 1, kQueryBlock, values_ + key_row * value_dim_, value_dim_,
-                                out_ + row * value_dim_, value_dim_, tile.queries.size(),
-                                value_dim_, tile.keys.size(), decay_});
+    multiply<Update::kRescale>({scores_, 1, kQueryBlock, values_ + key_row * value_pitch_,
+                                value_pitch_, out_ + row * value_pitch_, value_pitch_,
+                                tile.queries.size(), p_.value_dim, tile.keys.size(), decay_});
   }
 
   // One softmax step for a vector of queries. Returns the factor for what they have summed so far.
@@ -108,15 +108,15 @@ class Forward {
       prefetch_ahead(out, chunk.begin + i, chunk, p_.value_dim * byte_width(p_.dtype));
       const bool live = i < live_rows;
       const float sum = live ? sums_[i] : 0.0f;
-      unpack_row(out_ + i * value_dim_, inverse_sum(sum) * p_.dropout_scale, p_.value_dim, p_.dtype,
-                 out.row(chunk.begin + i));
+      unpack_row(out_ + i * value_pitch_, inverse_sum(sum) * p_.dropout_scale, p_.value_dim,
+                 p_.dtype, out.row(chunk.begin + i));
       store(stats.at(chunk.begin + i, 0), live ? maxima_[i] : negative_infinity());
       store(stats.at(chunk.begin + i, 1), sum);
     }
   }
 
   const Params& p_;
-  const int chunk_, dim_, value_dim_;
+  const int chunk_, key_pitch_, value_pitch_;
   float *const queries_, *const queries_transposed_, *const out_, *const maxima_, *const sums_;
   float *const keys_, *const values_, *const scores_, *const decay_;
 };

@@ -21,6 +21,10 @@ struct Tile {
   Range queries, keys;
   bool masked = false;  // The mask hides some of it.
 
+  bool holds_square(int query, int key) const {
+    return query + kLanes <= queries.end && key + kLanes <= keys.end;
+  }
+
   // Calls visit(first query of the vector, key, offset in the tile).
   template <class Visit>
   JAXATTN_INLINE void for_each_vector(Visit visit) const {
@@ -55,7 +59,7 @@ JAXATTN_INLINE void prefetch_next_tile(Matrix operand, int query, int key) {
 // scores[key][query] = rows[key] . transposed[query]
 inline void dot_products(Tile tile, const float* rows, const float* transposed, int dim,
                          float* scores) {
-  multiply<Update::kAssign>({rows, padded(dim), 1, transposed, kQueryBlock, scores, kQueryBlock,
+  multiply<Update::kAssign>({rows, pitch(dim), 1, transposed, kQueryBlock, scores, kQueryBlock,
                              tile.keys.size(), tile.queries.size(), dim});
 }
 
@@ -180,12 +184,24 @@ class Logits {
   // Applies an operand that is stored as [queries][keys].
   template <class Combine>
   static void combine(Tile tile, Matrix operand, Dtype dtype, float* scores, Combine combined) {
+    const bool floats = dtype == Dtype::kFloat32 && operand.row_stride != 0 &&
+                        operand.column_stride == sizeof(float);
     tile.for_each_square([&](int query, int key, int at) {
       const int keys = lesser(kLanes, tile.keys.end - key);
+      Floats square[kLanes];
+      if (floats && tile.holds_square(query, key)) {
+        prefetch_next_tile(operand, query, key);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square[i] = load(operand.at(query + i, key));
+        transpose(square);
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j, at += kQueryBlock)
+          store(scores + at, combined(load(scores + at), square[j]));
+        return;
+      }
       const auto row = [&](int i) {
         return load_elements(operand.at(i, key), dtype, operand.column_stride, keys);
       };
-      Floats square[kLanes];
       if (operand.row_stride == 0) {
         const Floats shared = row(0);
         for (int j = 0; j < kLanes; ++j) square[j] = splat(shared[j]);

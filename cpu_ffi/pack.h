@@ -14,6 +14,12 @@ constexpr int kQueryBlock = 64;
 
 JAXATTN_INLINE int padded(int dim) { return round_up(dim, kLanes); }
 
+// The distance between packed rows. Below AVX-512 a product reads one cache line of each row, and
+// rows that are a multiple of 512 bytes apart would crowd into a few sets of the L1 cache.
+JAXATTN_INLINE int pitch(int dim) {
+  return padded(dim) + (kLanes < 16 && padded(dim) % 128 == 0 ? 16 : 0);
+}
+
 JAXATTN_INLINE Floats load_as_floats(const char* from, Dtype dtype) {
   switch (dtype) {
     case Dtype::kBfloat16:
@@ -67,13 +73,13 @@ JAXATTN_INLINE void prefetch_ahead(Matrix matrix, int row, Range rows, int bytes
   }
 }
 
-// to[row - rows.begin][padded(dim)] = factor * from[row]
+// to[row - rows.begin][pitch(dim)] = factor * from[row]
 inline void pack_rows(Matrix from, Dtype dtype, Range rows, int dim, float factor, float* to) {
   const int width = byte_width(dtype);
-  for (int row = rows.begin; row < rows.end; ++row) {
+  for (int row = rows.begin; row < rows.end; ++row, to += pitch(dim)) {
     prefetch_ahead(from, row, rows, dim * width);
-    for (int d = 0; d < dim; d += kLanes, to += kLanes) {
-      store(to, load_elements(from.row(row) + d * width, dtype, width, dim - d) * factor);
+    for (int d = 0; d < dim; d += kLanes) {
+      store(to + d, load_elements(from.row(row) + d * width, dtype, width, dim - d) * factor);
     }
   }
 }
@@ -88,12 +94,12 @@ inline void clear_rows(Matrix to, Dtype dtype, Range rows, int dim) {
   for (int row = rows.begin; row < rows.end; ++row) fill_zero(to.row(row), dim * byte_width(dtype));
 }
 
-// [rows][padded(dim)] becomes blocks of [padded(dim)][kQueryBlock], with zeros in the spare lanes.
+// [rows][pitch(dim)] becomes blocks of [pitch(dim)][kQueryBlock], with zeros in the spare lanes.
 inline void transpose_blocks(const float* from, int rows, int dim, float* to) {
-  const int stride = padded(dim);
+  const int stride = pitch(dim);
   for (int row = 0; row < rows; row += kLanes) {
     float* lanes = to + row / kQueryBlock * kQueryBlock * stride + row % kQueryBlock;
-    for (int d = 0; d < stride; d += kLanes) {
+    for (int d = 0; d < dim; d += kLanes) {
       Floats square[kLanes];
       for (int i = 0; i < kLanes; ++i) {
         square[i] = row + i < rows ? load(from + (row + i) * stride + d) : Floats{};

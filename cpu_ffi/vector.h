@@ -70,29 +70,46 @@ JAXATTN_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
 
 JAXATTN_INLINE Floats reciprocal(Floats x) { return 1.0f / x; }
 
-template <int kFirst, int... kLane>
+// Within each group of kGroup lanes, takes pieces of kPiece lanes from a and b in turn: from the
+// groups' first halves, or with kHalf = 1 from their second.
+template <int kGroup, int kPiece, int kHalf, int... kLane>
 JAXATTN_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  constexpr auto source = [](int lane) {
+    const int piece = lane % kGroup / kPiece;
+    return piece % 2 * kLanes + lane / kGroup * kGroup + kHalf * kGroup / 2 + piece / 2 * kPiece +
+           lane % kPiece;
+  };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, source(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+  return __builtin_shuffle(a, b, Ints{source(kLane)...});
 #endif
 }
 
-// log2(kLanes) perfect shuffles transpose a square.
-JAXATTN_INLINE void transpose(Floats (&rows)[kLanes]) {
+// Transposes squares of kGroup / kPiece pieces, by perfect shuffles of rows kPiece apart.
+template <int kGroup, int kPiece>
+JAXATTN_INLINE void transpose_pieces(Floats (&rows)[kLanes]) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
+#pragma GCC unroll 2
+  for (int round = kPiece; round < kGroup; round *= 2) {
     Floats next[kLanes];
 #pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], lanes);
-      next[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
+    for (int pair = 0; pair < kLanes / 2; ++pair) {
+      const int group = pair / (kGroup / 2) * kGroup, i = pair % (kGroup / 2);
+      const int to = group + i / kPiece * 2 * kPiece + i % kPiece;
+      const Floats a = rows[group + i], b = rows[group + i + kGroup / 2];
+      next[to] = interleave<kGroup, kPiece, 0>(a, b, lanes);
+      next[to + kPiece] = interleave<kGroup, kPiece, 1>(a, b, lanes);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
+}
+
+// In two steps, because AVX2 has no single shuffle that moves floats between 128-bit halves.
+JAXATTN_INLINE void transpose(Floats (&rows)[kLanes]) {
+  transpose_pieces<4, 1>(rows);
+  transpose_pieces<kLanes, 4>(rows);
 }
 
 }  // namespace
