@@ -1,6 +1,7 @@
 """Timing and memory, as every benchmark takes them."""
 
 import ctypes
+import gc
 import random
 import statistics
 import threading
@@ -55,6 +56,7 @@ def resident_megabytes(field: str = "VmRSS") -> float:
 
 def peak_megabytes(step: Callable[[], Any]) -> float:
     """How far the process rises above its present size during a step."""
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse freed memory, unseen.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident_megabytes()
@@ -81,6 +83,7 @@ def peak_allocated_megabytes(step: Callable[[], Any]) -> float:
         while not done.wait(1e-3):
             samples.append(allocated())
 
+    gc.collect()  # JAX frees what it lent to torch at its next call or collection.
     samples = [allocated()]
     (watcher := threading.Thread(target=watch)).start()
     try:
