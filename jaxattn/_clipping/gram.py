@@ -20,15 +20,23 @@ def drift(x: jax.Array) -> float:
 
 def gram(x: jax.Array, y: jax.Array) -> jax.Array:
     """From `[b, g, t, p]` and `[b, g, s, p]` to `[b, g, t, s]`."""
-    if x.shape[3] < 8 * _SLICE:
-        return _at_once(x, y)
-    # XLA's CPU back end would first copy all of y, which for a vocabulary doubles the time.
-    return lax.platform_dependent(x, y, cpu=_in_slices, default=_at_once)
+    if x.shape[3] <= _CHUNK:
+        return _by_halves(x, y)
+    # For one batched product, XLA's CPU back end first copies both, which doubles the time.
+    on_cpu = _by_halves if x.shape[3] < 8 * _SLICE else _in_slices
+    return lax.platform_dependent(x, y, cpu=on_cpu, default=_at_once)
+
+
+def _by_halves(x: jax.Array, y: jax.Array) -> jax.Array:
+    if x.shape[3] <= _CHUNK:
+        return lax.optimization_barrier(jnp.einsum("bgtp,bgsp->bgts", x, y, precision="highest"))
+    half = -(-x.shape[3] // (2 * _CHUNK)) * _CHUNK
+    return _by_halves(x[..., :half], y[..., :half]) + _by_halves(x[..., half:], y[..., half:])
 
 
 def _at_once(x: jax.Array, y: jax.Array) -> jax.Array:
     width = x.shape[3]
-    chunks = max(1, -(-width // _CHUNK))
+    chunks = -(-width // _CHUNK)
     size = -(-width // chunks)
 
     def in_chunks(z: jax.Array) -> jax.Array:
@@ -46,8 +54,8 @@ def _in_slices(x: jax.Array, y: jax.Array) -> jax.Array:
         """Kahan's compensated sum."""
         total, excess = state
         operands = (lax.dynamic_slice_in_dim(z, rest + i * _SLICE, _SLICE, 3) for z in (x, y))
-        term = _at_once(*operands) - excess
+        term = _by_halves(*operands) - excess
         return total + term, (total + term - total) - term
 
-    first = _at_once(x[..., :rest], y[..., :rest])
+    first = _by_halves(x[..., :rest], y[..., :rest])
     return lax.fori_loop(0, slices, add, (first, jnp.zeros_like(first)))[0]
