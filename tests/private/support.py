@@ -2,6 +2,7 @@ import torch
 
 from tests.bridge.support import assert_same_grads, loop_grads
 from torch_bridge import clipped_grad_sum, per_sample_grads
+from torch_bridge._per_sample.gradients import Gradients
 
 
 def norms_of(grads):
@@ -52,3 +53,15 @@ class Function(torch.nn.Module):
 
 def loss(model, batch):
     return (model(batch["x"]) + 0.3).sin().sum()
+
+
+def count_pieces(monkeypatch):
+    """Filled, by parameter, with how many dense pieces were summed. Factors and rows give 0."""
+    pieces, add = {}, Gradients.add_weighted_sum
+
+    def counted(self, *args):
+        pieces[self._parameter] = len(self._dense)
+        add(self, *args)
+
+    monkeypatch.setattr(Gradients, "add_weighted_sum", counted)
+    return pieces

@@ -8,7 +8,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.bridge.support import loop_grads
-from tests.private.support import Function, assert_clipped_like, length, loss, norms_of
+from tests.private.support import (
+    Function,
+    assert_clipped_like,
+    count_pieces,
+    length,
+    loss,
+    norms_of,
+)
 from torch_bridge import clipped_grad_sum, per_sample_grads, scaled_dot_product_attention
 from torch_bridge._per_sample.gradients import Gradients
 from torch_bridge._per_sample.norms import _in_chunks
@@ -45,7 +52,7 @@ BLOCKS = {
     blocks=st.lists(st.sampled_from(list(BLOCKS)), max_size=5),
     frozen=st.sets(st.sampled_from(["weight", "linear.weight", "linear.bias", "norm.weight"])),
     examples=st.integers(1, 4),
-    tokens=st.sampled_from([1, 3, 9]),
+    tokens=st.sampled_from([1, 2, 3, 9]),
     microbatch_size=st.sampled_from([None, 3]),
     quantile=st.sampled_from([0.0, 0.5, 1.0]),
 )
@@ -125,6 +132,31 @@ def test_both_factors_of_equal_numbers(rows, width):
 def test_the_chunks_that_a_card_takes_give_the_same_gram_matrix(width):
     x = torch.randn(3, 4, width, dtype=torch.float64)
     torch.testing.assert_close((_in_chunks(x) @ _in_chunks(x).mT).sum(1), x @ x.mT)
+
+
+@pytest.mark.parametrize("other_use", ["pool", "linear", "transposed", "einsum"])
+@pytest.mark.parametrize("poisoned", [[], [3], [0, 1, 4]])
+def test_a_product_that_is_formed_in_pieces(monkeypatch, other_use, poisoned):
+    monkeypatch.setattr("torch_bridge._per_sample.gradients._LEAST_PIECE", 1)
+    model = Function(
+        lambda m, x: m.linear(BLOCKS[other_use](m, x) + x), linear=nn.Linear(WIDTH, WIDTH)
+    )
+    x, others = torch.randn(5, 7, WIDTH), [i for i in range(5) if i not in poisoned]
+    x[poisoned] = torch.nan
+    pieces = count_pieces(monkeypatch)
+    found = clipped_grad_sum(loss, model, {"x": x}, max_grad_norm=0.1)
+    assert pieces[model.linear.weight] == len({i // 2 for i in others})
+    assert found.norms[poisoned].isnan().all()
+    expected = loop_grads(loss, model, {"x": x[others]})
+    assert_clipped_like(found._replace(norms=found.norms[others]), expected, 0.1)
+
+
+def test_a_table_in_pieces_keeps_the_rows_of_its_embedding(monkeypatch):
+    monkeypatch.setattr("torch_bridge._per_sample.gradients._LEAST_PIECE", 1)
+    model = Function(lambda m, x: BLOCKS["head"](m, m.table(x)), table=nn.Embedding(WORDS, WIDTH))
+    batch = {"x": torch.randint(WORDS, (5, 7))}
+    found = clipped_grad_sum(loss, model, batch, max_grad_norm=0.1)
+    assert_clipped_like(found, loop_grads(loss, model, batch), 0.1)
 
 
 def test_a_zero_gradient_is_never_formed(monkeypatch):

@@ -6,9 +6,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.bridge.support import loop_grads
-from tests.private.support import Function, assert_clipped_like, assert_like_the_loop, loss
+from tests.private.support import (
+    Function,
+    assert_clipped_like,
+    assert_like_the_loop,
+    count_pieces,
+    loss,
+)
 from torch_bridge import clipped_grad_sum, convert, per_sample_grads
-from torch_bridge._per_sample.gradients import Gradients
 
 B, D, E, V = 5, 24, 20, 30
 
@@ -75,7 +80,7 @@ def attention(batch_first):
 CASES = {
     "linear": (lambda: nn.Linear(D, E), floats(3, D), "weight"),
     "linear_on_vectors": (lambda: nn.Linear(D, E, bias=False), floats(D), "weight"),
-    "linear_on_several_strips": (lambda: nn.Linear(300, 310), floats(140, 300), "weight"),
+    "linear_on_several_strips": (lambda: nn.Linear(460, 470), floats(140, 460), "weight"),
     "linear_on_long_rows": (lambda: nn.Linear(D, E), floats(4, 9, D), ""),
     "in_place_activation": (
         lambda: nn.Sequential(nn.Linear(D, E), nn.ReLU(inplace=True), nn.Linear(E, D)),
@@ -209,12 +214,9 @@ def test_equal_to_the_loop(monkeypatch, device, name):
     for size in (None, 2):
         assert_like_the_loop(loss, model, batch, expected, microbatch_size=size)
 
-    formed, add_dense = set(), Gradients.add_dense
-    monkeypatch.setattr(
-        Gradients, "add_dense", lambda self, x: formed.add(self._parameter) or add_dense(self, x)
-    )
+    pieces = count_pieces(monkeypatch)
     clipped_grad_sum(loss, model, batch, max_grad_norm=1)
-    assert formed.isdisjoint(map(model.get_parameter, factored.split()))
+    assert not any(pieces[model.get_parameter(name)] for name in factored.split())
 
 
 def test_the_padding_row_is_zero():

@@ -49,7 +49,7 @@ def per_sample_grads(
                 grads[name] = p.new_empty((examples.count, *p.shape))
             grads[name][rows] = part
 
-    _visit("per_sample_grads", objective, examples, microbatch_size, store)
+    _visit("per_sample_grads", objective, examples, microbatch_size, store, in_pieces=False)
     if not examples.count:
         return {name: p.new_zeros((0, *p.shape)) for name, p in objective.parameters.items()}
     return _with_memory_of_their_own(grads)
@@ -83,7 +83,7 @@ def clipped_grad_sum(
     def add(rows: slice, found_losses: torch.Tensor, found: dict[str, Gradients]) -> None:
         norms[rows], losses[rows] = total.add(found), found_losses
 
-    _visit("clipped_grad_sum", objective, examples, microbatch_size, add)
+    _visit("clipped_grad_sum", objective, examples, microbatch_size, add, in_pieces=True)
     return ClippedSum({name: total.of(name) for name in parameters}, norms, losses)
 
 
@@ -98,6 +98,7 @@ def _visit(
     examples: Examples,
     microbatch_size: int | None,
     take: Callable[[slice, torch.Tensor, dict[str, Gradients]], None],
+    in_pieces: bool,
 ) -> None:
     """Gives `take` the losses and gradients of every example, some at a time."""
     check_microbatch_size(microbatch_size)
@@ -110,7 +111,7 @@ def _visit(
     while start < examples.count:
         rows = slice(start, min(start + (microbatch_size or examples.count), examples.count))
         try:
-            found = vectorised.run(objective, examples, rows)
+            found = vectorised.run(objective, examples, rows, in_pieces)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # If the loss itself is at fault, the loop raises it again.

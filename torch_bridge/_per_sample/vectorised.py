@@ -24,13 +24,13 @@ _SPARSE_FACTS = {
 
 
 def run(
-    objective: Objective, examples: Examples, rows: slice
+    objective: Objective, examples: Examples, rows: slice, in_pieces: bool
 ) -> tuple[torch.Tensor, dict[str, Gradients]]:
     count, parameters = rows.stop - rows.start, objective.parameters
     for name, part in (*parameters.items(), *objective.model.named_modules()):
         if part._backward_hooks:
             raise NotImplementedError(f"{name or 'the model'} has a gradient hook")
-    found = {name: Gradients(p, count) for name, p in parameters.items()}
+    found = {name: Gradients(p, count, in_pieces) for name, p in parameters.items()}
     with objective.borrowed():
         parts = examples.tensors(rows)
 
