@@ -54,7 +54,8 @@ bench-clipping: build
 	$(BIN)/python benchmarks/clipping_jax.py
 
 # The kernels, handlers and emulator under AddressSanitizer and UBSan, in a copy of the package.
-# Python and XLA never free everything, so leaks are not checked. Two long emulations are left out.
+# Python and XLA never free everything, so leaks are not checked. Two long emulations are left out,
+# and so are the tests that build programs of their own.
 sanitize: $(VENV)/ready
 	rm -rf build/sanitized && mkdir -p build/sanitized
 	cp -R jaxattn tests pyproject.toml build/sanitized
@@ -62,7 +63,8 @@ sanitize: $(VENV)/ready
 	cd build/sanitized && PYTHONPATH=. ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/python -m pytest -n auto --capture=sys -k "not xla and not 65535 and not hidden_tiles" \
-		tests/attention/test_conformance.py tests/attention/test_properties.py tests/native $(ARGS)
+		tests/attention/test_conformance.py tests/attention/test_properties.py tests/native \
+		--ignore=tests/native/test_vector_widths.py $(ARGS)
 
 # The JAX tests on the newest jax, with the libraries that were built against the oldest.
 NEWEST_PYTHON ?= python3.12
