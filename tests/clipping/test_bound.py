@@ -76,7 +76,7 @@ def test_squares_out_of_range(x, y, z, max_grad_norm):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_non_finite_example_adds_exactly_zero(name, value):
     batch, is_spoiled = ordinary_batch(), np.arange(SIZE) == 2
-    expected = clip()(batch, 1.0, is_spoiled)
+    expected = jax.block_until_ready(clip()(batch, 1.0, is_spoiled))  # Before the batch changes.
     batch[name][2].flat[1] = value
     result, padded = clip()(batch, 1.0, np.zeros(SIZE, bool)), clip()(batch, 1.0, is_spoiled)
     np.testing.assert_equal(jax.device_get(result.grads), jax.device_get(expected.grads))
