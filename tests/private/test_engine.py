@@ -1,77 +1,22 @@
 """The privacy engine in one process."""
 
 import collections
-import io
 import re
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils import data
 
-import torch_bridge
 from tests.bridge.support import loop_grads
 from tests.bridge.test_models import images, model_loss, tiny_vit
+from tests.private.runs import Run, examples, loss, no_gradient
 from tests.private.support import Function, clip_and_sum
 
 opacus = pytest.importorskip("opacus")  # Not on every GPU machine.
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order is the")
-
-
-def examples(count=40):
-    generator = torch.Generator().manual_seed(1)
-    return [
-        {"x": torch.randn(6, generator=generator), "y": torch.tensor(i % 3), "id": torch.tensor(i)}
-        for i in range(count)
-    ]
-
-
-def loss(model, batch):
-    return F.cross_entropy(model(batch["x"]), batch["y"])
-
-
-class Run:
-    def __init__(self, seed=0, model=None, loader=None, accountant="rdp", sgd=None, **options):
-        torch.manual_seed(0)
-        model = model or nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
-        self.engine = torch_bridge.dp.PrivacyEngine(accountant=accountant, seed=seed)
-        self.model, self.optimizer, self.loader = self.engine.make_private(
-            module=model,
-            optimizer=torch.optim.SGD(model.parameters(), **sgd or {"lr": 1}),
-            data_loader=data.DataLoader(examples(), 10) if loader is None else loader,
-            **{"noise_multiplier": 1.0, "max_grad_norm": 0.5} | options,
-        )
-
-    def weights(self):
-        return torch.cat([p.detach().flatten() for p in self.model.parameters()])
-
-    def step(self, batch, loss=loss):
-        """The update."""
-        before = self.weights()
-        self.optimizer.zero_grad()
-        self.optimizer.backward(loss, batch)
-        self.optimizer.step()
-        return before - self.weights()
-
-    def train(self, steps, loss=loss):
-        """Each step's examples and update."""
-        record = []
-        while len(record) < steps:
-            for batch in self.loader:
-                record.append((batch["id"].tolist(), self.step(batch, loss).tolist()))
-                if len(record) == steps:
-                    break
-        return record
-
-    def parts(self, **more):
-        return {"module": self.model, "optimizer": self.optimizer, **more}
-
-
-def no_gradient(model, batch):
-    return 0 * model(batch["x"]).sum()
 
 
 @pytest.mark.parametrize(("reduction", "divisor"), [("mean", 3), ("sum", 1)])
@@ -268,132 +213,12 @@ def test_an_accountants_refusal_keeps_the_budget():
     assert run.engine.accountant.history == [(1.0, 0.25, 2)]
 
 
-def test_a_checkpoint_with_code_in_it_needs_consent():
-    run = Run()
-    file = saved(run, checkpoint_dict={"accuracy": np.float64(0.5)})
-    with pytest.raises(ValueError, match=r"torch_load_kwargs=\{'weights_only': False\}"):
-        run.engine.load_checkpoint(path=file, **run.parts())
-
-
 def test_16_bit_and_frozen_parameters():
     model = nn.Sequential(nn.Linear(6, 8).requires_grad_(False), nn.Linear(8, 3)).bfloat16()
     run = Run(model=model)
     update = run.step(next(iter(run.loader)), lambda m, batch: m(batch["x"].bfloat16()).sum())
     assert not update[:56].any()
     assert update[56:].any()
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("stop", [4, 6])
-def test_a_resumed_run_is_the_uninterrupted_one(tmp_path, workers, stop):
-    def start():
-        loader = data.DataLoader(examples(), 10, num_workers=workers)
-        return Run(loader=loader, sgd={"lr": 1, "momentum": 0.5})
-
-    whole, first, second = start(), start(), start()
-    expected, record = whole.train(12), first.train(stop)
-    first.engine.save_checkpoint(path=tmp_path / "run.pt", **first.parts(checkpoint_dict={"n": 1}))
-    assert second.engine.load_checkpoint(path=tmp_path / "run.pt", **second.parts())["n"] == 1
-    for _ in range(stop // 4, 3):  # The first finishes the interrupted epoch.
-        record += [(batch["id"].tolist(), second.step(batch).tolist()) for batch in second.loader]
-    assert record == expected
-    assert second.engine.get_epsilon(1e-5) == whole.engine.get_epsilon(1e-5)
-    assert [path.name for path in tmp_path.iterdir()] == ["run.pt"]
-
-
-def saved(run, **more):
-    run.engine.save_checkpoint(path=(file := io.BytesIO()), **run.parts(**more))
-    return io.BytesIO(file.getvalue())
-
-
-def test_a_checkpoint_holds_no_secret_and_keeps_its_format():
-    run = Run(seed=None)
-    run.train(6)
-    contents = torch.load(saved(run))
-    assert contents.pop("jaxattn") == {
-        "version": 1,
-        "steps": 6,
-        "next_batch": 6,
-        "left_in_epoch": 2,
-    }
-    assert contents.pop("privacy_accountant_state_dict") == {
-        "history": [(1.0, 0.25, 6)],
-        "mechanism": "rdp",
-    }
-    assert set(contents) == {"module_state_dict", "optimizer_state_dict"}
-
-
-def test_going_back_refunds_no_budget_and_repeats_no_noise():
-    run = Run()
-    record = run.train(2, no_gradient)
-    file, weights = saved(run), run.weights()
-    record += run.train(3, no_gradient)
-    run.engine.load_checkpoint(path=file, **run.parts())
-    assert torch.equal(run.weights(), weights)
-    record += run.train(3, no_gradient)
-    assert len({round(update[0], 5) for _, update in record}) == 8
-    assert run.engine.accountant.history == [(1.0, 0.25, 8)]
-
-
-def test_schedulers_resume():
-    def start():
-        run = Run()
-        torch.optim.lr_scheduler.StepLR(run.optimizer, 1)
-        return run, opacus.schedulers.ExponentialNoise(run.optimizer, gamma=0.5)
-
-    (first, scheduler), (second, other) = start(), start()
-    first.train(1), scheduler.step()
-    file = saved(first, noise_scheduler=scheduler)
-    second.engine.load_checkpoint(path=file, **second.parts(noise_scheduler=other))
-    second.train(1)
-    assert second.engine.accountant.history == [(1.0, 0.25, 1), (0.5, 0.25, 1)]
-
-
-@pytest.mark.filterwarnings("ignore:Secure RNG")
-def test_a_checkpoint_of_opacus_loads():
-    theirs, file = opacus.PrivacyEngine(accountant="rdp"), io.BytesIO()
-    theirs.accountant.history = [(1.0, 0.25, 7)]
-    module = opacus.GradSampleModule(nn.Linear(6, 3))
-    theirs.save_checkpoint(path=file, module=module)
-    run = Run(model=nn.Linear(6, 3))
-    run.engine.load_checkpoint(path=io.BytesIO(file.getvalue()), module=run.model)
-    assert torch.equal(run.model.weight, module._module.weight)
-    assert run.engine.get_epsilon(1e-5) == theirs.get_epsilon(1e-5)
-
-
-@pytest.mark.parametrize(
-    ("change", "words"),
-    [
-        (lambda c: c["jaxattn"].update(version=2), "has format 2; upgrade jaxattn"),
-        (lambda c: c.pop("privacy_accountant_state_dict"), "has no privacy_accountant_state_dict"),
-        (lambda c: c["privacy_accountant_state_dict"].update(mechanism="prv"), "prv cannot be"),
-        (lambda c: c["module_state_dict"].pop("2.bias"), r"checkpoint has \['2.bias'\]"),
-        (
-            lambda c: c["module_state_dict"].update({"2.bias": torch.ones(9)}),
-            "2.bias is torch.Size",
-        ),
-        (lambda c: c["optimizer_state_dict"]["param_groups"].clear(), "number of parameter groups"),
-    ],
-)
-def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path, change, words):
-    first, second = Run(), Run()
-    first.train(2)
-    change(contents := torch.load(saved(first)))
-    torch.save(contents, tmp_path / "run.pt")
-    with pytest.raises(ValueError, match=words):
-        second.engine.load_checkpoint(path=tmp_path / "run.pt", **second.parts())
-    assert second.engine.get_epsilon(1e-5) == 0
-    assert second.train(2) == Run().train(2)
-
-
-def test_a_failed_save_keeps_the_last_checkpoint(tmp_path):
-    run, path = Run(), tmp_path / "run.pt"
-    run.engine.save_checkpoint(path=path, **run.parts())
-    before = path.read_bytes()
-    with pytest.raises(TypeError, match="cannot pickle"):
-        run.engine.save_checkpoint(path=path, **run.parts(checkpoint_dict={"x": (x for x in "")}))
-    assert [(p, p.read_bytes()) for p in tmp_path.iterdir()] == [(path, before)]
 
 
 def plain_backward(run, batch):

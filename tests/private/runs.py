@@ -1,0 +1,61 @@
+"""A small private training run, for the engine's tests."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils import data
+
+import torch_bridge
+
+
+def examples(count=40):
+    generator = torch.Generator().manual_seed(1)
+    return [
+        {"x": torch.randn(6, generator=generator), "y": torch.tensor(i % 3), "id": torch.tensor(i)}
+        for i in range(count)
+    ]
+
+
+def loss(model, batch):
+    return F.cross_entropy(model(batch["x"]), batch["y"])
+
+
+class Run:
+    def __init__(self, seed=0, model=None, loader=None, accountant="rdp", sgd=None, **options):
+        torch.manual_seed(0)
+        model = model or nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
+        self.engine = torch_bridge.dp.PrivacyEngine(accountant=accountant, seed=seed)
+        self.model, self.optimizer, self.loader = self.engine.make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), **sgd or {"lr": 1}),
+            data_loader=data.DataLoader(examples(), 10) if loader is None else loader,
+            **{"noise_multiplier": 1.0, "max_grad_norm": 0.5} | options,
+        )
+
+    def weights(self):
+        return torch.cat([p.detach().flatten() for p in self.model.parameters()])
+
+    def step(self, batch, loss=loss):
+        """The update."""
+        before = self.weights()
+        self.optimizer.zero_grad()
+        self.optimizer.backward(loss, batch)
+        self.optimizer.step()
+        return before - self.weights()
+
+    def train(self, steps, loss=loss):
+        """Each step's examples and update."""
+        record = []
+        while len(record) < steps:
+            for batch in self.loader:
+                record.append((batch["id"].tolist(), self.step(batch, loss).tolist()))
+                if len(record) == steps:
+                    break
+        return record
+
+    def parts(self, **more):
+        return {"module": self.model, "optimizer": self.optimizer, **more}
+
+
+def no_gradient(model, batch):
+    return 0 * model(batch["x"]).sum()
