@@ -106,7 +106,7 @@ JAXATTN_INLINE void transpose_pieces(Floats (&rows)[kLanes]) {
   }
 }
 
-// In two steps, because AVX2 has no single shuffle that moves floats between 128-bit halves.
+// In two steps, because AVX2 has no shuffle that interleaves floats across 128-bit halves.
 JAXATTN_INLINE void transpose(Floats (&rows)[kLanes]) {
   transpose_pieces<4, 1>(rows);
   transpose_pieces<kLanes, 4>(rows);

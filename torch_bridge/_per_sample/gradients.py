@@ -8,7 +8,7 @@ import torch
 from torch_bridge._per_sample import norms
 
 # A product is formed once it is at most this many times the size of its factors. That spares the
-# Grams, and keeps a transformer's step within 1.5 times its ordinary memory.
+# Grams, at a price in memory.
 _MOST_GROWTH = 1.6
 _LEAST_PIECE = 1 << 20  # In elements. Smaller pieces cost more in calls than they save.
 
