@@ -12,7 +12,7 @@ import torch
 
 from tests.bridge.attention import plain, results
 from tests.stored import programs
-from tests.stored.support import FOLDER
+from tests.stored.support import ADDITIONS, FOLDER
 from tests.support import assert_close, run_python
 
 pytestmark = pytest.mark.filterwarnings(
@@ -78,7 +78,10 @@ def test_a_pickled_engine_keeps_its_budget_and_its_place():
     assert [ids.tolist() for ids, _ in engine._ledger._loader] == [ids for ids, _ in expected[:4]]
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.iterdir()), ids=lambda path: path.name)
+FILES = sorted(x for folder in (FOLDER, ADDITIONS) for x in folder.rglob("*") if x.is_file())
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_no_file_holds_a_machines_paths(path):
     content = path.read_bytes()
     if zipfile.is_zipfile(path):
