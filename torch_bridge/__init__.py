@@ -5,14 +5,14 @@ from typing import Any
 
 from torch_bridge._attention.api import memory_efficient_attention, scaled_dot_product_attention
 from torch_bridge._convert.api import convert, register_with_transformers
+from torch_bridge._factors.factored_grads import FactoredGrads
 from torch_bridge._per_sample.api import (
     ClippedSum,
     clipped_grad_sum,
     factored_grads,
     per_sample_grads,
 )
-from torch_bridge._per_sample.factored_grads import FactoredGrads
-from torch_bridge._per_sample.verification import Verification, verify
+from torch_bridge._per_sample.guards.verification import Verification, verify
 
 __all__ = [
     "ClippedSum",

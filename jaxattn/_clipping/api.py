@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxattn._clipping import arguments, manual, program
+from jaxattn._clipping import manual, program
 from jaxattn._clipping.factored import FactoredGrads
-from jaxattn._clipping.grouping import Grouping
-from jaxattn._clipping.objective import Objective
-from jaxattn._clipping.stacking import Shared
+from jaxattn._clipping.factors.grouping import Grouping
+from jaxattn._clipping.factors.stacking import Shared
+from jaxattn._clipping.inputs import arguments
+from jaxattn._clipping.inputs.objective import Objective
 from jaxattn._core.clipping import check_microbatch_size
 from jaxattn._core.clipping_rules import Rule
 

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from jaxattn._clipping import gradients, queries
-from jaxattn._clipping.grouping import Grouping
-from jaxattn._clipping.parameters import Skeleton
-from jaxattn._clipping.placement import Placement
-from jaxattn._clipping.products import sum_dtype
-from jaxattn._clipping.stacking import STATIC, Shared
+from jaxattn._clipping.factors import gradients, queries
+from jaxattn._clipping.factors.grouping import Grouping
+from jaxattn._clipping.factors.products import sum_dtype
+from jaxattn._clipping.factors.stacking import STATIC, Shared
+from jaxattn._clipping.inputs.parameters import Skeleton
+from jaxattn._clipping.inputs.placement import Placement
 
 
 @jax.tree_util.register_dataclass

@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping import clip, gradients, manual, tape, uses
-from jaxattn._clipping.grouping import Grouping
-from jaxattn._clipping.microbatches import Microbatches
-from jaxattn._clipping.nodes import Node
-from jaxattn._clipping.objective import Arrays, Traced
-from jaxattn._clipping.operands import Operand
-from jaxattn._clipping.placement import Placement
-from jaxattn._clipping.products import sum_dtype
-from jaxattn._clipping.stacking import Shared
-from jaxattn._clipping.tracing import Gradient, is_concrete
+from jaxattn._clipping import manual
+from jaxattn._clipping.factors import clip, gradients
+from jaxattn._clipping.factors.grouping import Grouping
+from jaxattn._clipping.factors.products import sum_dtype
+from jaxattn._clipping.factors.stacking import Shared
+from jaxattn._clipping.inputs.microbatches import Microbatches
+from jaxattn._clipping.inputs.objective import Arrays, Traced
+from jaxattn._clipping.inputs.placement import Placement
+from jaxattn._clipping.jaxpr import tape, uses
+from jaxattn._clipping.jaxpr.nodes import Node
+from jaxattn._clipping.jaxpr.operands import Operand
+from jaxattn._clipping.jaxpr.tracing import Gradient, is_concrete
 
 # The sums for the parameters; and for the examples the norms, the losses and the leaves of `aux`.
 Results = tuple[Arrays, Arrays]

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping import platforms, products, program
+from jaxattn._clipping import program
+from jaxattn._clipping.factors import platforms, products
 
 BLOCK = 8  # Terms that an A100's tensor core adds at once. Later ones add more, and keep more bits.
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxattn._clipping.layout import GROUP, LEFT, RIGHT, Layout
+from jaxattn._clipping.factors.layout import GROUP, LEFT, RIGHT, Layout
 from tests.clipping.support import (
     assert_equals_loop,
     compile_sum,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxattn._clipping import clip
+from jaxattn._clipping.factors import clip
 from tests.clipping import gpu_models
 from tests.clipping.support import Loop, compile_sum, integers, normal
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxattn
-from jaxattn._clipping import clip, products
-from jaxattn._clipping.gradients import Factored, Product
-from jaxattn._clipping.layout import LEFT, RIGHT, Layout
+from jaxattn._clipping.factors import clip, products
+from jaxattn._clipping.factors.gradients import Factored, Product
+from jaxattn._clipping.factors.layout import LEFT, RIGHT, Layout
 from tests.clipping import gpu_models
 from tests.clipping.support import Loop, compile_sum, integers, jit, norm, normal
 

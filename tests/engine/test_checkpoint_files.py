@@ -76,9 +76,9 @@ def test_a_truncated_file_is_named(run, path, kept):
 
 KILLED = """
 import os, signal, sys
-from torch_bridge.dp import _files
+from torch_bridge.dp._accounting import files
 os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-_files.write({"weights": bytes(1000)}, sys.argv[1], {})
+files.write({"weights": bytes(1000)}, sys.argv[1], {})
 """
 
 

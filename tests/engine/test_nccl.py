@@ -72,16 +72,16 @@ def devices(monkeypatch):
 
 @pytest.mark.parametrize(("home", "carrier"), [("cuda:2", "cuda:2"), ("cpu", "cuda:3")])
 def test_everything_travels_through_the_ranks_own_gpu(devices, home, carrier):
-    from torch_bridge.dp import _ranks
+    from torch_bridge.dp._distributed import ranks
 
     with PretendGpus():
         model = nn.Module()
         model.weight = nn.Parameter(torch.zeros(3, 2).to(home))
         model.register_buffer("on_the_cpu", torch.zeros(2, 3).T)
         sums = [torch.zeros(3).to(home), torch.zeros(3, 2).T]
-        _ranks.require_agreement({"max_grad_norm": 1}, model)
-        _ranks.copy_first_ranks_model(model)
-        _ranks.add_up(sums, model)
+        ranks.require_agreement({"max_grad_norm": 1}, model)
+        ranks.copy_first_ranks_model(model)
+        ranks.add_up(sums, model)
         assert model.on_the_cpu.device.type == "cpu"
     assert devices == [carrier] * 5
     assert all((x == 7).all() for x in (*model.state_dict().values(), *sums))

@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_bridge._per_sample import arithmetic
+from torch_bridge._factors import arithmetic
 
 aten = torch.ops.aten
 # The host must wait for these, to learn a value or a shape.

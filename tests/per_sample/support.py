@@ -2,7 +2,7 @@ import torch
 
 from tests.bridge.support import assert_same_grads, loop_grads
 from torch_bridge import clipped_grad_sum, factored_grads, per_sample_grads
-from torch_bridge._per_sample.gradients import Gradients
+from torch_bridge._factors.gradients import Gradients
 
 
 def norms_of(grads):

@@ -18,7 +18,7 @@ from tests.per_sample.support import (
     weighted,
 )
 from torch_bridge import clipped_grad_sum, per_sample_grads, scaled_dot_product_attention
-from torch_bridge._per_sample.clipping import Total
+from torch_bridge._factors.clipping import Total
 
 WIDTH, WORDS = 16, 11
 ROUNDING = 1 + 1e-6
@@ -126,7 +126,7 @@ def test_both_factors_of_equal_numbers(rows, width):
 @pytest.mark.parametrize("other_use", ["pool", "linear", "transposed", "einsum"])
 @pytest.mark.parametrize("poisoned", [[], [3], [0, 1, 4]])
 def test_a_product_that_is_formed_in_pieces(monkeypatch, other_use, poisoned):
-    monkeypatch.setattr("torch_bridge._per_sample.gradients._LEAST_PIECE", 1)
+    monkeypatch.setattr("torch_bridge._factors.gradients._LEAST_PIECE", 1)
     model = Function(
         lambda m, x: m.linear(BLOCKS[other_use](m, x) + x), linear=nn.Linear(WIDTH, WIDTH)
     )
@@ -141,7 +141,7 @@ def test_a_product_that_is_formed_in_pieces(monkeypatch, other_use, poisoned):
 
 
 def test_a_table_in_pieces_keeps_the_rows_of_its_embedding(monkeypatch):
-    monkeypatch.setattr("torch_bridge._per_sample.gradients._LEAST_PIECE", 1)
+    monkeypatch.setattr("torch_bridge._factors.gradients._LEAST_PIECE", 1)
     model = Function(lambda m, x: BLOCKS["head"](m, m.table(x)), table=nn.Embedding(WORDS, WIDTH))
     batch = {"x": torch.randint(WORDS, (5, 7))}
     found = clipped_grad_sum(loss, model, batch, max_grad_norm=0.1)

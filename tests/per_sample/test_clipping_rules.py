@@ -10,9 +10,9 @@ from tests.bridge.support import loop_grads
 from tests.per_sample.layer_cases import tied
 from tests.per_sample.support import length, loss, norms_of, weighted
 from torch_bridge import clipped_grad_sum
+from torch_bridge._factors.clipping import Total
+from torch_bridge._factors.rules import make_rule
 from torch_bridge._per_sample.api import clip_and_sum
-from torch_bridge._per_sample.clipping import Total
-from torch_bridge._per_sample.rules import make_rule
 
 ROUNDING = 1 + 1e-6
 NAMES = ["0.0.weight", "0.2.bias", *(f"{i}.{x}" for i in (1, 2, 3) for x in ("weight", "bias"))]
@@ -66,7 +66,7 @@ def assert_clipped(found, grads, groups):
 @pytest.fixture(params=["ghost norms", "direct path"])
 def path(request, monkeypatch):
     if request.param == "direct path":
-        monkeypatch.setattr("torch_bridge._per_sample.factored.Factored.most_error", 1e-9)
+        monkeypatch.setattr("torch_bridge._factors.factored.Factored.most_error", 1e-9)
     else:
         monkeypatch.delattr(Total, "_add_directly")
 

@@ -24,9 +24,9 @@ from tests.per_sample.support import (
     text,
 )
 from torch_bridge import clipped_grad_sum, convert, factored_grads, per_sample_grads, verify
+from torch_bridge._factors.rules import make_rule
 from torch_bridge._per_sample.api import clip_and_sum
-from torch_bridge._per_sample.layers import Layers
-from torch_bridge._per_sample.rules import make_rule
+from torch_bridge._per_sample.layers.standard import Layers
 
 EXPERTS, P, Q = 5, 24, 16
 SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
@@ -237,7 +237,7 @@ def test_the_smaller_form_is_kept(monkeypatch, tokens, pieces):
 @pytest.mark.parametrize("branch", ["cpu", "gpu"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_bound_with_segments_of_many_lengths(monkeypatch, branch, dtype):
-    monkeypatch.setattr("torch_bridge._per_sample.gradients._MOST_GROWTH", 0)
+    monkeypatch.setattr("torch_bridge._factors.gradients._MOST_GROWTH", 0)
     model = Function(USES["grouped"], w=(EXPERTS, P, Q)).to(dtype)
     x = (torch.randn(4, 200, P) * torch.tensor([0.01, 0.5, 1, 3]).view(4, 1, 1)).to(dtype)
     each = factored_grads(loss, model, {"x": x})

@@ -21,7 +21,7 @@ from tests.per_sample.support import (
     weighted,
 )
 from torch_bridge import convert, factored_grads, per_sample_grads
-from torch_bridge._per_sample import arithmetic
+from torch_bridge._factors import arithmetic
 
 
 def results(grads, direction):
@@ -51,7 +51,7 @@ def test_transformers(name):
 @pytest.mark.parametrize("name", ["tied", "table", "layers"])
 def test_work_that_is_cut_into_small_pieces(monkeypatch, branch, length, name):
     """One token takes the Gram matrix from pairs of rows, and more take it from slabs."""
-    monkeypatch.setattr("torch_bridge._per_sample.gradients._MOST_GROWTH", 0)
+    monkeypatch.setattr("torch_bridge._factors.gradients._MOST_GROWTH", 0)
     table = nn.Embedding(30, 24)
     layers = nn.Sequential(table, nn.Linear(24, 70), nn.Tanh(), nn.Linear(70, 9))
     model = {"tied": tied(), "table": table, "layers": layers}[name]

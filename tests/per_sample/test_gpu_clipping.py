@@ -12,8 +12,8 @@ from tests.bridge.support import loop_grads
 from tests.per_sample.gpu_model import CountReads, GpuModel, use_gpu_branch
 from tests.per_sample.support import Function, assert_clipped_like, length, loss, weighted
 from torch_bridge import clipped_grad_sum, convert, per_sample_grads
-from torch_bridge._per_sample import arithmetic
-from torch_bridge._per_sample.clipping import Total
+from torch_bridge._factors import arithmetic
+from torch_bridge._factors.clipping import Total
 
 ROUNDING = 1 + 1e-6
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]
@@ -147,7 +147,7 @@ def test_long_sequences_keep_to_their_gram_matrices(monkeypatch, branch, tokens)
         hidden = m.layer(m.table(batch["x"]) + 2).tanh()
         return F.cross_entropy(F.linear(hidden, m.table.weight)[0], batch["y"][0])
 
-    monkeypatch.setattr("torch_bridge._per_sample.gradients._MOST_GROWTH", 0)  # As in a wide model.
+    monkeypatch.setattr("torch_bridge._factors.gradients._MOST_GROWTH", 0)  # As in a wide model.
     model = Function(None, table=nn.Embedding(300, 128), layer=nn.Linear(128, 128))
     nn.init.normal_(model.table.weight, std=0.1)
     x, y = (300 * torch.rand(2, 2, tokens) ** 3).long()
@@ -163,7 +163,7 @@ def test_long_sequences_keep_to_their_gram_matrices(monkeypatch, branch, tokens)
 @pytest.mark.parametrize("remainder", [1e-4, 0.03, 0.3, 0.6])
 @pytest.mark.parametrize("alignment", [0.0, 0.2, 30.0])
 def test_long_sequences_that_cancel(monkeypatch, remainder, alignment):
-    monkeypatch.setattr("torch_bridge._per_sample.gradients._MOST_GROWTH", 0)
+    monkeypatch.setattr("torch_bridge._factors.gradients._MOST_GROWTH", 0)
     x, g = torch.full((1, 400, 128), 1.7), torch.randn(1, 400, 128) + alignment
     batch = {"x": torch.cat([x, x * (remainder - 1)], 1), "g": torch.cat([g, g.roll(1, 1)], 1)}
     found = clipped_grad_sum(weighted, nn.Linear(128, 128, bias=False), batch, max_grad_norm=0.01)

@@ -18,8 +18,9 @@ from torch import nn
 from torch._dynamo import eval_frame
 
 from tests.per_sample.support import assert_like_the_loop, loss, plain, two_layers
-from torch_bridge import _functorch, clipped_grad_sum, per_sample_grads
-from torch_bridge._per_sample.gradients import Gradients
+from torch_bridge import clipped_grad_sum, per_sample_grads
+from torch_bridge._compat import functorch
+from torch_bridge._factors.gradients import Gradients
 
 BATCH = {"x": torch.linspace(-1, 1, 12).view(3, 4)}
 
@@ -28,7 +29,7 @@ def process_state():
     return (
         torch._C._len_torch_function_stack(),
         torch._C._len_torch_dispatch_stack(),
-        _functorch.transform_depth(),
+        functorch.transform_depth(),
         torch.is_grad_enabled(),
         torch.is_autocast_enabled("cpu"),
         torch.backends.mkldnn.matmul.fp32_precision,
@@ -57,7 +58,7 @@ def interrupt_at(step, function):
         return trace
 
     def trace_chosen_files(frame, *_):
-        names = ("_per_sample", "_functorch", "contextlib", "overrides")
+        names = ("_per_sample", "_factors", "_compat", "_cleanup", "contextlib", "overrides")
         return trace if any(name in frame.f_code.co_filename for name in names) else None
 
     sys.settrace(trace_chosen_files)

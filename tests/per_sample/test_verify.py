@@ -14,8 +14,8 @@ from tests.bridge.models import MODELS, model_loss
 from tests.per_sample.support import Function, loss, plain, text, two_layers
 from torch_bridge import convert, verify
 from torch_bridge._convert import transformers_attention
-from torch_bridge._per_sample import verification
-from torch_bridge._per_sample.gradients import Gradients
+from torch_bridge._factors.gradients import Gradients
+from torch_bridge._per_sample.guards import verification
 
 BATCH = {"x": torch.linspace(-2, 1, 24).sin().view(6, 4)}
 

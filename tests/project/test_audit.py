@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from torch_bridge.dp._clipping import ClippingSchedule
-from torch_bridge.dp._randomness import Randomness
+from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
+from torch_bridge.dp._mechanisms.randomness import Randomness
 
 audit = pytest.importorskip("audit")  # It needs jax-privacy and scikit-learn.
 

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from torch_bridge import _functorch
 from torch_bridge._attention import operators, passes, steps
 from torch_bridge._attention.steps import Step, Tensors
+from torch_bridge._compat import functorch
 
 _PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 # `xla` recomputes these operands of the backward pass, so its derivatives already cover them.
@@ -25,23 +25,23 @@ def run(step: Step, operands: Tensors) -> Sequence[torch.Tensor]:
     """Returns the results in the order of `steps.result_names`."""
     tensors = operands.values()
     if not torch.compiler.is_compiling():
-        if _functorch.are_plain(tensors):
+        if functorch.are_plain(tensors):
             if not _may_be_differentiated(tensors):
                 return tuple(passes.run(passes.plan_of(step, operands), operands).values())
             if step.order == 0 and not step.transforms and forward_ad._current_level < 0:
                 saved = dict(operands)
                 return _apply_plain(passes.plan_of(step, operands), saved, *tensors), saved["stats"]
-        transform, level = _functorch.innermost_transform()
+        transform, level = functorch.innermost_transform()
         if transform == "Grad":
-            results = _functorch.apply_in_grad(_GradPass, (step, " ".join(operands)), tensors)
+            results = functorch.apply_in_grad(_GradPass, (step, " ".join(operands)), tensors)
             # The outer levels run in their own grad mode, and must not see past a `no_grad`.
             return results if torch.is_grad_enabled() else [x.detach() for x in results]
         if transform == "Vmap":
-            examples = [_functorch.unwrap(x, level) for x in tensors]
+            examples = [functorch.unwrap(x, level) for x in tensors]
             if all(x is None for x in examples):
-                return _functorch.outside_vmap(run, step, operands)
-            results = _functorch.outside_vmap(_run_mapped, step, operands, examples)
-            return [_functorch.wrap(x, level) for x in results]
+                return functorch.outside_vmap(run, step, operands)
+            results = functorch.outside_vmap(_run_mapped, step, operands, examples)
+            return [functorch.wrap(x, level) for x in results]
     return _Pass.apply(step, " ".join(operands), *tensors)
 
 
@@ -169,7 +169,7 @@ class _PlainPass(torch.autograd.Function):
         if (
             not torch.compiler.is_compiling()
             and not _may_be_differentiated(operands.values())
-            and _functorch.are_plain((out_grad,))
+            and functorch.are_plain((out_grad,))
             and _PLAIN_TYPES.issuperset(map(type, operands.values()))
         ):
             grads = passes.run(plan, operands)
@@ -182,14 +182,14 @@ class _PlainPass(torch.autograd.Function):
 _apply_plain = super(torch.autograd.Function, _PlainPass).apply
 
 
-class _GradPass(_functorch.SingleLevelFunction):  # type: ignore[misc]
+class _GradPass(functorch.SingleLevelFunction):  # type: ignore[misc]
     """Records a pass for one level of torch.func.grad, and hands it to the levels outside."""
 
     backward, jvp = staticmethod(_Rules.backward), staticmethod(_Rules.jvp)
 
     @staticmethod
     def forward(ctx: Any, step: Step, names: str, *tensors: torch.Tensor) -> Any:
-        results = _functorch.outside_grad(lambda x: run(step, operators.named(names, x)), tensors)
+        results = functorch.outside_grad(lambda x: run(step, operators.named(names, x)), tensors)
         ctx.set_materialize_grads(False)
         _save(ctx, step, operators.named(names, tensors), results)
         return results

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils import _pytree as pytree
+
+from torch_bridge._compat import pytree
 
 NO_LIMIT = 2**31
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils import _pytree as pytree
 
 from torch_bridge._attention.api import scaled_dot_product_attention
+from torch_bridge._compat import pytree
 from torch_bridge._convert.multihead import multi_head_attention_forward
 
 _SDPA, _MULTIHEAD = F.scaled_dot_product_attention, F.multi_head_attention_forward

@@ -6,16 +6,17 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 
 from jaxattn._core.clipping_rules import Rule, check_clipping
-from torch_bridge._per_sample import regrouping
-from torch_bridge._per_sample.auxiliary import Aux, join_aux
-from torch_bridge._per_sample.clipping import Sink, Total
-from torch_bridge._per_sample.examples import Examples, Rows, indices_of
-from torch_bridge._per_sample.factored import Parameters, in_full_precision
-from torch_bridge._per_sample.factored_grads import FactoredGrads
-from torch_bridge._per_sample.gradients import Gradients
+from torch_bridge._factors import regrouping
+from torch_bridge._factors.clipping import Sink, Total
+from torch_bridge._factors.factored import Parameters
+from torch_bridge._factors.factored_grads import FactoredGrads
+from torch_bridge._factors.gradients import Gradients
+from torch_bridge._factors.precision import in_full_precision
+from torch_bridge._factors.rules import ClippingRule
+from torch_bridge._per_sample.batch.auxiliary import Aux, join_aux
+from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
 from torch_bridge._per_sample.objective import LossFn, Objective
 from torch_bridge._per_sample.routes import Routes
-from torch_bridge._per_sample.rules import ClippingRule
 
 Tensors = dict[str, torch.Tensor]
 Bounds = float | Sequence[float] | Mapping[str, Any] | torch.Tensor

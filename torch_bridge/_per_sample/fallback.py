@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OURS = ("jaxattn.", "torch_bridge._per_sample.", "torch_bridge._attention.")
+_OURS = ("jaxattn.", *(f"torch_bridge.{x}." for x in ("_per_sample", "_factors", "_attention")))
 _RUNNING_USERS_CODE: set[CodeType] = set()
 # Only a GPU's allocator has an exception class for this.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")

@@ -7,12 +7,14 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import CheckpointError
 
-from torch_bridge._per_sample.auxiliary import Aux, stack_aux
-from torch_bridge._per_sample.cleanup import enter_mode, with_cleanup
-from torch_bridge._per_sample.examples import Examples
-from torch_bridge._per_sample.gradients import Gradients
+from torch_bridge._cleanup import with_cleanup
+from torch_bridge._compat import graph, modes
+from torch_bridge._compat.modes import enter_mode
+from torch_bridge._factors.gradients import Gradients
+from torch_bridge._per_sample.batch.auxiliary import Aux, stack_aux
+from torch_bridge._per_sample.batch.examples import Examples
+from torch_bridge._per_sample.guards.watch import Reads, Watch
 from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.watch import Reads, Watch
 
 _Grads = Sequence[torch.Tensor | None]
 
@@ -53,7 +55,7 @@ def run(
 def _differentiate(loss: torch.Tensor, parameters: Sequence[torch.Tensor]) -> _Grads:
     """Returns the gradients. It leaves every `.grad` as it was, because they have no noise yet."""
     # Given tensors, torch would hand the call to the modes, which are off while they handle one.
-    with torch._C.DisableTorchFunction():
+    with modes.no_function_handlers():
         output, *inputs = map(get_gradient_edge, (loss, *parameters))
         ones = [torch.ones_like(loss)]
     nodes = _nodes_before(output)
@@ -86,5 +88,5 @@ def _nodes_before(output: GradientEdge) -> set[Any]:
 
 def _may_hide_a_graph(node: Any) -> bool:
     """An autograd.Function can run a backward pass of its own, as a reentrant checkpoint does."""
-    function = getattr(node, "_forward_cls", None)
+    function = graph.function_of(node)
     return function is not None and not function.__module__.startswith("torch_bridge.")

@@ -6,18 +6,23 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.overrides import TorchFunctionMode
 
 from jaxattn._core import generators
-from torch_bridge._per_sample import quantised, settings
-from torch_bridge._per_sample.checkpoints import CHECKPOINTS
-from torch_bridge._per_sample.cleanup import Result, ThreadState, enter_mode, with_cleanup
+from torch_bridge._cleanup import Result, with_cleanup
+from torch_bridge._compat import dynamo
+from torch_bridge._compat.modes import ThreadState, enter_mode
+from torch_bridge._compat.modules import BatchNorm, NormWithStatistics, own_parameters
 from torch_bridge._per_sample.fallback import ParameterWriteError, runs_users_code
-from torch_bridge._per_sample.state import ModelState
-from torch_bridge._per_sample.writes import WriteGuard
+from torch_bridge._per_sample.guards.state import ModelState
+from torch_bridge._per_sample.guards.watch import current_watch
+from torch_bridge._per_sample.guards.writes import WriteGuard
+from torch_bridge._per_sample.layers import quantised
+from torch_bridge._per_sample.vmap.checkpoints import CHECKPOINTS
 
 LossFn = Callable[[Any, Any], Any]  # It returns the loss, or with `has_aux` a pair (loss, aux).
+
+_EAGER = dynamo.eager_while(current_watch)
 
 
 class Objective:
@@ -74,7 +79,7 @@ class Objective:
 
         def with_the_model() -> Result:
             torch.set_grad_enabled(True)
-            settings.EAGER.acquire(self)
+            _EAGER.acquire(self)
             CHECKPOINTS.acquire(self)
             self._state.lend_copies()
             quantised.prepare_bitsandbytes(self.modules.values())
@@ -102,7 +107,7 @@ class Objective:
 
     def _restore(self) -> None:
         self.thread.restore()
-        settings.EAGER.release(self)
+        _EAGER.release(self)
         CHECKPOINTS.release(self)
         self._state.restore()
         self.guard.restore()
@@ -148,7 +153,7 @@ def _parameters_of(model: nn.Module, modules: Mapping[str, nn.Module]) -> dict[s
         return dict(model.named_parameters())
     named: dict[int, tuple[str, nn.Parameter]] = {}
     for prefix, module in modules.items():
-        for name, p in module._parameters.items():
+        for name, p in own_parameters(module).items():
             if p is not None and id(p) not in named:
                 named[id(p)] = f"{prefix}.{name}" if prefix else name, p
     return dict(named.values())
@@ -156,17 +161,17 @@ def _parameters_of(model: nn.Module, modules: Mapping[str, nn.Module]) -> dict[s
 
 @functools.lru_cache(1024)
 def _may_be_refused(kind: type) -> bool:
-    suspects = (_NormBase, nn.Embedding, nn.EmbeddingBag)
+    suspects = (NormWithStatistics, nn.Embedding, nn.EmbeddingBag)
     return issubclass(kind, suspects) or kind.__name__ == "FullyShardedDataParallel"
 
 
 def _reason_to_refuse(module: nn.Module) -> str | None:
-    if isinstance(module, _BatchNorm) and module.training:
+    if isinstance(module, BatchNorm) and module.training:
         return (
             "in training mode, which mixes the examples of a batch; put it in eval mode or replace "
             "it with GroupNorm"
         )
-    if isinstance(module, _NormBase) and module.training and module.track_running_stats:
+    if isinstance(module, NormWithStatistics) and module.training and module.track_running_stats:
         return "whose running statistics would hold the data; set track_running_stats=False"
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
         return "with max_norm, which rewrites the rows that the data names; set max_norm=None"

@@ -10,13 +10,13 @@ from collections.abc import Callable
 import torch
 
 from jaxattn._core.clipping import check_microbatch_size
+from torch_bridge._cleanup import Interrupts, with_cleanup
+from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import fallback, loop, vectorised
-from torch_bridge._per_sample.auxiliary import Aux
-from torch_bridge._per_sample.cleanup import Interrupts, with_cleanup
-from torch_bridge._per_sample.examples import Examples, Rows, indices_of
-from torch_bridge._per_sample.gradients import Gradients
+from torch_bridge._per_sample.batch.auxiliary import Aux
+from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
+from torch_bridge._per_sample.guards.watch import Reads
 from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.watch import Reads
 
 Take = Callable[[Rows, torch.Tensor, dict[str, Gradients], Aux], None]
 _Result = tuple[torch.Tensor, dict[str, Gradients], Aux]

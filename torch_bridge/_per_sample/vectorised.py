@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from torch_bridge import _functorch
-from torch_bridge._per_sample import experts, sparse
-from torch_bridge._per_sample.agreement import Agreement
-from torch_bridge._per_sample.auxiliary import Aux, stack_aux
-from torch_bridge._per_sample.cleanup import enter_mode, leave_mode, with_cleanup
-from torch_bridge._per_sample.draws import Draws
-from torch_bridge._per_sample.examples import Examples, Rows, indices_of
+from torch_bridge._cleanup import with_cleanup
+from torch_bridge._compat import functorch
+from torch_bridge._compat.modes import enter_mode, leave_mode
+from torch_bridge._compat.modules import backward_hooks
+from torch_bridge._factors.gradients import Gradients
+from torch_bridge._per_sample.batch import sparse
+from torch_bridge._per_sample.batch.auxiliary import Aux, stack_aux
+from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
 from torch_bridge._per_sample.fallback import (
     SHARED_WRITE,
     NeedsLoopError,
@@ -24,14 +25,16 @@ from torch_bridge._per_sample.fallback import (
     is_fatal,
     runs_users_code,
 )
-from torch_bridge._per_sample.gradients import Gradients
-from torch_bridge._per_sample.layers import Layers
-from torch_bridge._per_sample.mapped_mode import MappedMode
-from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.scratch import ScratchTensors
-from torch_bridge._per_sample.watch import (
+from torch_bridge._per_sample.guards.watch import (
     Reads,
 )
+from torch_bridge._per_sample.layers import experts
+from torch_bridge._per_sample.layers.standard import Layers
+from torch_bridge._per_sample.objective import Objective
+from torch_bridge._per_sample.vmap.agreement import Agreement
+from torch_bridge._per_sample.vmap.draws import Draws
+from torch_bridge._per_sample.vmap.mode import MappedMode
+from torch_bridge._per_sample.vmap.scratch import ScratchTensors
 
 
 def run(
@@ -39,19 +42,19 @@ def run(
 ) -> tuple[torch.Tensor, dict[str, Gradients], Aux]:
     parts: list[tuple[str, Any]] = [*objective.parameters.items(), *objective.modules.items()]
     for name, part in parts:
-        if part._backward_hooks:
+        if backward_hooks(part):
             raise NeedsLoopError(f"{name or 'the model'} has a gradient hook; remove it")
     count = len(indices_of(rows))
     found = {name: Gradients(p, count, in_pieces) for name, p in objective.parameters.items()}
     scratch, refusals = ScratchTensors(count), Refusals()
 
     def passes() -> tuple[torch.Tensor, Aux]:
-        inputs, depth = examples.tensors(rows), _functorch.transform_depth()
-        layers = Layers(objective, found, count)
+        inputs, depth = examples.tensors(rows), functorch.transform_depth()
+        layers = Layers(objective.guard.values, objective.names_by_id, found, count)
         experts.avoid_loops_over_experts(objective.modules.values())
         level = layers.start_vmap()
         tensors = [
-            _functorch.wrap(x.unsqueeze(1), level)
+            functorch.wrap(x.unsqueeze(1), level)
             if isinstance(x, torch.Tensor)
             else sparse.StandIn(x)
             for x in inputs
@@ -71,7 +74,7 @@ def run(
         mode.selections.check()
         losses = layers.of_all_examples(loss)
         aux = stack_aux(aux, count, layers.of_all_examples)
-        _functorch.unwind_to(depth)
+        functorch.unwind_to(depth)
         if losses.requires_grad:
             objective.thread.disable_autocast()
             _backward(objective, layers, found, losses, mode.recomputation.is_needed)

@@ -16,24 +16,25 @@ from torch.utils.data import DataLoader
 from jaxattn._core.clipping import check_microbatch_size
 from jaxattn._core.options import check_positive
 from torch_bridge._convert.api import convert_if_possible
-from torch_bridge._per_sample.api import Bounds
-from torch_bridge._per_sample.objective import check_model
-from torch_bridge._per_sample.rules import WeightFn
-from torch_bridge.dp import _accelerate, _checkpoint, _files, _misuse, _ranks
-from torch_bridge.dp._band_mf import BandMF
-from torch_bridge.dp._clipping import ClippingSchedule
-from torch_bridge.dp._collate import Collate
-from torch_bridge.dp._ledger import ACCOUNTANT, Ledger
-from torch_bridge.dp._loader import PoissonLoader, original_of
-from torch_bridge.dp._noise import NoiseFn, bands_of, make_noise
+from torch_bridge._factors.rules import WeightFn
+from torch_bridge._per_sample.for_engine import Bounds, check_model
+from torch_bridge.dp import _misuse
+from torch_bridge.dp._accounting import checkpoint, files
+from torch_bridge.dp._accounting.ledger import ACCOUNTANT, Ledger
+from torch_bridge.dp._accounting.target import Target, check_delta
+from torch_bridge.dp._distributed import fsdp, ranks
+from torch_bridge.dp._distributed.checkpoints import write_gathered
+from torch_bridge.dp._distributed.sums import ShardedSums
+from torch_bridge.dp._integrations import accelerate
+from torch_bridge.dp._mechanisms.band_mf import BandMF
+from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
+from torch_bridge.dp._mechanisms.noise import NoiseFn, bands_of, make_noise
+from torch_bridge.dp._mechanisms.randomness import Randomness
 from torch_bridge.dp._optimizer import PrivateOptimizer
 from torch_bridge.dp._options import check_count, refuse_other_options, returns_criterion
-from torch_bridge.dp._randomness import Randomness
-from torch_bridge.dp._sampling import plan_sampling, warn_of_another_batch_size
-from torch_bridge.dp._sharding import fsdp
-from torch_bridge.dp._sharding.checkpoints import write_gathered
-from torch_bridge.dp._sharding.sums import ShardedSums
-from torch_bridge.dp._target import Target, check_delta
+from torch_bridge.dp._sampling.collate import Collate
+from torch_bridge.dp._sampling.loader import PoissonLoader, original_of
+from torch_bridge.dp._sampling.plan import plan_sampling, warn_of_another_batch_size
 
 Private = tuple[nn.Module, PrivateOptimizer, PoissonLoader]
 
@@ -128,7 +129,7 @@ class PrivacyEngine:
         check_microbatch_size(microbatch_size)
         if loss_reduction not in ("mean", "sum"):
             raise ValueError(f"loss_reduction must be 'mean' or 'sum', got {loss_reduction!r}")
-        given_optimizer, optimizer = optimizer, _accelerate.unprepared_optimizer(optimizer)
+        given_optimizer, optimizer = optimizer, accelerate.unprepared_optimizer(optimizer)
         if isinstance(optimizer, DPOptimizer):
             _misuse.refuse_changes_to_the_mechanism(optimizer, self.secure_mode)
             optimizer = optimizer.original_optimizer
@@ -154,23 +155,23 @@ class PrivacyEngine:
             "parameters in the optimizer": names,
             "checkpoint": self.accountant.history,
         }
-        _ranks.require_agreement(settings | schedule.summary | sampling.summary() | state, module)
+        ranks.require_agreement(settings | schedule.summary | sampling.summary() | state, module)
         source = make_noise(noise, sampling, self._ledger, module)
         if sample_rate is None:
             warn_of_another_batch_size(data_loader)
 
         if convert:
             convert_if_possible(module)
-        _ranks.copy_first_ranks_model(module)
+        ranks.copy_first_ranks_model(module)
         randomness = self._ledger.randomness
-        randomness.secret = _ranks.gather(randomness.secret, module)[0]
+        randomness.secret = ranks.gather(randomness.secret, module)[0]
         loader = PoissonLoader(data_loader, sampling, randomness)
         self._ledger.draw_from(loader)
         mechanism = loader.batch_sampler, self._ledger, schedule, source, shards
         private = PrivateOptimizer(
             optimizer, module, *mechanism, microbatch_size, verify, **settings
         )
-        _accelerate.replace_within(given_optimizer, private)
+        accelerate.replace_within(given_optimizer, private)
         # It comes first, or an earlier engine on this optimizer would take the loaded budget.
         optimizer.register_load_state_dict_post_hook(self._ledger.take_from, prepend=True)
         if with_criterion:
@@ -237,7 +238,7 @@ class PrivacyEngine:
     def save_checkpoint(
         self,
         *,
-        path: _files.Destination,
+        path: files.Destination,
         module: nn.Module,
         optimizer: PrivateOptimizer | None = None,
         noise_scheduler: Any = None,
@@ -251,14 +252,14 @@ class PrivacyEngine:
         For a model under `fully_shard`, every rank calls it, and the first writes whole tensors.
         """
         parts = _parts(module, optimizer, noise_scheduler, grad_clip_scheduler)
-        contents = _checkpoint.contents_of(parts, self._ledger, module_state_dict_kwargs or {})
-        write = write_gathered if fsdp.is_sharded(module) else _files.write
+        contents = checkpoint.contents_of(parts, self._ledger, module_state_dict_kwargs or {})
+        write = write_gathered if fsdp.is_sharded(module) else files.write
         write((checkpoint_dict or {}) | contents, path, torch_save_kwargs or {})
 
     def load_checkpoint(
         self,
         *,
-        path: _files.Destination,
+        path: files.Destination,
         module: nn.Module,
         optimizer: PrivateOptimizer | None = None,
         noise_scheduler: Any = None,
@@ -270,16 +271,16 @@ class PrivacyEngine:
 
         Going back to an earlier checkpoint restores the weights, but refunds no budget.
         """
-        contents = _files.read(path, torch_load_kwargs or {})
+        contents = files.read(path, torch_load_kwargs or {})
         parts = _parts(module, optimizer, noise_scheduler, grad_clip_scheduler)
-        _checkpoint.restore(contents, parts, self._ledger, module_load_dict_kwargs or {})
+        checkpoint.restore(contents, parts, self._ledger, module_load_dict_kwargs or {})
         return contents
 
 
-def _parts(module: nn.Module, optimizer: Any, *schedulers: Any) -> _checkpoint.Parts:
+def _parts(module: nn.Module, optimizer: Any, *schedulers: Any) -> checkpoint.Parts:
     if isinstance(optimizer, PrivateOptimizer):  # The checkpoint holds the budget elsewhere.
         optimizer = optimizer.original_optimizer
-    return _checkpoint.Parts(_unreplicated(module), optimizer, *schedulers)
+    return checkpoint.Parts(_unreplicated(module), optimizer, *schedulers)
 
 
 def _checked_shards(module: nn.Module, group_by: Any, noise: Any) -> ShardedSums | None:
@@ -304,7 +305,7 @@ def _secure_randomness(seed: int | None) -> Randomness:
         raise ImportError(
             'secure_mode needs cryptography: pip install ".[secure]" in the jaxattn clone'
         )
-    from torch_bridge.dp._secure import SecureRandomness
+    from torch_bridge.dp._mechanisms.secure import SecureRandomness
 
     return SecureRandomness()
 

@@ -9,23 +9,23 @@ from opacus.optimizers import DPOptimizer
 from torch.distributed.tensor import DTensor
 
 from jaxattn._core.options import check_positive
-from torch_bridge._per_sample.api import ClippedBatch
-from torch_bridge._per_sample.objective import LossFn
-from torch_bridge._per_sample.verification import verify_if_affordable
-from torch_bridge.dp import _loss_scaling, _misuse, _ranks
-from torch_bridge.dp._accelerate import OptimizerSupport
-from torch_bridge.dp._checkpoint import require_optimizer_fit
-from torch_bridge.dp._clipping import ClippingSchedule
-from torch_bridge.dp._ledger import BUDGET, Ledger
-from torch_bridge.dp._lightning import LightningSupport
-from torch_bridge.dp._noise import IndependentNoise, Specs
-from torch_bridge.dp._randomness import Purpose, TensorSpec
-from torch_bridge.dp._releases import StepReleases, noisy_total
-from torch_bridge.dp._sampler import PoissonSampler
-from torch_bridge.dp._sharding.collectives import shards_of_sums
-from torch_bridge.dp._sharding.sums import ShardedSums
-from torch_bridge.dp._sums import BackwardCall, ClippedSums, Pending
-from torch_bridge.dp._target import Target
+from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn, verify_if_affordable
+from torch_bridge.dp import _misuse
+from torch_bridge.dp._accounting.checkpoint import require_optimizer_fit
+from torch_bridge.dp._accounting.ledger import BUDGET, Ledger
+from torch_bridge.dp._accounting.target import Target
+from torch_bridge.dp._distributed import ranks
+from torch_bridge.dp._distributed.collectives import shards_of_sums
+from torch_bridge.dp._distributed.sums import ShardedSums
+from torch_bridge.dp._integrations.accelerate import OptimizerSupport
+from torch_bridge.dp._integrations.lightning import LightningSupport
+from torch_bridge.dp._mechanisms import loss_scaling
+from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
+from torch_bridge.dp._mechanisms.noise import IndependentNoise, Specs
+from torch_bridge.dp._mechanisms.randomness import Purpose, TensorSpec
+from torch_bridge.dp._mechanisms.releases import StepReleases, noisy_total
+from torch_bridge.dp._mechanisms.sums import BackwardCall, ClippedSums, Pending
+from torch_bridge.dp._sampling.sampler import PoissonSampler
 
 
 class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type: ignore[misc]
@@ -70,7 +70,7 @@ class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type
         self._target: Target | None = None
         self._grads = _misuse.GradWatch()
         self._warned_of: set[str] = set()
-        self._scaler_stand_in = _loss_scaling.ScalerStandIn()
+        self._scaler_stand_in = loss_scaling.ScalerStandIn()
 
     @property
     def max_grad_norm(self) -> Any:
@@ -120,13 +120,13 @@ class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type
             return self._clipped_sums(earlier or Pending({}), loss_fn, batch, has_aux)
 
         def run() -> tuple[Pending, ClippedBatch]:
-            return _loss_scaling.taking_over_from_scalers(self, lambda: self._with_all_ranks(clip))
+            return loss_scaling.taking_over_from_scalers(self, lambda: self._with_all_ranks(clip))
 
         pending, found = run()
         # Other ranks hold shards of this sum, and a rerun could not take those back.
         if not earlier and self.loss_scale is None and not self._shards:
             device = self._parameters()[0].device.type
-            pending = pending._replace(rerun=_loss_scaling.under_the_present_autocast(run, device))
+            pending = pending._replace(rerun=loss_scaling.under_the_present_autocast(run, device))
         self._grads.watch(trained)
         try:
             self._pending, self.norms, self._releases = pending, found.norms, None
@@ -176,7 +176,7 @@ class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type
         self._noise.check()
         self._ledger.require_one_unit(by_group=sampling.groups is not None)
         if self.loss_scale is not None:
-            _loss_scaling.warn_of_a_zero_sum(pending.norms)
+            loss_scaling.warn_of_a_zero_sum(pending.norms)
 
         # In this order, an exception can waste a batch or some budget, but never release a sum
         # twice, without noise, or before it is accounted for.
@@ -274,7 +274,7 @@ class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type
     ) -> tuple[Pending, ClippedBatch]:
         bound, size = check_positive("max_grad_norm", self.max_grad_norm), self.microbatch_size
         if self._unverified:
-            scaled = _loss_scaling.scaled_loss(loss_fn, self.loss_scale)
+            scaled = loss_scaling.scaled_loss(loss_fn, self.loss_scale)
             self._unverified = not verify_if_affordable(scaled, self._module, batch, size, has_aux)
         call = BackwardCall(loss_fn, has_aux, bound, size, self.loss_scale)
         return self._sums.add(earlier, batch, call)
@@ -283,7 +283,7 @@ class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type
         self, sums: list[torch.Tensor], specs: Specs, deviation: float
     ) -> None:
         """Replaces this rank's sums by the noisy sums of all ranks. Rank 0 draws the noise."""
-        is_drawing = deviation and _ranks.rank_and_count()[0] == 0
+        is_drawing = deviation and ranks.rank_and_count()[0] == 0
         draws = self._noise.draw(specs, deviation) if is_drawing else [None] * len(sums)
         for x, noise in zip(sums, draws, strict=True):
             if noise is not None and x.is_complex():
@@ -293,7 +293,7 @@ class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type
             elif noise is not None:
                 x.add_(noise)
         if not self._shards:
-            _ranks.add_up(sums, self._module)
+            ranks.add_up(sums, self._module)
 
     def _adapt_bound(self, pending: Pending) -> None:
         if adaptive := self._adaptive:

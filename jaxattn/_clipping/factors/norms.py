@@ -1,0 +1,120 @@
+"""Each example's squared gradient norm. That of a factored gradient is a ghost norm."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxattn._clipping.factors import products
+from jaxattn._clipping.factors.gradients import Dense, Factored, Gradients, over_groups
+from jaxattn._clipping.factors.grouping import Grouping
+from jaxattn._clipping.factors.platforms import Platform
+from jaxattn._clipping.factors.stacking import STATIC, Shared, Stacks
+from jaxattn._core import clipping
+from jaxattn._core.clipping import Arithmetic, SquaredNorms
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Grams:
+    """The Gram matrices of a gradient's two factors, each `[g, b, t, t]`."""
+
+    left: jax.Array
+    right: jax.Array
+    widths: tuple[int, int] = dataclasses.field(metadata=STATIC)
+    arithmetic: Arithmetic = dataclasses.field(metadata=STATIC)
+
+
+def norms_and_weights(
+    platform: Platform,
+    gradients: Sequence[Gradients],
+    grouping: Grouping,
+    max_norms: jax.Array,
+    rule: str,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The squared norms and clipping weights, `[norms, b]`, and the examples to trust, `[b]`."""
+    dtype, most_bytes = max_norms.dtype, platform.most_stacked_bytes
+    plain: dict[int, Dense] = {}  # The norm of each is that of its elements.
+    by_groups = collections.defaultdict[int, dict[int, Factored]](dict)
+    for place, g in enumerate(gradients):
+        if isinstance(g, Factored) and g.product:
+            by_groups[g.layout.shape[0]][place] = g
+        else:
+            plain[place] = Dense(g.right(), 1) if isinstance(g, Factored) else g
+
+    measure, arrays = functools.partial(_plain_norms, dtype=dtype), list(plain.values())
+    stacks = Stacks.of(measure, arrays, most_bytes)
+    found, order = stacks.map(measure, arrays), [list(plain)[i] for i in stacks.order]
+    factors = []
+    for alike in by_groups.values():
+        shared = Shared.of(list(alike.values()))
+        factors += [x for x in shared.arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+        stacked = over_groups(lambda part: _ghost_norms(platform, part.tree(), dtype), shared)
+        found.append(stacked.sum(0))
+        order += alike
+
+    # Not a chain of additions, which XLA would copy into every use of the weights.
+    squares = SquaredNorms(
+        *jnp.unstack(grouping.select(order).reduce(jnp.concatenate(found)), axis=1)
+    )
+    limits = jnp.finfo(dtype if all(x.dtype == jnp.float64 for x in factors) else jnp.float32)
+    most_error = products.arithmetic(*factors).most_error
+    weights, is_trusted = clipping.clipping_weights(
+        jnp, squares, max_norms[:, None], limits, most_error, rule
+    )
+    return squares.value, weights, is_trusted
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _plain_norms(dense: Dense, dtype: Any) -> jax.Array:
+    """`SquaredNorms`, as `[3, b]`."""
+    x = dense.value
+    value = jnp.square(x.astype(dtype)).sum([i for i in range(x.ndim) if i != dense.example_axis])
+    underflow = jnp.finfo(dtype).tiny * (x.size // len(value))
+    return jnp.stack([value, clipping.SUM_ERROR * value, jnp.full_like(value, underflow)])
+
+
+def _ghost_norms(platform: Platform, gradients: Sequence[Factored], dtype: Any) -> jax.Array:
+    """`SquaredNorms`, as `[g, parameters, 3, b]`, of parameters that have equally many groups."""
+    pairs = [(g.product.left, g.right()) for g in gradients if g.product]
+    factors = Shared.of(pairs)
+    stacks = Stacks.of(platform.gram, factors.arrays, platform.most_stacked_bytes)
+    matrices = factors.tree(stacks.unstack(stacks.map(platform.gram, factors.arrays)))
+    parts = []
+    for g, pair, (left, right) in zip(gradients, pairs, matrices, strict=True):
+        if g.scatter:
+            left = _with_lookups(left, pair[0], g.scatter.indices)
+        widths = pair[0].shape[3], pair[1].shape[3]
+        parts.append(_Grams(left, right, widths, products.arithmetic(*pair)))
+    stacks = Stacks.of(_from_grams, parts, platform.most_stacked_bytes)
+    found = jnp.concatenate([x.astype(dtype) for x in stacks.map(_from_grams, parts)])
+    return jnp.moveaxis(jnp.take(found, np.argsort(stacks.order), 0, mode="clip"), 2, 0)
+
+
+def _with_lookups(gram: jax.Array, left: jax.Array, indices: jax.Array) -> jax.Array:
+    """Extends the Gram matrix of the rows of `left` by the one-hot rows of these indices."""
+    is_same = indices[..., :, None] == indices[..., None, :]
+    cross = jnp.take_along_axis(left, indices[:, :, None, :], 3, mode="promise_in_bounds")
+    cross = cross.astype(gram.dtype)
+    return jnp.block([[gram, cross], [cross.mT, is_same.astype(gram.dtype)]])
+
+
+@jax.jit
+def _from_grams(part: _Grams) -> jax.Array:
+    """`SquaredNorms`, as `[3, g, b]`."""
+    dtype = products.common_dtype(part.left, part.right)
+    grams = part.left.astype(dtype), part.right.astype(dtype)
+    diagonals = _diagonal(grams[0]), _diagonal(grams[1])
+    sums = clipping.gram_sums(jnp, grams, diagonals)
+    return jnp.stack(clipping.ghost_norms(jnp, sums, diagonals, part.widths, part.arithmetic))
+
+
+def _diagonal(x: jax.Array) -> jax.Array:
+    *leading, rows, _ = x.shape
+    return lax.slice_in_dim(x.reshape(*leading, rows * rows), 0, None, rows + 1, axis=-1)

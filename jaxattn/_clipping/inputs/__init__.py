@@ -1,0 +1,1 @@
+"""Takes the caller's parameters, batch and loss apart, and checks them."""

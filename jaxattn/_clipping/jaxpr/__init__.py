@@ -1,0 +1,1 @@
+"""Traces one example's gradient, and finds the factors of each parameter's gradient in it."""

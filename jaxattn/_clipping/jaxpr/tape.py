@@ -1,0 +1,99 @@
+"""Evaluates a jaxpr, and remembers which operation made each value."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
+
+from jaxattn._clipping.jaxpr.nodes import Node
+from jaxattn._clipping.jaxpr.scans import record_scan
+
+# On an explicit mesh, JAX cannot infer how these are sharded once vmap adds a sharded axis.
+_UNTYPED_UNDER_VMAP = ("conv_general", "dynamic_", "gather", "scatter")
+# Layers that share an input, as query, key and value do, repeat these. They are computed once.
+_VIEWS = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"}
+
+
+def record(jaxpr: Jaxpr, inputs: Sequence[Node]) -> list[Node]:
+    """`inputs` are the constants, then the arguments. `jit` and `checkpoint` are inlined."""
+    nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Node]:
+        return [Node(x.val, "literal") if isinstance(x, Literal) else nodes[x] for x in atoms]
+
+    for eqn in jaxpr.eqns:
+        with eqn.ctx.manager:
+            nodes.update(zip(eqn.outvars, _apply(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _apply(eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+    primitive, params = eqn.primitive, eqn.params
+    if primitive is primitives.jit_p and not _sets_shardings(params):
+        inner = params["jaxpr"]
+        return record(inner.jaxpr, [*map(Node, inner.consts), *operands])
+    if primitive is primitives.scan_p:
+        return record_scan(eqn, operands, record)
+    values = [operand.value for operand in operands]
+    if primitive is primitives.remat_p:
+        if params["differentiated"] and params["prevent_cse"]:
+            # Or the compiler would keep the forward pass's values and recompute nothing.
+            operands = [Node(value) for value in lax.optimization_barrier(values)]
+        return record(params["jaxpr"], operands)
+
+    def evaluate() -> list[Node]:
+        results = enumerate(_bind(eqn, values))
+        return [Node(x, primitive.name, operands, params, primitive, place) for place, x in results]
+
+    if primitive.name not in _VIEWS:
+        return evaluate()
+    views, key = operands[0].views, (primitive, *params.items())
+    if key not in views:
+        views[key] = evaluate()
+    return views[key]
+
+
+def _bind(eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+    primitive, params = eqn.primitive, eqn.params
+
+    def bind(*values: Any) -> list[Any]:
+        results = primitive.bind(*values, **primitive.get_bind_params(params))
+        return list(results) if primitive.multiple_results else [results]
+
+    if axes := jax.sharding.get_abstract_mesh().explicit_axes:
+        if primitive.name.startswith(_UNTYPED_UNDER_VMAP):
+            params = {name: None if name == "out_sharding" else x for name, x in params.items()}
+            types: list[Any] = [var.aval for var in eqn.outvars]
+            specs = [result.sharding.spec for result in types]
+            return jax.sharding.auto_axes(bind, axes=axes, out_sharding=specs)(*values)
+        if primitive.name in ("cond", "while"):
+            params = {name: _retraced(x) for name, x in params.items()}
+    elif primitive is primitives.reduce_sum_p and jax.typeof(values[0]).shape[:1] == (1,):
+        return [_sum_in_batch_of_one(values[0], params["axes"])]
+    return bind(*values)
+
+
+def _sum_in_batch_of_one(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """XLA's CPU back end is ten times slower at a sum of products that has an axis of size 1."""
+    total = lax.reduce_sum(lax.squeeze(x, [0]), [axis - 1 for axis in axes if axis])
+    return total if 0 in axes else lax.expand_dims(total, [0])
+
+
+def _retraced(param: Any) -> Any:
+    """Traces the bodies of control flow again, so that they pass through `_bind` too."""
+    if type(param) is tuple:
+        return tuple(map(_retraced, param))
+    if not isinstance(param, ClosedJaxpr):
+        return param
+
+    def body(*values: Any) -> list[Any]:
+        return [node.value for node in record(param.jaxpr, [*map(Node, (*param.consts, *values))])]
+
+    return jax.make_jaxpr(body)(*param.in_avals)
+
+
+def _sets_shardings(params: Mapping[str, Any]) -> bool:
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)

@@ -1,0 +1,1 @@
+"""Norms, weighted sums, inner products and projections of per-example gradients, and clipping."""

@@ -1,0 +1,279 @@
+"""Stacks parameters' per-example gradients into blocks, so that one operation serves many."""
+
+import collections
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, Self
+
+import torch
+
+from torch_bridge._compat import tensors
+from torch_bridge._factors import arithmetic
+from torch_bridge._factors.arithmetic import (
+    Factors,
+    as_factor,
+    batches,
+    hardware_of,
+    joined,
+    wide,
+)
+from torch_bridge._factors.gradients import Gradients, Lookups
+from torch_bridge._factors.routed import Segments
+
+Sums = dict[str, torch.Tensor]  # By parameter. They have its number of elements, in any shape.
+
+
+class Terms(NamedTuple):
+    """One parameter's gradients, as views of a block. Only lookups and factors occur together."""
+
+    dense: list[torch.Tensor] | None = None  # `[examples, elements]`, in pieces of some examples.
+    factors: Factors | None = None
+    lookups: Lookups | None = None
+    experts: Segments | None = None
+
+
+class Block(Protocol):
+    """The gradients of some parameters, for all the examples of a microbatch."""
+
+    @property
+    def names(self) -> list[str]: ...
+
+    @property
+    def like(self) -> torch.Tensor:
+        """One of its tensors, which gives the device and the precision of its products."""
+
+    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
+        """Adds the weighted sum to `sums`. `weights` is `[examples]` or `[names, examples]`."""
+
+    def select(self, examples: list[int]) -> Self:
+        """Returns the block of just these examples, whose numbers must ascend."""
+
+    def terms(self) -> list[Terms]:
+        """Returns each parameter's gradients, in the order of `names`."""
+
+
+def make_blocks(found: dict[str, Gradients]) -> list[Block]:
+    """Empties `found`, so that each factor is freed as soon as it has been stacked."""
+    blocks: list[Block] = []
+    dense: dict[Any, dict[str, list[torch.Tensor]]] = collections.defaultdict(dict)
+    factored: dict[Any, dict[str, Factors]] = collections.defaultdict(dict)
+    routed: dict[str, Gradients] = {}
+    for name in list(found):
+        (gradients := found.pop(name)).settle()
+        if gradients.dense:
+            dense[gradients.dense[0].device, gradients.dense[0].dtype][name] = gradients.dense
+        elif gradients.routed:
+            routed[name] = gradients
+        elif gradients.lookups:
+            blocks.append(Table.of(name, gradients))
+        elif gradients.products:
+            left, right = gradients.products.pop()
+            factored[left.shape, right.shape, left.dtype, left.device][name] = left, right
+    blocks += Experts.all_of(routed) if routed else []
+    for pieces in dense.values():
+        blocks += Dense.all_of(pieces)
+    for layers in factored.values():
+        blocks += Stack.all_of(layers)
+    return blocks
+
+
+class Dense(NamedTuple):
+    """Formed gradients, side by side in one matrix of shape `[examples, elements]`."""
+
+    names: list[str]
+    widths: list[int]  # Each parameter's number of elements. Equal ones are adjacent.
+    pieces: list[torch.Tensor]  # The matrix, cut along its first axis.
+
+    @classmethod
+    def all_of(cls, gradients: Mapping[str, list[torch.Tensor]]) -> Iterator[Self]:
+        """A large parameter gets a block of its own, and small ones are copied together."""
+        hardware, small = hardware_of(next(iter(gradients.values()))[0]), {}
+        for name, pieces in gradients.items():
+            if len(pieces) == 1 and pieces[0].numel() <= hardware.small:
+                small[name] = pieces[0].shape[1]
+            else:
+                yield cls([name], [pieces[0].shape[1]], pieces)
+        by_width = sorted(small, key=small.__getitem__)
+        largest = gradients[by_width[-1]][0].numel() if small else 0
+        for names in batches(by_width, hardware.stack // max(largest, 1)):
+            matrix = torch.cat([gradients[name][0] for name in names], 1)
+            yield cls(names, [small[name] for name in names], [matrix])
+
+    @property
+    def like(self) -> torch.Tensor:
+        return self.pieces[0]
+
+    def by_width(self, piece: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yields views `[parameters, examples, elements]`, one for each run of equal widths."""
+        runs = [(len(list(run)), width) for width, run in itertools.groupby(self.widths)]
+        for x, run in zip(piece.split([n * width for n, width in runs], 1), runs, strict=True):
+            yield x.unflatten(1, run).transpose(0, 1)
+
+    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
+        if weights.ndim == 2 and len(self.names) > 1:
+            runs = list(self.by_width(self.pieces[0]))
+            pairs = zip(weights[:, None].split(list(map(len, runs))), runs, strict=True)
+            add_to(sums, self.names, [row for w, x in pairs for row in torch.bmm(w, x)])
+            return
+        weights = weights[0] if weights.ndim == 2 else weights
+        total = _lone_sum(sums, self.names, -1)
+        is_new = total is None
+        own_weights = weights.split(list(map(len, self.pieces))) if self.pieces[1:] else (weights,)
+        for x, own in zip(self.pieces, own_weights, strict=True):
+            total = torch.mv(x.T, own) if total is None else total.addmv_(x.T, own)
+        if is_new and total is not None:
+            add_to(sums, self.names, total.split_with_sizes(self.widths))
+
+    def select(self, examples: list[int]) -> Self:
+        pieces, start = [], 0
+        for x in self.pieces:
+            if rows := [i - start for i in examples if 0 <= i - start < len(x)]:
+                pieces.append(x if len(rows) == len(x) else x[rows])
+            start += len(x)
+        return self._replace(pieces=pieces)
+
+    def terms(self) -> list[Terms]:
+        columns = zip(*(x.split(self.widths, 1) for x in self.pieces), strict=True)
+        return [Terms(dense=list(pieces)) for pieces in columns]
+
+
+class Stack(NamedTuple):
+    """The factors of layers of one shape, each `[layers * examples, rows, width]`."""
+
+    names: list[str]
+    left: torch.Tensor
+    right: torch.Tensor
+
+    @classmethod
+    def all_of(cls, layers: dict[str, Factors]) -> Iterator[Self]:
+        """Empties `layers`, which all have one shape."""
+        left, right = next(iter(layers.values()))
+        hardware, size = hardware_of(left), left.numel() + right.numel()
+        del left, right
+        for names in batches(
+            list(layers), hardware.stack // size if size <= hardware.small_factors else 1
+        ):
+            yield cls(names, *map(joined, zip(*map(layers.pop, names), strict=True)))
+
+    @property
+    def like(self) -> torch.Tensor:
+        return self.left
+
+    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
+        names, left, right = self
+        total = _lone_sum(sums, names, 1, left.shape[2], right.shape[2])
+        found = arithmetic.weighted_products(as_factor(left), as_factor(right), weights, total)
+        if total is None:
+            add_to(sums, names, found.unbind())
+
+    def select(self, examples: list[int]) -> Self:
+        left, right = (
+            x.unflatten(0, (len(self.names), -1))[:, examples].flatten(0, 1) for x in self[1:]
+        )
+        return type(self)(self.names, left, right)
+
+    def terms(self) -> list[Terms]:
+        layers = len(self.names)
+        pairs = zip(self.left.chunk(layers), self.right.chunk(layers), strict=True)
+        return [Terms(factors=pair) for pair in pairs]
+
+
+class Table(NamedTuple):
+    """An embedding's looked-up rows, and the factors of an output layer that is tied to it."""
+
+    names: list[str]  # Just one.
+    shape: tuple[int, int]
+    examples: int
+    lookups: Lookups  # Sorted by example. Repeats are added into their first entry.
+    head: Stack | None
+
+    @classmethod
+    def of(cls, name: str, gradients: Gradients) -> Self:
+        (axis, *_), *fields, evens = zip(*gradients.lookups, strict=True)
+        example, index, values = map(joined, fields)
+        size = gradients.matrix_shape[axis]
+        # Unlike torch.unique, this keeps the number of entries, and so need not wait for a GPU.
+        keys = example * size + index
+        ordered = keys.sort().values
+        merged = values.new_zeros(values.shape, dtype=wide(gradients.parameter.dtype))
+        arithmetic.add_rows(merged, torch.searchsorted(ordered, keys), values.to(merged.dtype))
+        lookups = Lookups(axis, ordered // size, ordered % size, merged, all(evens))
+        head = Stack([name], *gradients.products.pop()) if gradients.products else None
+        return cls([name], gradients.matrix_shape, gradients.count, lookups, head)
+
+    @property
+    def like(self) -> torch.Tensor:
+        return self.head.like if self.head else self.lookups.values
+
+    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
+        (name,), (axis, example, at, values, _) = self.names, self.lookups
+        if self.head:
+            self.head.add_weighted_sum(sums, weights)
+        if name not in sums:
+            sums[name] = values.new_zeros(self.shape)
+        total = sums[name].view(self.shape)
+        weighted = values * weights.view(-1, 1)[example]
+        arithmetic.add_rows(total.T if axis else total, at, weighted)
+
+    def select(self, examples: list[int]) -> Self:
+        head = self.head.select(examples) if self.head else None
+        lookups = self.lookups.select(examples)
+        return self._replace(examples=len(examples), lookups=lookups, head=head)
+
+    def terms(self) -> list[Terms]:
+        return [Terms(factors=self.head[1:] if self.head else None, lookups=self.lookups)]
+
+
+class Experts(NamedTuple):
+    """The factors of one parameter `[experts, p, q]`."""
+
+    names: list[str]  # Just one.
+    segments: Segments
+
+    @classmethod
+    def all_of(cls, found: Mapping[str, Gradients]) -> list[Self]:
+        parameters = [(x.routed.pop(), len(x.parameter)) for x in found.values()]
+        segments = Segments.all_of(parameters, next(iter(found.values())).count)
+        return [cls([name], own) for name, own in zip(found, segments, strict=True)]
+
+    @property
+    def like(self) -> torch.Tensor:
+        return self.segments.routed.left
+
+    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
+        (name,), ((left, right, segment), lengths) = self
+        shape = (len(lengths), left.shape[1], right.shape[1])
+        if name not in sums:
+            sums[name] = left.new_zeros(shape, dtype=wide(left.dtype))
+        if not len(segment):
+            return
+        # Each row counts as an example here, with the weight of the example that it belongs to.
+        rows = as_factor(left)[:, None], as_factor(right)[:, None]
+        pairs = arithmetic.weighted_factors(*rows, weights.view(-1)[segment % lengths.shape[1]])
+        totals, ends = sums[name].view(shape), [0, *lengths.sum(1).cumsum().tolist()]
+        for expert, (start, stop) in enumerate(itertools.pairwise(ends)):
+            if start < stop:
+                own = [(a[:, start:stop], b[:, start:stop]) for a, b in pairs]
+                arithmetic.add_products(own, totals[expert, None])
+
+    def select(self, examples: list[int]) -> Self:
+        return self._replace(segments=self.segments.select(examples))
+
+    def terms(self) -> list[Terms]:
+        return [Terms(experts=self.segments)]
+
+
+def add_to(sums: Sums, names: list[str], parts: Any) -> None:
+    """Adds each of `parts` to the sum of its name. A first part becomes that sum."""
+    totals, addends = [], []
+    for name, part in zip(names, parts, strict=True):
+        if (total := sums.setdefault(name, part)) is not part:
+            totals.append(total)
+            addends.append(part.view(total.shape))
+    if totals:
+        tensors.add_to_each(totals, addends)
+
+
+def _lone_sum(sums: Sums, names: list[str], *shape: int) -> torch.Tensor | None:
+    """Returns the running sum of a block of one parameter, so that it can be added to in place."""
+    return sums[names[0]].view(shape) if len(names) == 1 and names[0] in sums else None

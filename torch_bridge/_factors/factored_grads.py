@@ -1,0 +1,195 @@
+"""The object that `factored_grads` returns."""
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
+
+import torch
+
+from torch_bridge._cleanup import Result, with_cleanup
+from torch_bridge._compat.modes import ThreadState
+from torch_bridge._factors import inner_products, projection, regrouping
+from torch_bridge._factors.blocks import Sums, Terms
+from torch_bridge._factors.factored import Factored, Parameters
+from torch_bridge._factors.gradients import Gradients, matrix_shape
+from torch_bridge._factors.precision import in_full_precision
+
+_NEGLIGIBLE = 1e-21  # A squared norm may lose this much to underflow: zero gradients are common.
+
+
+class FactoredGrads:
+    """The examples' gradients, held as the layers' inputs and output gradients.
+
+    Its methods may be called any number of times, in any order, and also after the model has
+    changed. Their results are in float32 or better. An example whose gradient is not finite spoils
+    only the results that depend on it.
+
+    Attributes:
+        losses: `[examples]`.
+        aux: With `has_aux`, each of its leaves stacked on a new first axis. Otherwise None.
+    """
+
+    def __init__(
+        self,
+        microbatches: list[tuple[list[int], dict[str, Gradients]]],
+        parameters: Parameters,
+        losses: torch.Tensor,
+        aux: Any,
+    ) -> None:
+        self._parameters, self._count = parameters, len(losses)
+        self.losses, self.aux = losses, aux
+
+        def gather() -> Factored:
+            found = regrouping.concatenated(microbatches) if microbatches else {}
+            for name in found:
+                found[name].copy_shared_factors()
+            return Factored(found, self._count, parameters.device)
+
+        self._factored = self._run(gather)
+
+    def __repr__(self) -> str:
+        return f"FactoredGrads(examples={self._count}, parameters={len(self._parameters.by_name)})"
+
+    @overload
+    def norms(self, per_parameter: Literal[False] = False) -> torch.Tensor: ...
+
+    @overload
+    def norms(self, per_parameter: Literal[True]) -> dict[str, torch.Tensor]: ...
+
+    def norms(self, per_parameter: bool = False) -> torch.Tensor | dict[str, torch.Tensor]:
+        """Returns each gradient's L2 norm: `[examples]`, or `{name: [examples]}`."""
+        names = list(self._parameters.by_name)
+        groups = {name: i for i, name in enumerate(names)} if per_parameter else None
+
+        def compute() -> torch.Tensor:
+            factored, eps = self._factored, self._parameters.limits.eps
+            value, error, underflow = map(torch.atleast_2d, factored.squared_norms(groups))
+            is_trusted = (
+                (value + error).isfinite()
+                & (error <= factored.most_error * value)
+                & (underflow <= eps * value + _NEGLIGIBLE)
+            )
+            for i in (~is_trusted).any(0).nonzero()[:, 0].tolist():
+                exact = factored.exact_norms(i)
+                squares = torch.stack(list(exact.values())).square()
+                value[:, i] = (
+                    factored.by_group(squares, list(exact), groups) if groups else squares.sum()
+                )
+            return value.sqrt().to(self._parameters.norm_dtype)
+
+        norms = self._run(compute)
+        return dict(zip(names, norms, strict=True)) if per_parameter else norms[0]
+
+    def dot(self, direction: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Returns `[examples]`: each gradient's inner product with `direction`.
+
+        `direction` has a tensor for each trainable parameter, with its name and its shape.
+        """
+        _check_direction(direction, self._parameters.by_name)
+
+        def add(total: torch.Tensor, terms: Terms, name: str, p: torch.Tensor) -> None:
+            matrix = direction[name].to_dense().to(total.device).reshape(matrix_shape(p))
+            inner_products.add_dot(total, terms, matrix)
+
+        return self._sum_over_parameters(add, (self._count,))
+
+    def gram(self) -> torch.Tensor:
+        """Returns `[examples, examples]`: the inner products of the gradients with each other."""
+
+        def add(total: torch.Tensor, terms: Terms, _: str, p: torch.Tensor) -> None:
+            inner_products.add_gram(total, terms, matrix_shape(p))
+
+        lower = self._sum_over_parameters(add, (self._count, self._count))
+        return lower.tril() + lower.tril(-1).T
+
+    def project(self, dim: int, seed: int = 0) -> torch.Tensor:
+        """Returns `[examples, dim]`: a random projection that keeps inner products in expectation.
+
+        For one `dim` and `seed` it is one linear map of the gradient, on any batch and device, so
+        the results of different calls can be compared if the parameters have the same names.
+        """
+        for name, x in {"dim": dim, "seed": seed}.items():
+            if isinstance(x, bool) or not isinstance(x, numbers.Integral):
+                raise TypeError(f"{name} must be an integer, got {x!r}")
+        if dim < 1:
+            raise ValueError(f"dim must be at least 1, got {dim}")
+
+        def add(total: torch.Tensor, terms: Terms, name: str, p: torch.Tensor) -> None:
+            projection.add_projection(total, terms, name, p, int(seed))
+
+        return self._sum_over_parameters(add, (self._count, int(dim)))
+
+    def weighted_sum(self, weights: torch.Tensor | Sequence[float]) -> dict[str, torch.Tensor]:
+        """Returns `{name: shape}`: the sum of the gradients, each times its one of `weights`.
+
+        An example with a weight of zero adds nothing, even if its gradient is not finite.
+        """
+        factors = torch.as_tensor(weights, dtype=torch.float64, device=self._parameters.device)
+        if factors.shape != (self._count,):
+            raise ValueError(
+                f"weights must have shape ({self._count},), one for each example, "
+                f"got {tuple(factors.shape)}"
+            )
+
+        def compute() -> Sums:
+            kept, sums = factors.nonzero()[:, 0].tolist(), Sums()
+            blocks = self._factored.blocks if kept else []
+            by_block = self._factored.weights_by_block(blocks, factors[kept])
+            for block, own in zip(blocks, by_block, strict=True):
+                chosen = block if len(kept) == self._count else block.select(kept)
+                chosen.add_weighted_sum(sums, own)
+            return self._parameters.shaped(sums)
+
+        return self._run(compute)
+
+    def _terms(self) -> Iterator[tuple[str, Terms, torch.device]]:
+        for block in self._factored.blocks:
+            for name, terms in zip(block.names, block.terms(), strict=True):
+                yield name, terms, block.like.device
+
+    def _sum_over_parameters(
+        self, add: Callable[[torch.Tensor, Terms, str, torch.Tensor], None], shape: tuple[int, ...]
+    ) -> torch.Tensor:
+        """Lets `add` add each parameter's share to a float64 total on that parameter's device."""
+        by_name, home, dtype, _ = self._parameters
+
+        def compute() -> torch.Tensor:
+            totals = {home: torch.zeros(shape, dtype=torch.float64, device=home)}
+            for name, terms, device in self._terms():
+                if device not in totals:
+                    totals[device] = torch.zeros(shape, dtype=torch.float64, device=device)
+                if by_name[name].numel():
+                    add(totals[device], terms, name, by_name[name])
+            return torch.stack([x.to(home) for x in totals.values()]).sum(0).to(dtype)
+
+        return self._run(compute)
+
+    def _run(self, compute: Callable[[], Result]) -> Result:
+        """Returns `compute()`, with autograd, autocast and TF32 off."""
+        thread = ThreadState({p.device.type for p in self._parameters.by_name.values()})
+
+        def body() -> Result:
+            torch.set_grad_enabled(False)
+            thread.disable_autocast()
+            return in_full_precision(compute)
+
+        return with_cleanup(body, thread.restore)
+
+
+def _check_direction(direction: Any, parameters: Mapping[str, torch.Tensor]) -> None:
+    if not isinstance(direction, Mapping):
+        kind = type(direction).__name__
+        raise TypeError(f"direction must be a mapping from parameter names to tensors, got {kind}")
+    missing = [name for name in parameters if name not in direction]
+    if unknown := [name for name in direction if name not in parameters] or missing:
+        fault = f"lacks {missing[0]!r}" if missing else f"also has {unknown[0]!r}"
+        raise ValueError(
+            f"direction must have the names of the trainable parameters, and no others, but {fault}"
+        )
+    for name, p in parameters.items():
+        if not isinstance(x := direction[name], torch.Tensor):
+            raise TypeError(f"direction[{name!r}] must be a tensor, got {type(x).__name__}")
+        if x.shape != p.shape:
+            raise ValueError(
+                f"direction[{name!r}] must have shape {tuple(p.shape)}, got {tuple(x.shape)}"
+            )

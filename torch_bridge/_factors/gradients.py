@@ -1,0 +1,155 @@
+"""Collects one parameter's gradients for some examples, as factors while those are smaller."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from torch_bridge._factors.arithmetic import Factors, formed_product, hardware_of, joined, wide
+from torch_bridge._factors.routed import Routed, Segments
+
+# A gradient is formed once it has at most this many times the elements of its factors. That costs
+# some memory, and saves the time of the ghost norm's Gram matrices.
+_MOST_GROWTH = 1.6
+_LEAST_PIECE = 1 << 20  # In elements. Smaller pieces cost more in calls than they save.
+
+
+def keeps_factors(rows: float, p: int, q: int, experts: int = 1) -> bool:
+    """Whether one example's gradient is too large to form, beside `rows` rows of its factors."""
+    return experts * p * q > _MOST_GROWTH * rows * (p + q)
+
+
+def matrix_shape(parameter: torch.Tensor) -> tuple[int, int]:
+    """For factors and lookups a parameter counts as a matrix: its first axis by all the others."""
+    return math.prod(parameter.shape[:1]), math.prod(parameter.shape[1:])
+
+
+class Lookups(NamedTuple):
+    """Entry i adds `values[i]` to one example's gradient, at index `at[i]` along `axis`."""
+
+    axis: int
+    example: torch.Tensor
+    at: torch.Tensor
+    values: torch.Tensor
+    is_even: bool  # Whether all examples have equally many entries, as in an embedding.
+
+    def select(self, examples: list[int]) -> "Lookups":
+        """Returns the entries of these examples, whose numbers must ascend, renumbered from 0."""
+        wanted = self.example.new_tensor(examples)
+        entries = torch.isin(self.example, wanted).nonzero()[:, 0]
+        renumbered = torch.searchsorted(wanted, self.example[entries])
+        return self._replace(example=renumbered, at=self.at[entries], values=self.values[entries])
+
+
+class Gradients:
+    """The sum of a dense part, of products of factors, of looked-up rows and of experts' factors.
+
+    With `in_pieces`, a CPU forms a product a few examples at a time, so that malloc reuses the
+    freed activations. One large allocation would be slow, because all its pages would be new.
+    """
+
+    def __init__(self, parameter: torch.Tensor, count: int, in_pieces: bool = False) -> None:
+        self.parameter, self.count, self._in_pieces = parameter, count, in_pieces
+        self.dense: list[torch.Tensor] = []  # `[examples, elements]`, cut along its first axis.
+        self.products: list[Factors] = []
+        self.lookups: list[Lookups] = []
+        self.routed: list[Routed] = []
+        self.has_unrecognised_use = False
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return matrix_shape(self.parameter)
+
+    def add_dense(self, x: torch.Tensor) -> None:
+        if x.ndim != 2:
+            x = x.reshape(self.count, self.parameter.numel())
+        if x.dtype != (dtype := wide(self.parameter.dtype)):
+            x = x.to(dtype)
+        if self.dense:  # Not in place, because either may be another parameter's gradient too.
+            pieces = x.split([len(piece) for piece in self.dense])
+            self.dense = [a + b for a, b in zip(self.dense, pieces, strict=True)]
+        else:
+            self.dense = [x]
+
+    def add_product(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        (_, rows, p), q = left.shape, right.shape[2]
+        if rows:
+            rows += sum(x.shape[1] for x, _ in self.products)
+            self.products.append((left, right))
+            if not keeps_factors(rows, p, q):
+                self._form_products()
+
+    def add_routed(self, routed: Routed) -> None:
+        experts, p, q = self.parameter.shape
+        if len(routed.segment):
+            self.routed.append(routed)
+            if not keeps_factors(sum(len(x.left) for x in self.routed) / self.count, p, q, experts):
+                self._form_routed()
+
+    def formed(self) -> torch.Tensor:
+        """Returns the gradients as one tensor, `[examples, *shape]`."""
+        self._form_products()
+        self._form_routed()
+        if self.lookups or not self.dense:
+            dtype = wide(self.parameter.dtype)
+            scattered = self.parameter.new_zeros((self.count, *self.matrix_shape), dtype=dtype)
+            while self.lookups:
+                axis, example, index, values, _ = self.lookups.pop()
+                target = scattered.mT if axis else scattered
+                target.index_put_((example, index), values.to(dtype), accumulate=True)
+            self.add_dense(scattered)
+        if len(self.dense) > 1:
+            self.dense = [torch.cat(self.dense)]
+        return self.dense[0].reshape(self.count, *self.parameter.shape)
+
+    def settle(self) -> None:
+        """Merges all uses into the forms that a block can hold.
+
+        Those are a dense part alone, one `Routed` alone, or at most one pair of factors beside
+        lookups along one axis.
+        """
+        if self.dense or self.products:
+            self._form_routed()
+        if len(self.routed) > 1:
+            self.routed = [Routed.merged(self.routed)]
+        if self.dense:
+            self._form_products()
+        if self.lookups and (self.dense or len({x.axis for x in self.lookups}) > 1):
+            self.formed()
+        if len(self.products) > 1:
+            self.products = [self._joined_products()]
+
+    def copy_shared_factors(self) -> None:
+        """Copies the factors that may be views of a parameter or a constant, which can change."""
+
+        def own(x: torch.Tensor) -> torch.Tensor:
+            return x[:1].clone().expand(x.shape) if len(x) == 1 or not x.stride(0) else x
+
+        self.products = [(own(left), own(right)) for left, right in self.products]
+        self.dense = list(map(own, self.dense))
+
+    def _form_products(self) -> None:
+        if not self.products:
+            return
+        left, right = self._joined_products()
+        self.products = []
+        if self.dense or not self._in_pieces or hardware_of(left).is_gpu:
+            self.add_dense(formed_product(left, right))
+            return
+        freed = max(min(left.numel(), right.numel()), _LEAST_PIECE)
+        size = max(1, freed // self.parameter.numel())
+        pairs = zip(left.split(size), right.split(size), strict=True)
+        self.dense = [
+            formed_product(a, b).flatten(1).to(wide(self.parameter.dtype)) for a, b in pairs
+        ]
+
+    def _form_routed(self) -> None:
+        if self.routed:
+            routed, self.routed = Routed.merged(self.routed), []
+            (segments,) = Segments.all_of([(routed, len(self.parameter))], self.count)
+            self.add_dense(segments.formed())
+
+    def _joined_products(self) -> Factors:
+        """Joins several uses along the rows, so that the ghost norm includes their cross terms."""
+        left, right = (joined(side, 1) for side in zip(*self.products, strict=True))
+        return left, right

@@ -1,0 +1,133 @@
+"""Inner products of one parameter's per-example gradients: with a direction, and with each other.
+
+No example's values are mixed with another's by a weight of zero, so a NaN stays in its own results.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from torch_bridge._factors.arithmetic import (
+    Factors,
+    add_rows,
+    as_factor,
+    as_real,
+    hardware_of,
+    joined,
+    multiply,
+    wide,
+)
+from torch_bridge._factors.blocks import Terms
+from torch_bridge._factors.gradients import Lookups
+
+_MOST_TERMS = 1 << 14  # Of one float32 sum. Longer ones continue in float64.
+
+
+def add_dot(total: torch.Tensor, terms: Terms, direction: torch.Tensor) -> None:
+    """Adds each gradient's inner product with `direction`, a matrix, to `total`: `[examples]`."""
+    if terms.experts:
+        for expert, (a, b) in terms.experts.by_expert():
+            add_dot(total, Terms(factors=(a, b)), direction[expert].reshape(a.shape[2], b.shape[2]))
+    if terms.dense:
+        vector = as_real(direction.to(terms.dense[0].dtype).flatten())
+        size = hardware_of(vector).stack // len(total) + 1
+        for columns, own in zip(_columns(terms.dense, size), vector.split(size), strict=True):
+            total += (columns * own).sum(1)
+    if terms.factors:
+        left, right = terms.factors
+        dtype = wide(left.dtype)
+        # The wider factor meets the direction first, so that the intermediate result is narrow.
+        first, matrix, last = (
+            (left, direction, right)
+            if left.shape[2] > right.shape[2]
+            else (right, direction.T, left)
+        )
+        total += (first.to(dtype) @ matrix.to(dtype)).mul_(last).sum(2).sum(1, dtype=total.dtype)
+    if terms.lookups:
+        axis, example, at, values, _ = terms.lookups
+        rows = (direction.T if axis else direction)[at]
+        add_rows(total, example, (values * rows).sum(1).to(total.dtype))
+
+
+def add_gram(total: torch.Tensor, terms: Terms, shape: tuple[int, int]) -> None:
+    """Adds the gradients' inner products to the lower triangle of `total`: `[examples, examples]`.
+
+    Comparing all rows of the factors costs (examples * rows)^2 * (p + q). Forming the gradients, a
+    slab at a time, costs examples * p * q * (rows + examples). The cheaper way is taken.
+    """
+    if terms.experts:
+        for _, (a, b) in terms.experts.by_expert():
+            add_gram(total, Terms(factors=(a, b)), (a.shape[2], b.shape[2]))
+        return None
+    count, (p, q), factors, lookups = len(total), shape, terms.factors, terms.lookups
+    if terms.dense:
+        slabs = _columns(terms.dense, hardware_of(total).stack // count + 1)
+    else:
+        rows = factors[0].shape[1] if factors else 0
+        forming = count * p * q * (rows + count)
+        if factors and not lookups and (count * rows) ** 2 * (p + q) < 2 * forming:
+            return _add_gram_of_rows(total, *map(as_factor, factors))
+        if lookups and not factors and lookups.is_even:
+            _, _, at, values, _ = lookups
+            if len(at) * values.numel() < 2 * forming:
+                return _add_gram_of_rows(
+                    total, at.view(count, -1), values.unflatten(0, (count, -1))
+                )
+        slabs = _slabs(factors, lookups, count, shape)
+    for slab in slabs:
+        for x in slab.split(_MOST_TERMS, 1):
+            total += x @ x.T
+    return None
+
+
+def _add_gram_of_rows(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """The ghost norm's sum between pairs of examples. An integer `left` stands for one-hot rows."""
+    rows = right.shape[1]
+    left, right = left.flatten(0, 1), right.flatten(0, 1)
+    strip = max(hardware_of(right).stack // len(right), hardware_of(right).strip)
+    strip -= strip % rows if strip > rows else 0
+    owner = torch.arange(len(right), device=right.device) // rows
+    for start in range(0, len(right), strip):
+        own = slice(start, min(start + strip, len(right)))
+        examples = (own.stop - 1) // rows + 1  # The later ones are in the upper triangle.
+        others = slice(examples * rows)
+        products = multiply(right[None, own], right[None, others].mT)[0]
+        if left.is_floating_point():
+            products *= multiply(left[None, own], left[None, others].mT)[0]
+        else:
+            products *= left[own, None] == left[others]
+        sums = products.unflatten(1, (examples, rows)).sum(2)
+        add_rows(total[:, :examples], owner[own], sums.to(total.dtype))
+
+
+def _columns(pieces: list[torch.Tensor], size: int) -> Iterator[torch.Tensor]:
+    """Yields `size` columns at a time of a matrix that is in pieces of some rows."""
+    return map(joined, zip(*(as_real(x).split(size, 1) for x in pieces), strict=True))
+
+
+def _slabs(
+    factors: Factors | None, lookups: Lookups | None, count: int, shape: tuple[int, int]
+) -> Iterator[torch.Tensor]:
+    """Yields `[examples, elements]`: the formed gradients, a few of the matrix's rows at a time."""
+    if lookups and lookups.axis:
+        shape, factors = shape[::-1], factors and factors[::-1]
+    like = factors[0] if factors else lookups.values  # type: ignore[union-attr]
+    height = max(hardware_of(like).slab // (count * shape[1]), 1)
+    edges = [*range(0, shape[0], height), shape[0]]
+    if lookups:
+        at, order = lookups.at.sort(stable=True)
+        ends = torch.searchsorted(at, at.new_tensor(edges)).tolist()
+    right = as_factor(factors[1]) if factors else like
+    for i, (start, stop) in enumerate(itertools.pairwise(edges)):
+        if factors:
+            slab = multiply(as_factor(factors[0][:, :, start:stop]).mT, right)
+        elif ends[i] < ends[i + 1]:
+            slab = like.new_zeros((count, stop - start, shape[1]))
+        else:
+            continue
+        if lookups:
+            entries = order[ends[i] : ends[i + 1]]
+            index = lookups.example[entries] * (stop - start) + lookups.at[entries] - start
+            add_rows(slab.flatten(0, 1), index, lookups.values[entries].to(slab.dtype))
+        yield slab.flatten(1)

@@ -1,0 +1,172 @@
+"""Each example's squared gradient norm, with a bound on its error. See docs/clipping.md.
+
+The private functions return `[3, parameters, examples]`: the fields of `SquaredNorms`, stacked.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from jaxattn._core.clipping import SUM_ERROR, SquaredNorms
+from torch_bridge._factors import arithmetic
+from torch_bridge._factors.arithmetic import Item, as_factor, hardware_of, joined, sent_to
+from torch_bridge._factors.blocks import Block, Dense, Experts, Stack, Table
+from torch_bridge._factors.routed import Segments
+
+_GRAM_COPIES = 4  # About how many tensors of a Gram matrix's size a ghost norm needs at once.
+
+
+def squared_norms(
+    blocks: Sequence[Block], device: torch.device, by_parameter: bool
+) -> tuple[list[str], torch.Tensor]:
+    """Returns the parameters' names, and their `SquaredNorms` as `[3, parameters, examples]`.
+
+    Without `by_parameter`, several parameters may share a row, and only the rows' sum is of use.
+    """
+    alike: dict[Any, list[Any]] = collections.defaultdict(list)
+    for block in blocks:
+        rows = block.left.shape[1] if isinstance(block, Stack) else None
+        alike[type(block), block.like.device, block.like.dtype, rows].append(block)
+    found: list[torch.Tensor] = []
+    for (kind, *_), some in alike.items():
+        if kind is Dense:
+            found += map(_of_each_dense, some) if by_parameter else [_of_all_dense(some)]
+        elif kind is Stack:
+            found += map(
+                _of_stacks, _in_batches(some, _working_size, hardware_of(some[0].like).stack)
+            )
+        else:
+            found += map(_of_table, some) if kind is Table else [_of_experts(some)]
+    names = [name for some in alike.values() for block in some for name in block.names]
+    return names, joined([x.to(device) for x in found], 1)
+
+
+def _of_all_dense(blocks: list[Dense]) -> torch.Tensor:
+    norms = joined([joined(list(map(arithmetic.chunk_norms, x.pieces))) for x in blocks], 1)
+    elements = sum(sum(block.widths) for block in blocks)
+    return _of_plain_sum(arithmetic.sum_of_squares(norms)[None], elements, norms.dtype)
+
+
+def _of_each_dense(block: Dense) -> torch.Tensor:
+    def squares(piece: torch.Tensor) -> torch.Tensor:
+        norms = map(arithmetic.chunk_norms, block.by_width(piece))
+        return joined(list(map(arithmetic.sum_of_squares, norms)))
+
+    by_piece = list(map(squares, block.pieces))
+    return _of_plain_sum(joined(by_piece, 1), max(block.widths), block.like.dtype)
+
+
+def _in_batches(
+    items: Iterable[Item], size_of: Callable[[Item], int], most: int
+) -> Iterator[list[Item]]:
+    """Yields runs of items whose sizes add up to at most `most`, or single items."""
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        own = size_of(item)
+        if batch and size + own > most:
+            yield batch
+            batch, size = [], 0
+        batch.append(item)
+        size += own
+    yield batch
+
+
+def _working_size(stack: Stack) -> int:
+    """The elements of the Gram matrices, and of the widened factors, that its norms need."""
+    _, left, right = stack
+    count, rows, _ = left.shape
+    size = count * min(rows, hardware_of(left).strip) * rows * _GRAM_COPIES
+    is_widened = left.dtype.itemsize == 2 and not arithmetic.runs_on_tensor_cores(left)
+    return size + is_widened * (left.numel() + right.numel())
+
+
+def _of_stacks(stacks: list[Stack]) -> torch.Tensor:
+    squares = arithmetic.ghost_norms([(as_factor(x), as_factor(y)) for _, x, y in stacks])
+    return torch.stack(squares).view(3, sum(len(stack.names) for stack in stacks), -1)
+
+
+class _Alike(NamedTuple):
+    """Some segments of one parameter's experts, which are padded to the same number of rows."""
+
+    parameter: int
+    segments: Segments
+    numbers: np.ndarray
+
+
+def _of_experts(blocks: list[Experts]) -> torch.Tensor:
+    """Only the tokens of one example and one expert meet in a Gram matrix, so those are small."""
+    like, examples = blocks[0].like, blocks[0].segments.lengths.shape[1]
+    hardware, by_rows = hardware_of(like), collections.defaultdict(list)
+    for parameter, (_, segments) in enumerate(blocks):
+        lengths = _padded_lengths(segments.lengths.ravel(), hardware.segment)
+        width = sum(x.shape[1] for x in segments.routed[:2])
+        for rows in np.unique(lengths[lengths > 0]).tolist():
+            numbers = np.flatnonzero(lengths == rows).tolist()
+            is_gathered_whole = hardware.is_gpu or rows > hardware.strip
+            size = rows * (_GRAM_COPIES * min(rows, hardware.strip) + is_gathered_whole * width)
+            for some in arithmetic.batches(numbers, hardware.slab // size):
+                by_rows[rows].append(_Alike(parameter, segments, np.array(some)))
+    totals = like.new_zeros((len(blocks) * examples, 3), dtype=torch.float64)
+    for rows, items in sorted(by_rows.items()):
+        most = hardware.stack // (_GRAM_COPIES * rows * rows) if rows <= hardware.strip else 0
+        for batch in _in_batches(items, lambda x: len(x.numbers), most):
+            owners = np.concatenate([x.parameter * examples + x.numbers % examples for x in batch])
+            squares = torch.stack(_of_segments(batch, rows), 1)
+            arithmetic.add_rows(totals, sent_to(owners, like.device, torch.long), squares)
+    return totals.T.unflatten(1, (len(blocks), examples))
+
+
+def _of_segments(batch: list[_Alike], rows: int) -> SquaredNorms:
+    like = batch[0].segments.routed.left
+    if rows > hardware_of(like).strip:
+        pairs = (x.segments.padded(x.numbers, rows) for x in batch)
+        return arithmetic.ghost_norms([(as_factor(a), as_factor(b)) for a, b in pairs])
+    left, right = map(joined, zip(*(x.segments.grams(x.numbers, rows) for x in batch), strict=True))
+    p, q = (max(x.segments.routed[side].shape[1] for x in batch) for side in range(2))
+    return arithmetic.ghost_norms_of_grams((left, right), (p, q), arithmetic.arithmetic_of(like))
+
+
+def _padded_lengths(lengths: np.ndarray, unit: int) -> np.ndarray:
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12, 16, ... times `unit`, so that few lengths occur."""
+    step = unit * 2 ** (np.frexp(np.maximum(lengths - 1, 0) // unit)[1] - 2).clip(min=0)
+    return -(-lengths // step) * step
+
+
+def _of_table(table: Table) -> torch.Tensor:
+    _, example, _, values, _ = table.lookups
+    by_entry = arithmetic.sum_of_squares(arithmetic.chunk_norms(values))
+    squares = arithmetic.add_rows(by_entry.new_zeros(table.examples), example, by_entry)[None]
+    elements = math.prod(table.shape)
+    if not table.head:
+        return _of_plain_sum(squares, elements, values.dtype)
+    # The looked-up rows round like more rows of the product, with one-hot left factors.
+    cross = 2 * _cross_terms(table, table.head)
+    error = arithmetic.arithmetic_of(table.like).gram_error(values.shape[1])
+    underflow = torch.full_like(squares, torch.finfo(values.dtype).tiny * elements)
+    rows = torch.stack([squares + cross, error * (squares + cross.abs()), underflow])
+    return _of_stacks([table.head]) + rows
+
+
+def _cross_terms(table: Table, head: Stack) -> torch.Tensor:
+    """Returns the inner product of each example's looked-up rows with the tied layer's gradient."""
+    axis, example, at, values, is_even = table.lookups
+    if is_even:
+        at, values = (x.unflatten(0, (table.examples, -1)) for x in (at, values))
+    else:  # Only sparse inputs are uneven, and slicing those has already waited for the GPU.
+        counts = torch.bincount(example, minlength=table.examples).tolist()
+        pad = torch.nn.utils.rnn.pad_sequence
+        at, values = (pad(list(x.split(counts)), batch_first=True) for x in (at, values))
+    indexed, other = (head.right, head.left) if axis else (head.left, head.right)
+    picked = indexed.gather(2, at[:, None].expand(-1, indexed.shape[1], -1))
+    terms = arithmetic.cross_gram(other.to(values.dtype), values).mul_(picked)
+    return terms.sum(2).double().sum(1)
+
+
+def _of_plain_sum(squares: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
+    underflow = torch.full_like(squares, torch.finfo(dtype).tiny * elements)
+    return torch.stack([squares, SUM_ERROR * squares, underflow])

@@ -1,0 +1,114 @@
+"""Random projections of per-example gradients, by TensorSketch (Pham and Pagh, 2013).
+
+Every index along every axis of a parameter gets a random bucket and a random sign. An element is
+added to the sum of its indices' buckets, modulo `dim`, times the product of their signs. For an
+outer product that is a circular convolution of two count sketches, so factors need not be formed.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from torch_bridge._factors.arithmetic import add_rows, as_real, hardware_of, wide
+from torch_bridge._factors.blocks import Terms
+from torch_bridge._factors.gradients import Lookups
+
+
+class _Hash(NamedTuple):
+    buckets: torch.Tensor  # Not yet taken modulo `dim`.
+    signs: torch.Tensor
+
+    def at(self, index: torch.Tensor | slice) -> "_Hash":
+        return _Hash(self.buckets[index], self.signs[index])
+
+    def outer(self, other: "_Hash") -> "_Hash":
+        """Returns the hash of all pairs of indices, flattened."""
+        buckets, signs = self.buckets[:, None] + other.buckets, self.signs[:, None] * other.signs
+        return _Hash(buckets.flatten(), signs.flatten())
+
+
+def add_projection(
+    total: torch.Tensor, terms: Terms, name: str, parameter: torch.Tensor, seed: int
+) -> None:
+    """Adds one parameter's share to `total`: `[examples, dim]`.
+
+    The map depends only on `dim`, the seed, and the parameter's name and shape.
+    """
+    shape = [*parameter.shape, *[2] * parameter.is_complex()]
+    # A rule may factor a parameter of three axes after its first axis or after its second.
+    sizes = shape if len(shape) == 3 else [math.prod(shape[:1]), math.prod(shape[1:])]
+    rows, *others = _hashes(sizes, total.shape[1], f"{seed} {name}", total.device)
+    if terms.experts:
+        for expert, factors in terms.experts.by_expert():
+            own_rows = rows.at(slice(expert, expert + 1)).outer(others[0])
+            _add_factors(total, *factors, own_rows, others[1])
+        return
+    columns = others[0].outer(others[1]) if others[1:] else others[0]
+    if terms.dense:
+        for own, piece in zip(total.split(list(map(len, terms.dense))), terms.dense, strict=True):
+            _add_dense(own, as_real(piece).unflatten(1, (sizes[0], -1)), rows, columns)
+    if terms.factors:
+        _add_factors(total, *terms.factors, rows, columns)
+    if terms.lookups:
+        _add_lookups(
+            total, terms.lookups, *((columns, rows) if terms.lookups.axis else (rows, columns))
+        )
+
+
+def _hashes(sizes: Sequence[int], dim: int, key: str, device: torch.device) -> Iterator[_Hash]:
+    """The buckets are a random permutation, so within an axis they collide as little as can be."""
+    # NumPy keeps the raw stream of a bit generator the same in all its releases.
+    bits = np.random.PCG64(int.from_bytes(hashlib.sha256(key.encode()).digest()))
+    for size in sizes:
+        buckets = np.argsort(bits.random_raw(math.ceil(size / dim) * dim), kind="stable")[:size]
+        signs = (bits.random_raw(size) >> 63).astype(np.int8) * 2 - 1
+        yield _Hash(torch.from_numpy(buckets).to(device), torch.from_numpy(signs).to(device))
+
+
+def _count_sketch(x: torch.Tensor, hashed: _Hash, dim: int) -> torch.Tensor:
+    """Maps `[n, width]` to `[n, dim]`."""
+    signed, buckets = x.to(wide(x.dtype)) * hashed.signs, hashed.buckets % dim
+    sketch = signed.new_zeros((len(x), dim))
+    if hardware_of(x).is_gpu:  # There, scatter_add_ would add by atomics, in any order.
+        return add_rows(sketch.T, buckets, signed.T).T
+    return sketch.scatter_add_(1, buckets.expand(signed.shape), signed)
+
+
+def _add_dense(total: torch.Tensor, grads: torch.Tensor, rows: _Hash, columns: _Hash) -> None:
+    count, height, width = grads.shape
+    step = max(hardware_of(grads).stack // (count * width), 1)
+    for start in range(0, height, step):
+        own = slice(start, start + step)
+        total += _count_sketch(
+            grads[:, own].flatten(1), rows.at(own).outer(columns), total.shape[1]
+        )
+
+
+def _add_factors(
+    total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, rows: _Hash, columns: _Hash
+) -> None:
+    (count, dim), length = total.shape, left.shape[1]
+    most = max(hardware_of(left).stack // max(dim, left.shape[2], right.shape[2]), 1)
+    examples = max(most // length, 1)
+    for first in range(0, count, examples):
+        own, spectrum = slice(first, first + examples), 0
+        for pair in zip(left[own].split(most, 1), right[own].split(most, 1), strict=True):
+            a, b = (
+                torch.fft.rfft(_count_sketch(x.flatten(0, 1), hashed, dim))
+                for x, hashed in zip(pair, (rows, columns), strict=True)
+            )
+            spectrum += a.mul_(b).unflatten(0, pair[0].shape[:2]).sum(1)
+        total[own] += torch.fft.irfft(spectrum, dim)
+
+
+def _add_lookups(total: torch.Tensor, lookups: Lookups, indexed: _Hash, other: _Hash) -> None:
+    dim, width = total.shape[1], lookups.values.shape[1]
+    step = max(hardware_of(total).stack // width, 1)
+    for example, at, values in zip(*(x.split(step) for x in lookups[1:4]), strict=True):
+        buckets, signs = indexed.at(at).outer(other)
+        index = (buckets % dim).view(-1, width) + dim * example[:, None]
+        add_rows(total.view(-1), index.flatten(), (values.flatten() * signs).to(total.dtype))

@@ -1,0 +1,124 @@
+"""Moves gradients between examples without forming them: into groups, or into one batch."""
+
+import collections
+import itertools
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from torch_bridge._factors.arithmetic import joined, sent_to
+from torch_bridge._factors.gradients import Gradients
+
+Found = dict[str, Gradients]
+
+
+class GroupSums:
+    """Adds up the gradients of each group of adjacent examples, as their microbatches arrive.
+
+    The sum of several products of factors is one product with more rows, so it stays factored.
+    """
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor], sizes: Sequence[int]) -> None:
+        self._parameters, self._sizes = parameters, sizes
+        self._group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
+        self._unfinished: dict[int, tuple[int, Found]] = {}  # With how many examples are to come.
+
+    def take(self, rows: list[int], found: Found) -> list[tuple[list[int], Found]]:
+        """Empties `found`, and returns the groups that are now whole, gathered by size."""
+        members, by_size = collections.defaultdict(list), collections.defaultdict(list)
+        for place, row in enumerate(rows):
+            members[self._group_of[row]].append(place)
+        targets: list[tuple[list[int], Found]] = []
+        whole: list[tuple[list[int], Found]] = []
+        for group, places in members.items():
+            if len(places) == self._sizes[group]:
+                by_size[len(places)].append(group)
+                continue
+            if group not in self._unfinished:
+                self._unfinished[group] = self._sizes[group], self._new(1)
+            missing, sums = self._unfinished.pop(group)
+            targets.append((places, sums))
+            if missing > len(places):
+                self._unfinished[group] = missing - len(places), sums
+            else:
+                whole.append(([group], sums))
+        for groups in by_size.values():
+            whole.append((groups, self._new(len(groups))))
+            targets.append(([place for group in groups for place in members[group]], whole[-1][1]))
+        while found:
+            name, source = found.popitem()
+            for places, sums in targets:
+                _add_examples(sums[name], source, places)
+        return whole
+
+    def _new(self, count: int) -> Found:
+        return {name: Gradients(p, count) for name, p in self._parameters.items()}
+
+
+def _add_examples(target: Gradients, source: Gradients, examples: list[int]) -> None:
+    """Cuts `examples` of `source` into equal runs, and adds run i to example i of `target`."""
+    size, device = len(examples) // target.count, source.parameter.device
+    index = sent_to(examples, device, torch.long)
+    if source.dense:
+        source.dense = [joined(source.dense)]
+        target.add_dense(source.dense[0][index].unflatten(0, (target.count, size)).sum(1))
+    for pair in source.products:
+        target.add_product(*(x[index].reshape(target.count, -1, x.shape[2]) for x in pair))
+    for routed in source.routed:
+        owners = {example: place // size for place, example in enumerate(examples)}
+        moves = sent_to([owners.get(i, -1) for i in range(source.count)], device, torch.long)
+        target.add_routed(routed.renumbered(moves, target.count))
+    for lookups in source.lookups:
+        order = sorted(range(len(examples)), key=examples.__getitem__)
+        chosen = lookups.select(sorted(examples))
+        owner = sent_to([place // size for place in order], device, torch.long)
+        target.lookups.append(chosen._replace(example=owner[chosen.example]))
+
+
+def concatenated(microbatches: list[tuple[list[int], Found]]) -> Found:
+    """Returns the gradients of all examples, in the batch's order. It empties each microbatch."""
+    rows = list(itertools.chain.from_iterable(rows for rows, _ in microbatches))
+    if len(microbatches) == 1 and rows == sorted(rows):
+        return microbatches[0][1]
+    return {
+        name: _concatenated([(rows, found.pop(name)) for rows, found in microbatches], len(rows))
+        for name in list(microbatches[0][1])
+    }
+
+
+def _concatenated(parts: list[tuple[list[int], Gradients]], count: int) -> Gradients:
+    parameter = parts[0][1].parameter
+    whole = Gradients(parameter, count)
+    for _, part in parts:
+        part.settle()
+    indices = [sent_to(rows, parameter.device, torch.long) for rows, _ in parts]
+    if any(part.dense for _, part in parts):
+        formed = [part.formed() for _, part in parts]
+        whole.add_dense(_placed(formed, indices, count))
+        return whole
+    if owners := [i for i, (_, part) in enumerate(parts) if part.products]:
+        pairs = [parts[i][1].products[0] for i in owners]
+        rows = max(left.shape[1] for left, _ in pairs)  # Rows of zeros add nothing.
+        sides = [
+            [F.pad(x, (0, 0, 0, rows - x.shape[1])) for x in side]
+            for side in zip(*pairs, strict=True)
+        ]
+        whole.add_product(*(_placed(side, [indices[i] for i in owners], count) for side in sides))
+    entries = {sum(len(x.at) for x in part.lookups) / part.count for _, part in parts}
+    for index, (_, part) in zip(indices, parts, strict=True):
+        for routed in part.routed:
+            whole.add_routed(routed.renumbered(index, count))
+        whole.lookups += [
+            x._replace(example=index[x.example], is_even=x.is_even and len(entries) == 1)
+            for x in part.lookups
+        ]
+    return whole
+
+
+def _placed(pieces: list[torch.Tensor], indices: list[torch.Tensor], count: int) -> torch.Tensor:
+    """Returns `count` rows: those of each piece at its indices, and zeros at the others."""
+    whole = pieces[0].new_zeros((count, *pieces[0].shape[1:]))
+    for piece, index in zip(pieces, indices, strict=True):
+        whole[index] = piece.to(whole.dtype)
+    return whole

@@ -1,0 +1,79 @@
+"""Turns norms into clipping weights, by a rule that both packages share or by a user's function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from jaxattn._core.clipping import SquaredNorms, clipping_weights, direct_weight
+from jaxattn._core.clipping_rules import Clipping, check_clipping
+from torch_bridge._factors.arithmetic import sent_to
+from torch_bridge._factors.factored import ParameterGroups
+
+WeightFn = Callable[[torch.Tensor], torch.Tensor]
+
+
+class ClippingRule(NamedTuple):
+    """Norms and weights are `[examples]`, or `[groups, examples]` where there are `groups`."""
+
+    clipping: Clipping
+    weight_fn: WeightFn | None = None  # It takes the place of flat clipping's formula.
+
+    @property
+    def sensitivity(self) -> float:
+        """The most that one example adds to the whole sum, in L2 norm."""
+        return self.clipping.sensitivity
+
+    @property
+    def groups(self) -> ParameterGroups | None:
+        return self.clipping.groups if self.clipping.rule == "per_layer" else None
+
+    def weights(
+        self, squares: SquaredNorms, limits: torch.finfo, most_error: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the weights, and `[examples]`: whose norm is certain enough to use them."""
+        bounds, rule = self._bounds(squares.value), self.clipping.rule
+        weights, is_trusted = clipping_weights(torch, squares, bounds, limits, most_error, rule)
+        if not self.weight_fn:
+            return weights, is_trusted
+        value, error, underflow = squares
+        largest_norms = (value + limits.eps * error + underflow).sqrt()
+        weights = _chosen_weights(self.weight_fn, value.sqrt(), bounds / largest_norms)
+        return weights, is_trusted & (weights.abs() < limits.max**0.5)  # No factor may overflow.
+
+    def exact_weights(self, norms: torch.Tensor) -> torch.Tensor:
+        """Returns the weights for norms that were measured on formed gradients."""
+        bounds = self._bounds(norms)
+        if self.weight_fn:
+            return _chosen_weights(self.weight_fn, norms, bounds / norms)
+        return direct_weight(torch, norms, bounds, self.clipping.rule)
+
+    def _bounds(self, like: torch.Tensor) -> torch.Tensor:
+        if self.groups is None:
+            return like.new_full((), self.clipping.bounds[0])
+        return sent_to(self.clipping.bounds, like.device, like.dtype)[:, None]
+
+
+def make_rule(clipping: str | WeightFn, max_grad_norm: Any, names: Sequence[str]) -> ClippingRule:
+    """Checks a rule's name, or a function from one example's norm to its weight, and the bounds.
+
+    `names` are those of the trained parameters, in the model's order.
+    """
+    if callable(clipping):
+        return ClippingRule(check_clipping("flat", max_grad_norm, names), clipping)
+    return ClippingRule(check_clipping(clipping, max_grad_norm, names))
+
+
+def _chosen_weights(weight_fn: WeightFn, norms: torch.Tensor, most: torch.Tensor) -> torch.Tensor:
+    """Applies the user's function under vmap, so that no weight can depend on another example."""
+    try:
+        weights = torch.vmap(lambda norm: torch.as_tensor(weight_fn(norm)))(norms.clone())
+    except RuntimeError as error:
+        raise ValueError(
+            "the clipping function must map one norm, a scalar tensor, to its weight by torch "
+            "operations that vmap can run: use torch.clamp and torch.where in place of min and if"
+        ) from error
+    if weights.shape != norms.shape:
+        shape = tuple(weights.shape[1:])
+        raise ValueError(f"the clipping function must return a scalar, got shape {shape}")
+    return weights.detach().to(norms).clamp(-most, most).nan_to_num(0, 0, 0)

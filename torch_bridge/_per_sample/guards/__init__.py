@@ -1,0 +1,1 @@
+"""What a loss may change, and the check of its gradients."""

@@ -1,0 +1,119 @@
+"""The mode under which a loss runs: it guards the parameters, and sees which data is read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from torch_bridge._attention.entry import attention
+from torch_bridge._compat import functorch, modes
+from torch_bridge._per_sample.fallback import NeedsLoopError, ParameterWriteError, runs_users_code
+from torch_bridge._per_sample.guards.writes import WriteGuard, same_bits
+
+_T: Any = torch.Tensor
+
+# These describe a tensor, and say the same of a parameter as of its per-example copy.
+DESCRIBING = frozenset(
+    {
+        *(getattr(_T, x).__get__ for x in ("shape", "dtype", "device", "ndim", "is_nested")),
+        *(getattr(_T, x).__get__ for x in ("is_cuda", "is_cpu", "is_meta")),
+        *(_T.size, _T.dim, _T.numel, _T.is_floating_point, _T.__len__, torch.is_floating_point),
+    }
+)
+# The most frequent functions that write to no argument but `out`. This list only saves time: any
+# other function is checked by what it does.
+READING = frozenset(
+    {
+        *(_T.add, _T.sub, _T.mul, _T.div, _T.neg, _T.pow, _T.__pow__, _T.matmul, _T.mean, _T.sum),
+        *(_T.view, _T.reshape, _T.transpose, _T.permute, _T.unsqueeze, _T.expand, _T.split),
+        *(_T.to, _T.float, _T.contiguous, _T.__getitem__, _T.detach),
+        *(torch.cat, torch.rsqrt, torch.tanh, torch.pow, torch.einsum, F.linear, F.gelu),
+        *(F.layer_norm, F.rms_norm, F.conv1d, F.conv2d, attention),
+    }
+)
+# These hand a tensor's memory to code that runs no torch operator.
+_EXPOSING = frozenset(
+    {_T.numpy, _T.__array__, _T.__dlpack__, _T.untyped_storage, _T.storage}
+    | {_T.apply_, _T.map_, _T.map2_}
+)
+# These read the values of only so many operands, and take the dtype or the device from the rest.
+_OPERANDS_READ = {_T.to: 1, _T.type_as: 1} | dict.fromkeys(
+    (_T.new_ones, _T.new_zeros, _T.new_full, _T.new_empty), 0
+)
+_ASSIGN_DATA = _T.data.__set__
+BYPASSING_THE_GUARD = _EXPOSING | {_ASSIGN_DATA}
+
+
+class Reads:
+    """Notices a loss that reads the caller's whole batch, or nothing of the example it is given."""
+
+    def __init__(self, batch: list[torch.Tensor]) -> None:
+        self._batch, self._example = set(map(id, batch)), set[int]()
+        self.awaited = set(self._batch)  # The ids of the tensors whose reads still matter.
+        self.of_batch = self.of_example = False
+
+    def expect(self, example: list[torch.Tensor]) -> None:
+        """Names the tensors that the loss is about to get."""
+        self._example = set() if self.of_example else set(map(id, example))
+        self.awaited = self._batch | self._example
+
+    def note(self, operands: Sequence[Any], func: Any = None) -> None:
+        """Notes a call's operands. Without `func` they never count as a read of the whole batch."""
+        if seen := self.awaited.intersection(map(id, operands)):
+            read = operands[: _OPERANDS_READ.get(func)] if func else ()
+            self.of_batch |= not self._batch.isdisjoint(map(id, read))
+            self.of_example |= not seen.isdisjoint(self._example)
+            if self.of_example:
+                self.expect([])
+
+
+class Watch(TorchFunctionMode):
+    """Sees the writes to a parameter that run no operator, and so get past the `WriteGuard`."""
+
+    recomputation: Any = None  # Under vmap, the microbatch's `checkpoints.Recomputation`.
+
+    def __init__(self, guard: WriteGuard, reads: Reads, keeps_reentrant: bool = False) -> None:
+        """With `keeps_reentrant`, a reentrant checkpoint is not run as the other kind."""
+        super().__init__()
+        self.guard, self.reads, self.keeps_reentrant = guard, reads, keeps_reentrant
+
+    @runs_users_code
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func not in DESCRIBING:
+            self.reads.note(operands_of(args, kwargs), func)
+        if func in BYPASSING_THE_GUARD and self.skips(func, args):
+            return None
+        return func(*args, **kwargs)
+
+    def skips(self, func: Any, args: Any) -> bool:
+        """Guards a call in `BYPASSING_THE_GUARD`, and tells whether it can be left out."""
+        if func in _EXPOSING:
+            self.guard.back_up(args[0])
+            return False
+        name = self.guard.owner_of(args[0])
+        if name is None or not isinstance(args[0], torch.nn.Parameter):
+            return False  # Only a view or a buffer's copy gets other memory.
+        if functorch.is_mapped(args[1]):
+            raise NeedsLoopError(f"it assigns to {name}.data; do that outside the forward pass")
+        if args[1] is not args[0] and not same_bits(*args):
+            raise ParameterWriteError(name)
+        return True
+
+
+def operands_of(args: Any, kwargs: Any) -> Any:
+    """The arguments of a torch function, and the items of those that are lists or tuples."""
+    operands = (*args, *kwargs.values()) if kwargs else args
+    for x in operands:
+        if type(x) is tuple or type(x) is list:
+            operands = (*operands, *x)
+    return operands
+
+
+def current_watch() -> Watch | None:
+    """The mode of the loss that this thread is running, if any."""
+    return next(
+        (mode for mode in reversed(modes.function_modes()) if isinstance(mode, Watch)), None
+    )

@@ -1,0 +1,142 @@
+"""Runs the tokens of all examples through shared experts, by one grouped product.
+
+torch has no vmap rule for `grouped_mm`, nor for `histc`, which usually comes with it.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_bridge._compat import functorch, operators
+from torch_bridge._per_sample.fallback import runs_users_code
+
+# Every expert gets this many rows of zeros. MKL rounds a product of up to three rows differently,
+# so without them an example's last bits would depend on where the others' tokens go.
+_BLANK_ROWS = 3
+
+# Takes rows sorted by expert, each row's segment (see `Routed`), and where each expert's rows end.
+Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+@runs_users_code
+def through_experts(
+    x: torch.Tensor, expert: torch.Tensor, experts: int, product: Product
+) -> torch.Tensor:
+    """Maps `[examples, tokens, width]` to the same, given each token's expert.
+
+    The tensors are those of all examples, outside the vmap.
+    """
+    count, tokens = len(x), expert.numel()
+    numbers = torch.arange(tokens + experts * _BLANK_ROWS + count, device=x.device)
+    own = (expert * count + numbers[:count, None]).flatten()
+    blank = numbers[: experts * _BLANK_ROWS] // _BLANK_ROWS * count  # They join the first example.
+    segment, order = torch.cat([own, blank]).sort(stable=True)
+    ends = torch.searchsorted(segment, numbers[1 : experts + 1] * count, out_int32=True)
+    places = torch.empty_like(order).scatter_(0, order, numbers[: len(order)])
+    sort = _Reordering(order.clamp(max=tokens - 1), places[tokens:])
+    unsort = _Reordering(places[:tokens])
+    rows = functorch.outside_vmap(_Reorder.apply, x.flatten(0, 1), [sort, unsort])
+    out = functorch.outside_vmap(_Reorder.apply, product(rows, segment, ends), [unsort, sort])
+    return out.unflatten(0, x.shape[:2])
+
+
+def expert_of_rows(offsets: torch.Tensor, rows: int) -> torch.Tensor:
+    """Maps `grouped_mm`'s offsets, `[examples, experts]`, to each row's expert."""
+    numbers = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
+    return torch.searchsorted(offsets.contiguous(), numbers.repeat(len(offsets), 1), right=True)
+
+
+@runs_users_code
+def expert_by_expert(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """`grouped_mm` for any dtype, width and device, and with autocast. It waits for a GPU."""
+    sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
+    if sum(sizes) != len(rows):
+        raise IndexError(f"an expert's number is out of range for {len(weights)} experts")
+    return torch.cat([x @ w for x, w in zip(rows.split(sizes), weights, strict=True)])
+
+
+class _Reordering(NamedTuple):
+    sources: torch.Tensor
+    blank: torch.Tensor | None = None  # The rows of the result that are zero.
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.index_select(0, self.sources)
+        return rows if self.blank is None else rows.index_fill_(0, self.blank, 0)
+
+
+class _Reorder(torch.autograd.Function):
+    """Takes a reordering and its inverse. No row repeats, so the backward pass need not add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, both_ways: list[_Reordering]) -> torch.Tensor:
+        reorder, ctx.inverse = both_ways
+        return reorder(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return ctx.inverse(grad), None
+
+
+def _of_all_examples(*tensors: torch.Tensor) -> tuple[int, list[torch.Tensor]] | None:
+    """Returns the vmap's level and the tensors outside of it, or None if it maps none of them."""
+    if (level := functorch.lone_vmap_level()) is None:
+        return None
+    found = [functorch.unwrap(x, level) for x in tensors]
+    if (count := next((len(x) for x in found if x is not None), None)) is None:
+        return None
+    pairs = zip(tensors, found, strict=True)
+    return level, [x.expand(count, *x.shape) if own is None else own for x, own in pairs]
+
+
+def is_rows_by_experts(x: Any, weights: Any, offs: Any = None, bias: Any = None, **_: Any) -> bool:
+    """Whether these arguments of `grouped_mm` send rows through a stack of matrices."""
+    return (x.ndim, weights.ndim) == (2, 3) and offs is not None and bias is None
+
+
+@runs_users_code
+def _grouped_mm(func: Any, *args: Any, **options: Any) -> torch.Tensor:
+    """For weights that are no parameter. Those that differ by example count as further experts."""
+    is_known = len(args) == 2 and is_rows_by_experts(*args, **options)
+    if not is_known or not len(args[0]) or not (found := _of_all_examples(*args, options["offs"])):
+        return func(*args, **options)
+    level, (x, weights, offsets) = found
+    expert, (count, experts) = expert_of_rows(offsets, x.shape[1]), offsets.shape
+    if functorch.is_mapped(args[1]):
+        first = torch.arange(0, count * experts, experts, device=x.device)[:, None]
+        expert = (expert + first).where(expert < experts, count * experts)
+        is_transposed = weights.stride(2) == 1  # Either layout keeps its aligned strides.
+        weights = weights.mT.flatten(0, 1).mT if is_transposed else weights.flatten(0, 1)
+    else:
+        weights = args[1]
+
+    @runs_users_code
+    def product(rows: torch.Tensor, _: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        return func(rows, weights, **options | {"offs": ends})
+
+    return functorch.wrap(through_experts(x, expert, len(weights), product), level)
+
+
+@runs_users_code
+def _histc(
+    func: Any, input: Any, bins: int = 100, min: float = 0, max: float = 0, **rest: Any
+) -> Any:
+    """Routers count each expert's tokens with it."""
+    if rest or not min < max or not (found := _of_all_examples(input)):
+        return func(input, bins, min, max, **rest)
+    level, (x,) = found
+    values = x.detach().reshape(len(x), -1)
+    values = values if x.is_floating_point() else values.long()
+    scaled = (values - min) * bins
+    index = scaled / (max - min) if x.is_floating_point() else scaled // (max - min)
+    is_within = (values >= min) & (values <= max)
+    counts = torch.zeros((len(x), bins), dtype=torch.long, device=x.device)
+    counts.scatter_add_(1, index.long().clamp(0, bins - 1), is_within.long())
+    return functorch.wrap(counts.to(x.dtype), level)
+
+
+_T: Any = torch.Tensor
+RULES: dict[Any, Callable[..., Any]] = {
+    operators.grouped_mm: _grouped_mm,
+    **dict.fromkeys((torch.histc, _T.histc), _histc),
+}

@@ -1,0 +1,57 @@
+"""The gradients of biases and of layer norms' gains, which are sums over an example's rows."""
+
+import collections
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torch_bridge._factors.arithmetic import batches, hardware_of, joined, wide
+from torch_bridge._factors.gradients import Gradients
+
+_Use = tuple[Gradients, torch.Tensor, torch.Tensor]  # A parameter, `out_grad` and the input.
+
+
+class RowSums:
+    """Small layers wait until `finish`, so that all of one shape are summed at once."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Any, list[_Use]] = collections.defaultdict(list)
+
+    def add_bias(self, bias: Gradients | None, out_grad: torch.Tensor) -> None:
+        """`out_grad` is `[examples, rows, width]`."""
+        if bias:
+            self._add((bias, out_grad, out_grad), None)
+
+    def add_gain(
+        self, gain: Gradients | None, out_grad: torch.Tensor, x: torch.Tensor, eps: float
+    ) -> None:
+        """`x` is the layer norm's input, in the shape of `out_grad`."""
+        if gain:
+            self._add((gain, out_grad, x), eps)
+
+    def finish(self) -> None:
+        while self._waiting:
+            (eps, *_), uses = self._waiting.popitem()
+            like = uses[0][1]
+            for some in batches(uses, hardware_of(like).stack // max(like.numel(), 1)):
+                _sum_rows(some, eps)
+
+    def _add(self, use: _Use, eps: float | None) -> None:
+        _, out_grad, x = use
+        if x.numel() <= hardware_of(x).small:
+            self._waiting[eps, x.shape, x.dtype, out_grad.dtype, x.device].append(use)
+        else:
+            _sum_rows([use], eps)
+
+
+def _sum_rows(uses: list[_Use], eps: float | None) -> None:
+    """`eps` is the layer norm's for gains, and None for biases."""
+    parameters, out_grads, inputs = zip(*uses, strict=True)
+    rows = joined(out_grads)
+    if eps is not None:
+        x = joined(inputs)
+        rows = F.layer_norm(x.to(wide(x.dtype)), x.shape[-1:], eps=eps).mul_(rows)
+    sums = rows.sum(1, dtype=wide(rows.dtype))
+    for gradients, own in zip(parameters, sums.chunk(len(uses)), strict=True):
+        gradients.add_dense(own)

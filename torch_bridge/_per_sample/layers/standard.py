@@ -1,0 +1,321 @@
+"""Layer rules: each runs a layer once for all examples, and records its gradient's factors.
+
+A rule takes its torch function and that function's arguments. If it returns NotImplemented, the
+call runs under vmap on per-example copies of the parameters, which gives dense gradients.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from torch_bridge._compat import functorch
+from torch_bridge._factors.arithmetic import hardware_of, wide
+from torch_bridge._factors.gradients import Gradients, keeps_factors
+from torch_bridge._per_sample.batch import sparse
+from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
+from torch_bridge._per_sample.layers import quantised, taps
+from torch_bridge._per_sample.layers.deferred import Deferred
+from torch_bridge._per_sample.layers.row_sums import RowSums
+from torch_bridge._per_sample.layers.weight import ABSENT, Weight, is_autocasting, swaps_last_axes
+
+
+class Layers:
+    """The layer rules, and the parameters' per-example copies, for one microbatch.
+
+    A rule's `record(x, out_grad)` is called once the output's gradient is known. It must not refer
+    to `self`: the autograd graph holds it, and that cycle would never be collected.
+    """
+
+    def __init__(
+        self,
+        values: dict[str, torch.Tensor],
+        names_by_id: dict[int, str],
+        found: dict[str, Gradients],
+        count: int,
+    ) -> None:
+        """`values` has every parameter, detached, and `found` an entry for each trained one."""
+        self._values, self._found, self._count = values, found, count
+        self.row_sums = RowSums()
+        self.taps = taps.Taps(next(iter(found.values())).parameter)
+        self._names = names_by_id
+        self.known = set(self._names)  # The ids of the tensors that the rules recognise.
+        self._transposes: dict[int, tuple[torch.Tensor, Weight]] = {}  # Held, to keep their ids.
+        self.copies: dict[str, torch.Tensor] = {}
+        self._mapped_copies: dict[str, torch.Tensor] = {}
+
+    def per_example(self, x: Any) -> Any:
+        """Replaces trained parameters by stride-0 copies, whose gradients are per example."""
+        if type(x) is tuple or type(x) is list:
+            return type(x)(map(self.per_example, x))
+        if type(x) is Deferred:
+            return x.computed()
+        name = self._names.get(id(x))
+        if name not in self._found or not x.requires_grad:
+            return x
+        if name not in self.copies:
+            level, copy = self._own_level(), self._values[name].expand(self._count, *x.shape)
+            copy.requires_grad = True
+            self.copies[name], self._mapped_copies[name] = copy, functorch.wrap(copy, level)
+        return self._mapped_copies[name]
+
+    def start_vmap(self) -> int:
+        self._level = functorch.start_vmap(self._count)
+        return self._level
+
+    def of_all_examples(self, x: torch.Tensor) -> torch.Tensor:
+        """Steps out of the vmap: the result has the examples along a new first axis."""
+        examples = functorch.unwrap(x, self._own_level())
+        if examples is not None:
+            return examples
+        if type(x) is Deferred:
+            return self.of_all_examples(x.computed())
+        if x.layout != torch.strided:
+            raise NeedsLoopError("a layer's input is a sparse constant; make it dense")
+        return x.expand(self._count, *x.shape)
+
+    def mapped(self, examples: torch.Tensor) -> torch.Tensor:
+        """Steps back into the vmap: the inverse of `of_all_examples`."""
+        return functorch.wrap(examples, self._level)
+
+    def follow(self, x: Deferred) -> None:
+        """Adds `x` to the tensors that the rules recognise, for as long as it exists."""
+        self.known.add(id(x))
+        weakref.finalize(x, self.known.discard, id(x))
+
+    def _own_level(self) -> int:
+        if functorch.transform_depth() != 1:
+            raise NeedsLoopError(
+                "a layer runs under a further torch.func transform; call it outside of that"
+            )
+        return self._level
+
+    def weight(self, seen: Any, rank: int | None = None) -> Weight | None:
+        """Returns None unless `seen` is a parameter with `rank` axes, or the transpose of one."""
+        if seen is None:
+            return ABSENT if rank is None else None
+        if (name := self._names.get(id(seen))) is None:
+            transpose = self._transposes.get(id(seen))
+            return transpose[1] if transpose and transpose[1].value.ndim == (rank or 2) else None
+        value = self._values[name]
+        if rank is not None and value.ndim != rank:
+            return None
+        if not value.is_floating_point() or value.layout != torch.strided or not value.numel():
+            return None
+        gradients = self._found.get(name) if seen.requires_grad else None
+        return Weight(value, gradients, False, None if type(value) is torch.Tensor else seen)
+
+    def _bias(self, seen: Any, width: int) -> Weight | None:
+        return self.weight(seen) if seen is None or seen.shape == (width,) else None
+
+    def transpose(self, func: Any, input: Any, *axes: Any, **rest: Any) -> Any:
+        weight = self.weight(input, 2) or self.weight(input, 3)
+        if not weight or rest or not swaps_last_axes(func, axes, weight.value.ndim):
+            return NotImplemented
+        if not torch.is_grad_enabled():
+            weight = weight._replace(gradients=None)
+        result = func(self.per_example(input) if weight.gradients else input, *axes)
+        self._transposes[id(result)] = result, weight.flipped()
+        self.known.add(id(result))
+        return result
+
+    def linear(self, func: Any, input: Any, weight: Any, bias: Any = None) -> Any:
+        matrix = self.weight(weight, 2)
+        return self._linear(input, matrix, bias) if matrix else NotImplemented
+
+    def matmul(self, func: Any, *operands: Any, **rest: Any) -> Any:
+        matrix = None if rest else self.weight(operands[1], 2)
+        return self._linear(operands[0], matrix.flipped(), None) if matrix else NotImplemented
+
+    def addmm(self, func: Any, *operands: Any, **rest: Any) -> Any:
+        matrix = None if rest or len(operands) != 3 else self.weight(operands[2], 2)
+        return (
+            self._linear(operands[1], matrix.flipped(), operands[0]) if matrix else NotImplemented
+        )
+
+    def _linear(self, x: torch.Tensor, weight: Weight, seen_bias: Any) -> torch.Tensor:
+        bias = self._bias(seen_bias, weight.value.shape[0])
+        if not bias:
+            out = self._linear(x, weight, None)
+            return out + self.per_example(seen_bias).to(out.dtype)
+        if isinstance(x, sparse.StandIn):
+            return self._sparse_linear(x.part, weight, bias)
+        if not x.ndim:
+            raise ValueError("a linear layer's input must have an axis")
+        if x.dtype is torch.float32 and is_autocasting(x):  # Keep the input in 16 bits, not 32.
+            x = self.per_example(x).to(torch.get_autocast_dtype(x.device.type))
+        row_sums = self.row_sums
+
+        def record(x: torch.Tensor, out_grad: torch.Tensor) -> None:
+            out_grad = _as_rows(out_grad)
+            row_sums.add_bias(bias.gradients, out_grad)
+            if weight.gradients:
+                x = x if x.dtype is out_grad.dtype else x.to(out_grad.dtype)  # As autocast did.
+                weight.add_product(out_grad, _as_rows(x))
+
+        def forward(x: torch.Tensor) -> torch.Tensor:
+            # Only for a 2-D input does torch always make one matmul, with the bias fused.
+            out = F.linear(x.flatten(0, -2), weight.value, bias.value)
+            return out.view(*x.shape[:-1], out.shape[1])
+
+        return self._run(forward, record, x, weight, bias, is_linear=True)
+
+    def _sparse_linear(self, part: sparse.Part, weight: Weight, bias: Weight) -> torch.Tensor:
+        if part.entries.dense_dim() or part.entries.ndim < 2:
+            raise NeedsLoopError("a sparse input is not a batch of sparse rows; make it one")
+        matrix, (count, *middle, _) = part.matrix(), part.entries.shape
+
+        def forward(_: torch.Tensor) -> torch.Tensor:
+            with torch.autocast(matrix.device.type, enabled=False):
+                out = torch.sparse.mm(matrix, weight.value.T).reshape(count, 1, *middle, -1)
+            return out if bias.value is None else out + bias.value
+
+        row_sums = self.row_sums
+
+        def record(_: torch.Tensor, out_grad: torch.Tensor) -> None:
+            out_grad, (row, column) = _as_rows(out_grad), matrix.indices()
+            row_sums.add_bias(bias.gradients, out_grad)
+            if weight.gradients:
+                values = out_grad.flatten(0, 1).to(wide(out_grad.dtype))[row]
+                values *= matrix.values()[:, None]
+                example = row // math.prod(middle)
+                weight.flipped().add_lookups(example, column, values, is_even=False)
+
+        return self._run(forward, record, self.taps.anchor, weight, bias)
+
+    def embedding(self, func: Any, input: Any, weight: Any, **options: Any) -> Any:
+        table, padding = self.weight(weight, 2), options.get("padding_idx")
+        if not table or options.get("scale_grad_by_freq") or options.get("max_norm") is not None:
+            return NotImplemented
+
+        def record(index: torch.Tensor, out_grad: torch.Tensor) -> None:
+            values, at = _as_rows(out_grad).flatten(0, 1), index.flatten().long()
+            if not len(at):
+                return
+            if padding is not None:  # Zeroed, because dropping them would wait for a GPU.
+                values = values.masked_fill((at == padding % len(table.value))[:, None], 0)
+            example = torch.arange(len(at), device=at.device) // (len(at) // len(index))
+            table.add_lookups(example, at, values, is_even=True)
+
+        return self._run(lambda index: func(index, table.value, padding), record, input, table)
+
+    def layer_norm(self, func: Any, input: Any, normalized_shape: Any, **options: Any) -> Any:
+        """With a per-example gain, vmap would take three passes and save a second activation."""
+        gain, bias = (self.weight(options.get(name)) for name in ("weight", "bias"))
+        if not gain or not bias or gain.transposed or bias.transposed:
+            return NotImplemented
+        eps = options["eps"]
+        row_sums = self.row_sums
+
+        def record(x: torch.Tensor, out_grad: torch.Tensor) -> None:
+            out_grad = out_grad.reshape(x.shape[0], -1, math.prod(normalized_shape))
+            row_sums.add_bias(bias.gradients, out_grad)
+            row_sums.add_gain(gain.gradients, out_grad, x.reshape(out_grad.shape), eps)
+
+        def forward(x: torch.Tensor) -> torch.Tensor:
+            return func(x, normalized_shape, gain.value, bias.value, eps)
+
+        return self._run(forward, record, input, gain, bias)
+
+    def convolution(
+        self,
+        func: Any,
+        input: Any,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Any:
+        kernel, offset = self.weight(weight), self._bias(bias, len(weight))
+        inner = weight.ndim - 1  # The channels, and the axes that the kernel slides along.
+        if not kernel or not offset or groups != 1 or isinstance(padding, str):
+            return NotImplemented
+        if input.ndim not in (inner, inner + 1):
+            return NotImplemented
+
+        def forward(x: torch.Tensor) -> torch.Tensor:
+            images = x.flatten(0, -inner - 1)
+            out = func(images, kernel.value, offset.value, stride, padding, dilation)
+            return out.unflatten(0, x.shape[:-inner])
+
+        row_sums = self.row_sums
+
+        def record(x: torch.Tensor, out_grad: torch.Tensor) -> None:
+            out_grad = _as_rows(out_grad.movedim(-inner, -1))
+            row_sums.add_bias(offset.gradients, out_grad)
+            if kernel.gradients:
+                images = x.flatten(0, -inner - 1).to(out_grad.dtype)
+                patches = _patches(images, kernel.value.shape[2:], stride, padding, dilation)
+                kernel.add_product(out_grad, patches.reshape(len(x), -1, kernel.value[0].numel()))
+
+        return self._run(forward, record, input, kernel, offset)
+
+    @runs_users_code
+    def _run(
+        self,
+        forward: Callable[[torch.Tensor], torch.Tensor],
+        record: taps.Record,
+        x: torch.Tensor,
+        weight: Weight,
+        bias: Weight = ABSENT,
+        is_linear: bool = False,
+    ) -> torch.Tensor:
+        """Runs `forward` once, on all examples along the first axis of `x`."""
+        examples = self.of_all_examples(self.per_example(x))
+        is_trained = weight.gradients or bias.gradients
+        packed = taps.pack(examples) if is_trained else None
+        if weight.subclass is None:
+            out = forward(examples)
+        else:
+            out = quantised.run_on_subclass(forward, examples, weight.subclass)
+        if is_trained:
+            # Recording after the backward pass is faster, but holds the input and the output's
+            # gradient until then. That costs little if they are small, or are kept as factors.
+            may_wait = out.numel() <= hardware_of(out).small
+            if is_linear and weight.gradients and not may_wait:
+                p, q = weight.value.shape
+                may_wait = keeps_factors(out.numel() // (self._count * p), p, q)
+            out = self.taps.tap(out, examples, record, may_wait, packed)
+        return self.mapped(out)
+
+
+def _as_rows(x: torch.Tensor) -> torch.Tensor:
+    """Returns `x` as `[examples, rows, width]`."""
+    if x.ndim == 2:
+        return x.unsqueeze(1)
+    return x if x.ndim == 3 else x.flatten(1, -2)
+
+
+def _patches(images: torch.Tensor, kernel: torch.Size, *settings: Any) -> torch.Tensor:
+    """Returns the windows that a kernel slides over: `[images, *positions, channels, *kernel]`."""
+    rank = len(kernel)
+    stride, padding, dilation = (np.broadcast_to(x, rank).tolist() for x in settings)
+    if any(padding):
+        images = F.pad(images, [n for n in reversed(padding) for _ in range(2)])
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True)):
+        images = images.unfold(2 + axis, (size - 1) * gap + 1, step)[..., ::gap]
+    return images.movedim(1, 1 + rank)
+
+
+_T: Any = torch.Tensor
+RULES: dict[Any, Callable[..., Any]] = {
+    F.linear: Layers.linear,
+    F.embedding: Layers.embedding,
+    F.layer_norm: Layers.layer_norm,
+    **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), Layers.convolution),
+    **dict.fromkeys((torch.addmm, _T.addmm, torch.sparse.addmm), Layers.addmm),
+    **dict.fromkeys(
+        (torch.matmul, _T.matmul, _T.__matmul__, torch.mm, _T.mm, torch.sparse.mm),
+        Layers.matmul,
+    ),
+    **dict.fromkeys(
+        (torch.t, _T.t, _T.T.__get__, _T.mT.__get__, torch.transpose, _T.transpose),
+        Layers.transpose,
+    ),
+}

@@ -1,0 +1,96 @@
+"""A tap hands a layer's input, and the gradient of its output, to a function that records them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from torch_bridge._compat import functorch, graph, modes
+from torch_bridge._compat.tensors import base_of, version_of
+from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
+
+Record = Callable[[torch.Tensor, torch.Tensor], None]
+Unpack = Callable[[], torch.Tensor]
+
+
+@runs_users_code
+def pack(x: torch.Tensor) -> Unpack | None:
+    """Hands a layer's input to the saved-tensor hooks, such as a checkpoint's, if there are any.
+
+    Called before the layer runs, this lets a recomputation stop before its last layer.
+    """
+    hooks = graph.saved_tensor_hooks()
+    return functools.partial(hooks[1], hooks[0](x.detach())) if hooks else None
+
+
+class Taps:
+    """A backward pass to `anchor` and `edges`, followed by `finish`, makes all the records.
+
+    `anchor` is a dummy leaf. Asking for its gradient makes autograd run every `_Tap`.
+    """
+
+    def __init__(self, like: torch.Tensor) -> None:
+        self.anchor = torch.zeros((), dtype=like.dtype, device=like.device, requires_grad=True)
+        self.edges: list[GradientEdge] = []
+        self.is_recomputing = False  # No gradient flows through a checkpoint's second run.
+        self._waiting: list[tuple[Record, torch.Tensor, int, torch.Size]] = []
+
+    def tap(
+        self,
+        out: torch.Tensor,
+        x: torch.Tensor,
+        record: Record,
+        may_wait: bool,
+        packed: Unpack | None,
+    ) -> torch.Tensor:
+        """Returns `out`, and arranges for `record(x, out_grad)`.
+
+        `packed` is `pack(x)`. With `may_wait`, the record is made after the backward pass, which is
+        faster, but holds both tensors until then.
+        """
+        if packed and self.is_recomputing and out.requires_grad:
+            return out
+        if may_wait and out.requires_grad and not packed:
+            # A later in-place change would cut a view's own node out of the graph.
+            base = base_of(out)
+            if base is None or (base.is_contiguous() and out.is_contiguous()):
+                source: Any = out if base is None else base
+                self.edges.append(GradientEdge(source.grad_fn, source.output_nr))
+                self._waiting.append((record, x, version_of(x), out.shape))
+                return out
+        return functorch.outside_vmap(_apply_tap, out, self.anchor, (x, packed, record))
+
+    def finish(self, edge_grads: Sequence[torch.Tensor | None]) -> None:
+        for (record, x, version, shape), grad in zip(self._waiting, edge_grads, strict=True):
+            if grad is None:
+                continue
+            if version_of(x) != version:
+                raise NeedsLoopError("it changes a layer's input in place; change a copy")
+            record(x.detach(), grad if grad.shape == shape else grad.reshape(shape))
+
+
+class _Tap(torch.autograd.Function):
+    """An identity whose backward pass makes a record.
+
+    A tensor hook would not do: autograd forgets it when a view is later changed in place.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, out: torch.Tensor, anchor: torch.Tensor, layer: Any) -> torch.Tensor:
+        x, ctx.packed, ctx.record = layer
+        if not ctx.packed:
+            ctx.save_for_backward(x.detach())
+        return out.detach()  # Not a view, so that an in-place activation may follow.
+
+    @staticmethod
+    @runs_users_code  # Unpacking may start a recomputation.
+    def backward(ctx: Any, out_grad: torch.Tensor) -> Any:
+        x, ctx.packed = ctx.packed() if ctx.packed else ctx.saved_tensors[0], None
+        with modes.no_function_handlers():
+            ctx.record(x, out_grad)
+        return out_grad, None, None
+
+
+_apply_tap = graph.bare_apply(_Tap)

@@ -1,0 +1,47 @@
+"""A parameter as a layer rule sees it, and the questions that rules ask about a call."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_bridge._factors.gradients import Gradients, Lookups
+
+
+class Weight(NamedTuple):
+    """A parameter or its transpose, and where its examples' gradients are collected."""
+
+    value: Any  # Detached, and None for an absent one.
+    gradients: Gradients | None = None  # None for a frozen one.
+    transposed: bool = False
+    subclass: torch.Tensor | None = None  # The parameter, if it is of a tensor subclass.
+
+    def flipped(self) -> "Weight":
+        return self._replace(value=self.value.mT, transposed=not self.transposed)
+
+    def add_product(self, left: torch.Tensor, right: torch.Tensor) -> None:
+        if self.gradients:
+            self.gradients.add_product(*((right, left) if self.transposed else (left, right)))
+
+    def add_lookups(self, *entries: torch.Tensor, is_even: bool) -> None:
+        if self.gradients:
+            example, index, values = entries
+            lookups = Lookups(int(self.transposed), example, index, values, is_even)
+            self.gradients.lookups.append(lookups)
+
+
+ABSENT = Weight(None)  # An optional parameter, such as a bias, that a layer does not have.
+
+
+def swaps_last_axes(func: Any, axes: tuple[int, ...], rank: int) -> bool:
+    """Whether this call of one of the transposing functions swaps just the last two axes."""
+    if axes:
+        return {axis % rank for axis in axes} == {rank - 2, rank - 1}
+    return rank == 2 or func == torch.Tensor.mT.__get__  # type: ignore[attr-defined]
+
+
+def is_autocasting(x: torch.Tensor) -> bool:
+    return (
+        torch.is_autocast_enabled("cuda")
+        if x.is_cuda
+        else x.is_cpu and torch.is_autocast_enabled("cpu")
+    )

@@ -1,0 +1,1 @@
+"""Runs a loss for many examples at once, under vmap and one torch function mode."""

@@ -1,0 +1,88 @@
+"""Tells whether a value that a loss branches on may depend on random numbers.
+
+Examples that disagree on a branch are run again, with new draws. If the draws decided the branch,
+that would favour the outcome on which examples tend to agree: LayerDrop would drop too few layers.
+So such a branch takes the loop, whatever was drawn.
+"""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from torch_bridge._compat import functorch
+from torch_bridge._compat.operators import is_random
+from torch_bridge._compat.tensors import version_of
+from torch_bridge._per_sample.fallback import runs_users_code
+
+_T: Any = torch.Tensor
+_LESS = (_T.lt, _T.__lt__, torch.lt)
+
+
+class Draws:
+    """Once anything has been drawn, only the inputs are known not to be random.
+
+    So are the masks and indices that are computed from the inputs alone. Activations are not
+    followed, because that would slow every operation.
+    """
+
+    def __init__(self, inputs: Iterable[torch.Tensor], devices: Iterable[torch.device]) -> None:
+        self._generators = default_generators(devices)
+        self._states = [generator.get_state() for generator in self._generators]
+        self.used_another_generator = False
+        # By id: the tensor, its version, and whether it is a result of `torch.rand`.
+        self._notes: dict[int, tuple[weakref.ref[torch.Tensor], int, bool]] = {}
+        self.followed: set[int] = set()  # The same ids, and more, for a quick first test.
+        for x in inputs:
+            self._note(x, is_uniform=False)
+
+    def may_be_random(self, tensors: Iterable[Any]) -> bool:
+        if self._are_from_inputs(tensors):
+            return False
+        states = (generator.get_state() for generator in self._generators)
+        return self.used_another_generator or not all(map(torch.equal, states, self._states))
+
+    @runs_users_code
+    def rand(self, func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Runs `torch.rand`, and notes its result for `is_never_true`."""
+        self._note(result := func(*args, **kwargs), is_uniform=True)
+        return result
+
+    def is_never_true(self, func: Any, args: Sequence[Any]) -> bool:
+        """Whether this is `torch.rand(...) < 0`, which is how models run LayerDrop at rate 0."""
+        is_below_zero = func in _LESS and len(args) == 2 and type(args[1]) in (int, float)
+        return is_below_zero and args[1] <= 0 and self._is_noted(args[0], is_uniform=True)
+
+    def follows_results_of(self, func: Any, operands: Sequence[Any]) -> bool:
+        """Whether the call's results come from the inputs alone. Ask before it changes any."""
+        return not is_random(func) and self._are_from_inputs(operands)
+
+    def follow(self, results: Any) -> None:
+        """Notes the masks and indices among `results` as not random."""
+        for x in results if isinstance(results, tuple | list) else (results,):
+            if functorch.is_mapped(x) and not (x.is_floating_point() or x.is_complex()):
+                self._note(x, is_uniform=False)
+
+    def _are_from_inputs(self, tensors: Iterable[Any]) -> bool:
+        return all(self._is_noted(x, False) for x in tensors if _may_differ(x))
+
+    def _note(self, x: torch.Tensor, is_uniform: bool) -> None:
+        if functorch.is_mapped(x):
+            self._notes[id(x)] = weakref.ref(x), version_of(x), is_uniform
+            self.followed.add(id(x))
+
+    def _is_noted(self, x: torch.Tensor, is_uniform: bool) -> bool:
+        note = self._notes.get(id(x))
+        return note is not None and note[0]() is x and note[1:] == (version_of(x), is_uniform)
+
+
+def _may_differ(x: Any) -> bool:
+    """vmap maps every draw, so a tensor that all examples share is never random."""
+    return functorch.is_mapped(x) or getattr(type(x), "is_ragged", False)
+
+
+def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """Returns the CPU's, and that of each GPU among `devices`."""
+    gpus = [torch.cuda.default_generators[x.index] for x in devices if x.type == "cuda"]
+    return [torch.default_generator, *gpus]

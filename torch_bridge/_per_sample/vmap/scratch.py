@@ -1,0 +1,66 @@
+"""Lets a loss write an example's values into a tensor that it made, such as `torch.zeros(n)`.
+
+vmap refuses that, because all examples share such a tensor. Before the write, the Python object
+gets a mapped copy as its contents, so that every variable which refers to it sees the change.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from torch_bridge._compat import functorch
+from torch_bridge._compat.tensors import base_of, swap_contents, users_of
+from torch_bridge._per_sample.fallback import SHARED_WRITE, NeedsLoopError
+
+_IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
+_WRITING = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
+
+
+@functools.lru_cache(1024)
+def writes_in_place(func: Any) -> bool:
+    """Whether `func` changes its first argument, by torch's naming convention."""
+    name = getattr(func, "__name__", "")
+    return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
+
+
+class ScratchTensors:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._originals: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
+
+    def make_mapped(self, x: torch.Tensor) -> None:
+        """Gives each example its own `x` and, if `x` is a view, its own base."""
+        base = x if (viewed := base_of(x)) is None else viewed
+        tensors = [x] if x is base else [base, x]
+        if not _owns_its_memory(base, len(tensors)) or base.dtype != x.dtype:
+            raise NeedsLoopError(SHARED_WRITE)
+        size = base.untyped_storage().nbytes() // base.itemsize
+        memory = base.as_strided((size,), (1,), 0).repeat(self._count)
+        for tensor in tensors:
+            shape, strides = (self._count, *tensor.shape), (size, *tensor.stride())
+            with torch.enable_grad():  # A view from within `no_grad` could not be written later.
+                examples = memory.as_strided(shape, strides, tensor.storage_offset())
+            other = functorch.wrap_innermost(examples)
+            self._originals.append((weakref.ref(tensor), other))
+            swap_contents(tensor, other)
+
+    def restore(self) -> None:
+        """Undoes `make_mapped` for the tensors that are still alive."""
+        for reference, original in self._originals:
+            if (x := reference()) is not None and functorch.is_mapped(x):
+                swap_contents(x, original)
+
+    def any_outlives_the_loss(self) -> bool:
+        """Such a tensor is the caller's, as a running total is, and has missed the writes."""
+        return any(reference() is not None for reference, _ in self._originals)
+
+
+def _owns_its_memory(x: torch.Tensor, expected_users: int) -> bool:
+    """Whether no further view, and no NumPy array, would miss the change to a mapped copy."""
+    if type(x) is not torch.Tensor or x.layout != torch.strided or x.requires_grad:
+        return False
+    storage = x.untyped_storage()
+    # Memory that is shared with NumPy cannot be resized.
+    return users_of(storage) <= expected_users and storage.resizable()

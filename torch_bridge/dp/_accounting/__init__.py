@@ -1,0 +1,1 @@
+"""The privacy budget, and the checkpoints that hold it."""

@@ -1,0 +1,1 @@
+"""The adapters for Accelerate, Lightning and the trainers."""

@@ -1,0 +1,205 @@
+"""Replaces Trainer's batches and backward pass with the engine's, and keeps the rest."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from accelerate.utils.memory import clear_device_cache
+from torch.utils.data import DataLoader
+from transformers.trainer_pt_utils import find_batch_size
+from transformers.trainer_utils import TrainOutput
+
+from torch_bridge.dp._accounting import files
+from torch_bridge.dp._engine import PrivacyEngine
+from torch_bridge.dp._integrations.trainer import refusals
+from torch_bridge.dp._integrations.trainer.arguments import PrivacyArguments
+from torch_bridge.dp._integrations.trainer.attributes import replacing
+from torch_bridge.dp._integrations.trainer.generators import SecretGenerators
+from torch_bridge.dp._integrations.trainer.losses import example_loss
+from torch_bridge.dp._integrations.trainer.plan import Plan
+
+if TYPE_CHECKING:  # At run time, the class that is mixed in supplies Trainer's members.
+    _Trainer = Any
+else:
+    _Trainer = object
+
+_BUDGET_FILE = "privacy_state.pt"
+_UNNOISED_METRICS = ("loss", "train_loss", "total_flos")
+
+
+class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
+    """Makes a subclass of `Trainer` train with DP-SGD. List it before that class.
+
+    It takes `privacy=PrivacyArguments(...)` beside the trainer's own arguments. Each optimizer step
+    is one noisy step on one Poisson batch, whose expected size is `per_device_train_batch_size` x
+    `gradient_accumulation_steps` x processes. `compute_loss` is shown one example at a time.
+
+    Attributes:
+        privacy_engine: The `PrivacyEngine` that counts all of this trainer's steps.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        refusals.check_bases(cls, PrivateTrainerMixin)
+
+    def __init__(self, *args: Any, privacy: PrivacyArguments, **kwargs: Any) -> None:
+        if not isinstance(privacy, PrivacyArguments):
+            raise TypeError(f"privacy must be a PrivacyArguments, got {type(privacy).__name__}")
+        self.privacy = privacy
+        self.privacy_engine = PrivacyEngine(
+            accountant=privacy.accountant, seed=privacy.seed, secure_mode=privacy.secure_mode
+        )
+        self._generators = SecretGenerators(privacy.seed)
+        self._last_epsilon: tuple[Any, float] = (None, 0.0)
+        self._computing_losses = False
+        for given in (*args, *kwargs.values()):  # Before the data set is tokenized or packed.
+            if isinstance(given, transformers.TrainingArguments):
+                refusals.check_arguments(given, privacy.log_training_loss)
+        super().__init__(*args, **kwargs)
+        refusals.check_trainer(self)
+
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Trainer's `train`. The result's `training_loss` is NaN unless `log_training_loss`."""
+        refusals.check_arguments(self.args, self.privacy.log_training_loss)
+        refusals.check_trainer(self)
+        with contextlib.ExitStack() as self._until_train_ends:
+            result = super().train(*args, **kwargs)
+        return result if self.privacy.log_training_loss else result._replace(training_loss=math.nan)
+
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            "a private trainer cannot run hyperparameter_search, because every trial spends budget "
+            "that its epsilon would leave out; tune on public data"
+        )
+
+    def set_initial_training_values(self, args: Any, dataloader: DataLoader[Any]) -> Any:
+        self._plan = Plan(self, dataloader)
+        return super().set_initial_training_values(args, self._plan.step_counter())
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> tuple[torch.nn.Module, DataLoader[Any]]:
+        self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        self.create_optimizer()
+        key = (self.args.process_index, self.state.global_step)
+        with self._generators.as_global(*key), warnings.catch_warnings():
+            if resume_from_checkpoint:  # The restored steps are among those of the target.
+                warnings.filterwarnings("ignore", "target_epsilon counts from zero")
+            self.optimizer, loader = self._plan.make_private(max_steps)
+        self._batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        self._until_train_ends.callback(delattr, self, "_batches")  # Stops the loader's workers.
+        if self.args.max_grad_norm not in (0, transformers.TrainingArguments.max_grad_norm):
+            clip = functools.partial(_clip_noisy_gradient, self.args.max_grad_norm)
+            hook = self.optimizer.original_optimizer.register_step_pre_hook(clip)
+            self._until_train_ends.callback(hook.remove)
+        # The model has its autocast, and needs no DDP, because the engine adds up the gradients.
+        with replacing((self.model, "_is_accelerate_prepared", True)):
+            super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        return self.model, self._plan.step_counter()
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], None]:
+        """Returns the next Poisson batch, as one part for each accumulation step."""
+        if self.state.global_step >= self.state.max_steps:
+            # Trainer would take one more step after resuming a finished run.
+            self.control.should_training_stop = True
+            return [], None
+        self.optimizer.zero_grad()
+        self._seedings_in_step = itertools.count()
+        with self._secret_generators():
+            parts = next(self._batches)
+        if self.privacy.log_training_loss:
+            # Trainer adds up the parts' losses, and averages the sums over the processes.
+            rows = torch.tensor(float(sum(map(find_batch_size, parts))), device=device)
+            self._mean_rows = self.accelerator.reduce(rows, "mean").clamp(min=1e-9)
+        return parts, None
+
+    def training_step(
+        self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        """Adds one part's clipped gradients. Returns zero unless `log_training_loss`."""
+        model.train()
+        self.optimizer.train()
+        nothing = torch.zeros((), device=self.args.device)
+        if not find_batch_size(inputs):
+            return nothing
+        with (
+            replacing((self, "_computing_losses", True)),
+            self._secret_generators(),
+            example_loss(self) as loss_fn,
+        ):
+            losses = self.optimizer.backward(loss_fn, self._prepare_inputs(inputs))
+        if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
+            clear_device_cache()
+        if not self.privacy.log_training_loss:
+            return nothing
+        return losses.sum().to(nothing) / self._mean_rows
+
+    def _secret_generators(self) -> contextlib.AbstractContextManager[None]:
+        """Each use within a step gets other random numbers, and a resumed run the same ones."""
+        key = (self.args.process_index, self.state.global_step, next(self._seedings_in_step))
+        return self._generators.as_global(*key)
+
+    # Trainer calls these two before the step, when .grad is still empty.
+    def _clip_grad_norm(self, model: torch.nn.Module) -> None:
+        return None
+
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> None:
+        return None
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """The count is proportional to the batch's tokens, so it is zero unless asked for."""
+        return super().floating_point_ops(inputs) if self.privacy.log_training_loss else 0
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Adds `epsilon`, and leaves out the training figures that have no noise."""
+        if self._computing_losses:
+            warnings.warn(
+                "compute_loss called log() on a training example, which has no noise, so "
+                f"{sorted(logs)} are not logged; log them only when model.training is False",
+                stacklevel=2,
+            )
+            return
+        if not self.privacy.log_training_loss:
+            for name in _UNNOISED_METRICS:
+                logs.pop(name, None)
+        engine = self.privacy_engine
+        if (history := engine.accountant.history) != self._last_epsilon[0]:  # It can take seconds.
+            self._last_epsilon = copy.copy(history), engine.get_epsilon(self.privacy.target_delta)
+        logs["epsilon"] = self._last_epsilon[1]
+        super().log(logs, start_time)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Writes the budget, and then the weights that it paid for."""
+        if self.args.should_save:
+            folder = Path(self.args.output_dir if output_dir is None else output_dir)
+            folder.mkdir(parents=True, exist_ok=True)
+            files.write(self.privacy_engine.state_dict(), folder / _BUDGET_FILE, {})
+        super().save_model(output_dir, _internal_call)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not (path := Path(resume_from_checkpoint, _BUDGET_FILE)).is_file():
+            raise ValueError(
+                f"cannot resume from {resume_from_checkpoint}: it has no {_BUDGET_FILE}, so its "
+                "budget is unknown. To start from weights that saw only public data, load them "
+                "with from_pretrained"
+            )
+        self.privacy_engine.load_state_dict(files.read(path, {}))
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+
+class PrivateTrainer(PrivateTrainerMixin, transformers.Trainer):
+    """transformers' `Trainer` with DP-SGD. It also takes `privacy=PrivacyArguments(...)`."""
+
+
+def _clip_noisy_gradient(bound: float, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    torch.nn.utils.clip_grad_norm_([p for x in optimizer.param_groups for p in x["params"]], bound)

@@ -1,0 +1,108 @@
+"""Turns a trainer's batch sizes and data loader into the engine's sample rate and loader."""
+
+import math
+import random
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from torch_bridge.dp._integrations.trainer import sft
+from torch_bridge.dp._integrations.trainer.batches import CollateInParts, check_padding
+from torch_bridge.dp._sampling.loader import original_of
+from torch_bridge.dp._sampling.loader_settings import settings_of
+from torch_bridge.dp._sampling.plan import plan_sampling
+
+
+class Plan:
+    """The sampling for one call of `train`. Its units are examples, or with `group_by` groups."""
+
+    def __init__(self, trainer: Any, loader: DataLoader[Any]) -> None:
+        """`loader` is the trainer's ordinary one. It gives the data set and the collator."""
+        self._trainer, args = trainer, trainer.args
+        self._loader, self._groups = original_of(loader), _group_ids(trainer)
+        self._units = plan_sampling(self._loader, None, self._groups, 1).units
+        batches: Any = loader.batch_sampler
+        if (size := batches.batch_size) != args.train_batch_size:
+            raise ValueError(
+                f"get_train_dataloader gives batches of {size}, but a private trainer samples by "
+                f"per_device_train_batch_size, which is {args.train_batch_size}; make them equal"
+            )
+        self._batch_size: int = trainer.get_total_train_batch_size(args)
+        if self._batch_size > self._units:
+            raise ValueError(
+                "per_device_train_batch_size x gradient_accumulation_steps x processes is "
+                f"{self._batch_size}, but must be at most the {self._units} "
+                f"{'examples' if self._groups is None else 'groups'} to sample from"
+            )
+
+    def step_counter(self) -> DataLoader[Any]:
+        """A loader without data, by whose length Trainer counts epochs and accumulation steps.
+
+        Trainer skips part of it when it resumes, while the engine's loader keeps its own position.
+        """
+        args = self._trainer.args
+        rounded = math.floor if args.dataloader_drop_last else math.ceil
+        parts = rounded(self._units / self._batch_size) * args.gradient_accumulation_steps
+        units: Any = range(self._units)
+        return DataLoader(units, batch_sampler=[[]] * parts, collate_fn=list)
+
+    def make_private(self, steps: int) -> tuple[Any, DataLoader[Any]]:
+        """Returns the private optimizer, and a loader that gives each batch as a list of parts."""
+        trainer = self._trainer
+        args, privacy = trainer.args, trainer.privacy
+        main_input = getattr(trainer.model, "main_input_name", "input_ids")
+        check_padding(self._loader, main_input)
+        microbatch = args.train_batch_size
+        if privacy.microbatch_size is not None:
+            microbatch = privacy.microbatch_size
+        collate = CollateInParts(
+            self._loader,
+            args.gradient_accumulation_steps,
+            microbatch,
+            sort_by=main_input if self._groups is None else None,  # A group's rows stay together.
+        )
+        # Each pass draws its workers' seed, which would shift a resumed run's other draws.
+        generator = torch.Generator().manual_seed(random.getrandbits(64))
+        settings = settings_of(self._loader, collate_fn=collate, generator=generator)
+        loader = DataLoader(self._loader.dataset, self._batch_size, **settings)
+        engine, budget = trainer.privacy_engine, {"noise_multiplier": privacy.noise_multiplier}
+        make_private = engine.make_private
+        if privacy.target_epsilon is not None:
+            make_private = engine.make_private_with_epsilon
+            budget = {
+                "target_epsilon": privacy.target_epsilon,
+                "target_delta": privacy.target_delta,
+                "steps": steps,
+            }
+        _, optimizer, loader = make_private(
+            module=trainer.model,
+            optimizer=trainer.optimizer,
+            data_loader=loader,
+            sample_rate=self._batch_size / self._units,
+            max_grad_norm=privacy.max_grad_norm,
+            clipping=privacy.clipping,
+            noise=privacy.noise,
+            group_by=self._groups,
+            microbatch_size=microbatch,
+            convert=privacy.convert,
+            verify=privacy.verify,
+            **budget,
+            **privacy.clipping_options,
+        )
+        return optimizer, loader
+
+
+def _group_ids(trainer: Any) -> Any:
+    group_by, dataset = trainer.privacy.group_by, trainer.train_dataset
+    if not isinstance(group_by, str):
+        if group_by is not None and sft.is_sft(trainer):
+            raise ValueError(
+                "SFTTrainer may drop and shuffle examples, so group_by must be the name of a column"
+            )
+        return group_by
+    if group_by not in dataset[0]:
+        raise ValueError(f"group_by names {group_by!r}, but train_dataset has {list(dataset[0])}")
+    if hasattr(dataset, "column_names"):  # A datasets.Dataset reads one column far faster.
+        return list(dataset[group_by])
+    return [dataset[i][group_by] for i in range(len(dataset))]

@@ -1,0 +1,88 @@
+"""The settings of `TrainingArguments` and `SFTConfig` that a private run cannot honour."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from torch_bridge.dp._integrations.accelerate import refuse_other_parallelism
+from torch_bridge.dp._integrations.trainer.sft import sft_class
+
+_USE_PROCESSES = "launch one process for each device, with torchrun or accelerate launch"
+_REFUSED_IF_SET = {
+    "packing": "it joins several examples into one row, which is clipped as one; set it to False",
+    "padding_free": "it joins a batch into one row, which is clipped as one; set it to False",
+    "auto_find_batch_size": (
+        "it would change the sample rate and repeat steps; lower per_device_train_batch_size and "
+        "raise gradient_accumulation_steps"
+    ),
+    "deepspeed": f"it sums gradients before they can be clipped; {_USE_PROCESSES}",
+    "fsdp": f"it sums gradients before they can be clipped; {_USE_PROCESSES}",
+    "neftune_noise_alpha": (
+        "it scales an example's noise by the padded length, which the other examples decide; set "
+        "it to None"
+    ),
+    "torch_compile": "per-sample gradients run the model eagerly; set it to False",
+    "activation_offloading": "it cannot move vmap's tensors; use activation checkpointing",
+}
+_ASK_FOR_IT = "leave it at its default, or set PrivacyArguments.log_training_loss"
+
+
+def check_arguments(args: transformers.TrainingArguments, log_training_loss: bool) -> None:
+    faults = {name: why for name, why in _REFUSED_IF_SET.items() if getattr(args, name, None)}
+    if args.train_sampling_strategy not in ("random", "sequential"):
+        faults["train_sampling_strategy"] = (
+            'the accountant assumes Poisson sampling; use "random". Each batch is sorted by length '
+            "anyway"
+        )
+    if any(word in args.optim for word in ("layerwise", "lomo")):
+        faults["optim"] = (
+            "it updates the weights during the backward pass, before clipping and noise; choose an "
+            "optimizer that updates in step(), such as adamw_torch"
+        )
+    if "underflow_overflow" in args.debug:
+        faults["debug"] = "it prints the training examples' activations; leave it empty"
+    if not log_training_loss and args.include_num_input_tokens_seen != "no":
+        faults["include_num_input_tokens_seen"] = f"it counts the training tokens; {_ASK_FOR_IT}"
+    if not log_training_loss and not args.skip_memory_metrics:
+        faults["skip_memory_metrics"] = f"peak memory gives away the batches' sizes; {_ASK_FOR_IT}"
+    for name, why in faults.items():
+        raise ValueError(f"a private trainer cannot honour {name}={getattr(args, name)!r}: {why}")
+
+
+def check_trainer(trainer: Any) -> None:
+    """Checks what only a constructed trainer knows: its devices, its data and its collator."""
+    refuse_other_parallelism(trainer.accelerator.state)
+    collator = trainer.data_collator
+    if trainer.args.n_gpu > 1:
+        fault = f"nn.DataParallel, which Trainer uses for several visible GPUs; {_USE_PROCESSES}"
+    elif trainer.accelerator.split_batches:
+        fault = "split_batches=True; give the size for one process as per_device_train_batch_size"
+    elif isinstance(trainer.train_dataset, torch.utils.data.IterableDataset):
+        fault = "an IterableDataset, because Poisson sampling needs a data set that can be indexed"
+    elif "seq_lengths" in (getattr(trainer.train_dataset, "column_names", None) or ()):
+        fault = "a packed train_dataset, whose rows hold several examples; pass it before packing"
+    elif isinstance(collator, transformers.DataCollatorWithFlattening) or getattr(
+        collator, "padding_free", False
+    ):
+        fault = "a padding-free data_collator, which joins a batch into one row; use one that pads"
+    else:
+        return
+    raise ValueError(f"a private trainer cannot use {fault}")
+
+
+def check_bases(trainer_class: type, mixin: type) -> None:
+    """The mixin replaces `training_step`, so no base class may bypass it or have its own lost."""
+    bases = trainer_class.__mro__
+    position = bases.index(mixin)
+    if transformers.Trainer in bases[:position]:
+        raise TypeError(
+            f"{trainer_class.__name__} would not be private; list {mixin.__name__} first among its "
+            "base classes"
+        )
+    for base in bases[position + 1 :]:
+        if "training_step" in vars(base) and base not in (transformers.Trainer, sft_class()):
+            raise TypeError(
+                f"{mixin.__name__} cannot honour {base.__name__}.training_step, because it runs "
+                "the backward pass itself; put the change in compute_loss"
+            )

@@ -1,0 +1,1 @@
+"""What a private step computes: clipped sums, noise and noisy statistics."""

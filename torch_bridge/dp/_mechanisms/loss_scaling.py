@@ -1,0 +1,173 @@
+"""Loss scaling for float16, decided for each example by itself.
+
+A `GradScaler` skips a step and lowers its scale when any example overflows. Both decisions would
+depend on the data, without noise. So the optimizer scales the loss itself and reruns only the
+examples that overflow, and the user's scaler sees nothing but a stand-in that never overflows.
+"""
+
+import contextvars
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.amp import GradScaler
+
+from jaxattn._core.generators import variables_of
+from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn
+from torch_bridge.dp._mechanisms.rows import select_examples
+
+Result = TypeVar("Result")
+# Takes a loss, some examples, the sizes of their groups, and the factor that the loss includes.
+ClipAndSum = Callable[[LossFn, Any, list[int] | None, float], ClippedBatch]
+
+_BACKOFF = 32  # Each rerun costs a pass, and float16's normal numbers span a factor of 2**30.
+_LEAST_SCALE = 2.0**-10
+
+_in_backward_of = contextvars.ContextVar[Any]("optimizer", default=None)
+
+
+def with_loss_scale(
+    clip_and_sum: ClipAndSum,
+    loss_fn: LossFn,
+    batch: Any,
+    group_sizes: list[int] | None,
+    scale: float,
+) -> ClippedBatch:
+    """Returns the unscaled result. An example or group that overflows is rerun at lower scales."""
+    found = clip_and_sum(scaled_loss(loss_fn, scale), batch, group_sizes, scale)
+    found.losses.div_(scale)
+    sizes = group_sizes or [1] * len(found.norms)
+    starts = [0, *itertools.accumulate(sizes)]
+    while (scale := scale / _BACKOFF) >= _LEAST_SCALE:
+        if not (overflowed := (~found.norms.isfinite()).nonzero()[:, 0].tolist()):
+            break
+        rows = [row for i in overflowed for row in range(starts[i], starts[i + 1])]
+        own_sizes = group_sizes and [sizes[i] for i in overflowed]
+        examples = select_examples(batch, rows)
+        again = clip_and_sum(scaled_loss(loss_fn, scale), examples, own_sizes, scale)
+        found.norms[overflowed] = again.norms
+        for name, total in found.grads.items():
+            total += again.grads[name]
+    return found
+
+
+def warn_of_a_zero_sum(norms_by_part: Sequence[torch.Tensor]) -> None:
+    norms = torch.cat(list(norms_by_part))
+    if len(norms) and not (norms.isfinite() & (norms > 0)).any():
+        warnings.warn(
+            "every example's gradient is zero or not finite, so this step spends budget on noise "
+            "alone. In float16, check that the forward pass does not overflow, and raise "
+            "optimizer.loss_scale if optimizer.norms are zero; or use bfloat16.",
+            stacklevel=4,
+        )
+
+
+def scaled_loss(loss_fn: LossFn, scale: float | None) -> LossFn:
+    return loss_fn if scale is None else _ScaledLoss(loss_fn, scale)
+
+
+class _ScaledLoss:
+    """Multiplies a loss in float32 or better, and passes any `aux` through."""
+
+    __slots__ = ("__dict__", "_loss_fn", "_scale")
+
+    def __init__(self, loss_fn: LossFn, scale: float) -> None:
+        self._loss_fn, self._scale = loss_fn, scale
+        vars(self).update(variables_of(loss_fn))  # Its random generators must stay visible.
+
+    def __call__(self, model: Any, batch: Any) -> Any:
+        result: Any = self._loss_fn(model, batch)
+        if isinstance(result, tuple | list) and result:
+            return self._scaled(result[0]), *result[1:]
+        return self._scaled(result)
+
+    def _scaled(self, loss: Any) -> Any:
+        if not isinstance(loss, torch.Tensor):
+            return loss  # The caller refuses it.
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self._scale
+
+
+class _ScalerInLoss(BaseException):
+    """Ends a backward pass that began without a loss scale. It passes `except Exception`."""
+
+    def __init__(self, scaler: GradScaler) -> None:
+        self.scaler = scaler
+
+
+def taking_over_from_scalers(optimizer: Any, passes: Callable[[], Result]) -> Result:
+    """Runs `passes` with `GradScaler.scale` as the identity. The first scaler sets `loss_scale`."""
+    context = contextvars.copy_context()
+    context.run(_in_backward_of.set, optimizer)
+    try:
+        return context.run(passes)
+    except _ScalerInLoss as found:
+        optimizer.loss_scale = found.scaler.get_scale()
+    return context.run(passes)
+
+
+def under_the_present_autocast(call: Callable[[], Result], device: str) -> Callable[[], Result]:
+    """Returns `call`, bound to the autocast setting that is in force now."""
+    dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+
+    def later() -> Result:
+        with torch.autocast(device, dtype, enabled):
+            return call()
+
+    return later
+
+
+class ScalerStandIn:
+    """What a `GradScaler` inspects and steps in place of the private optimizer."""
+
+    def __init__(self) -> None:
+        _wrap_grad_scaler()
+        self.param_groups: list[dict[str, Any]] = []
+        self.step: Callable[..., Any] | None = None
+
+    def represent(self, optimizer: Any, scaler: GradScaler) -> "ScalerStandIn":
+        """Takes the optimizer's `step`, and shows the scaler one gradient of zero."""
+        if type(scaler).scale is not GradScaler.scale:
+            raise TypeError(
+                f"{type(scaler).__name__} overrides GradScaler.scale, so the bound might apply to "
+                "the scaled gradient; use torch.amp.GradScaler, or set optimizer.loss_scale"
+            )
+        zero = torch.zeros((), device=optimizer.param_groups[0]["params"][0].device)
+        zero.grad = scaler.scale(zero)  # A scaler has no state until it has scaled something.
+        self.param_groups, self.step = [{"params": [zero]}], optimizer.step
+        if optimizer.loss_scale is None:
+            optimizer._begin_scaling(scaler.get_scale())
+        return self
+
+
+@functools.cache
+def _wrap_grad_scaler() -> None:
+    """Wraps three methods of torch's class, once. Other optimizers see no change.
+
+    A scaler tells an optimizer nothing before `step`, and fails there if it never scaled a loss.
+    """
+    scale = GradScaler.scale
+
+    @functools.wraps(scale)
+    def scale_unless_private(scaler: GradScaler, outputs: Any) -> Any:
+        if torch.compiler.is_compiling() or (optimizer := _in_backward_of.get()) is None:
+            return scale(scaler, outputs)
+        if scaler.is_enabled() and optimizer.loss_scale is None:
+            raise _ScalerInLoss(scaler)
+        return outputs
+
+    def through_stand_in(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapped(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            stand_in = getattr(optimizer, "_scaler_stand_in", None)
+            if scaler.is_enabled() and isinstance(stand_in, ScalerStandIn):
+                optimizer = stand_in.represent(optimizer, scaler)
+            return method(scaler, optimizer, *args, **kwargs)
+
+        return wrapped
+
+    GradScaler.scale = scale_unless_private  # type: ignore[method-assign, assignment]
+    for name in ("unscale_", "step"):
+        setattr(GradScaler, name, through_stand_in(getattr(GradScaler, name)))
