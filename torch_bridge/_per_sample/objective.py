@@ -51,6 +51,9 @@ class Objective:
         self._state = ModelState(list(self.modules.values()))
         others = [x for x in self._state.all_tensors() if id(x) not in self.names_by_id]
         self.guard = WriteGuard(everything, others)
+        # The calls that vmap was not trusted with, and that ran once for each example, by name.
+        self.slow_calls: dict[str, None] = {}
+        self.remarks: dict[str, None] = {}  # What the user should know about the loss.
 
     @runs_users_code
     def loss(self, batch: Any) -> tuple[torch.Tensor, Any]:

@@ -68,7 +68,7 @@ class Routes:
             "the examples' tensors"
             for name in self._examples.ambiguous_lists
         ]
-        for message in messages:
+        for message in [*messages, *self._objective.remarks]:
             if message not in (seen := _warned.setdefault(self._objective.model, set())):
                 warnings.warn(message, stacklevel=3)
                 seen.add(message)

@@ -9,7 +9,7 @@ from opacus.optimizers import DPOptimizer
 from torch.distributed.tensor import DTensor
 
 from jaxattn._core.options import check_positive
-from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn, verify_if_affordable
+from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn
 from torch_bridge.dp import _misuse
 from torch_bridge.dp._accounting.checkpoint import require_optimizer_fit
 from torch_bridge.dp._accounting.ledger import BUDGET, Ledger
@@ -17,6 +17,7 @@ from torch_bridge.dp._accounting.target import Target
 from torch_bridge.dp._distributed import ranks
 from torch_bridge.dp._distributed.collectives import shards_of_sums
 from torch_bridge.dp._distributed.sums import ShardedSums
+from torch_bridge.dp._first_batch import FirstBatchCheck
 from torch_bridge.dp._integrations.accelerate import OptimizerSupport
 from torch_bridge.dp._integrations.lightning import LightningSupport
 from torch_bridge.dp._mechanisms import loss_scaling
@@ -62,7 +63,7 @@ class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type
         self.microbatch_size = microbatch_size
         self.norms: torch.Tensor | None = None
         self._sums, self._shards = ClippedSums(module, clipping, sampler, shards), shards
-        self._unverified = verify
+        self._first_batch = FirstBatchCheck(module, verify)
         self._pending: Pending | None = None
         # What skipped steps keep from `zero_grad`, and the loader's pass that it came from.
         self._held: tuple[Pending | None, Any] | None = None
@@ -273,9 +274,8 @@ class PrivateOptimizer(OptimizerSupport, LightningSupport, DPOptimizer):  # type
         self, earlier: Pending, loss_fn: LossFn, batch: Any, has_aux: bool
     ) -> tuple[Pending, ClippedBatch]:
         bound, size = check_positive("max_grad_norm", self.max_grad_norm), self.microbatch_size
-        if self._unverified:
-            scaled = loss_scaling.scaled_loss(loss_fn, self.loss_scale)
-            self._unverified = not verify_if_affordable(scaled, self._module, batch, size, has_aux)
+        scaled = loss_scaling.scaled_loss(loss_fn, self.loss_scale)
+        self._first_batch.run(scaled, batch, size, has_aux)
         call = BackwardCall(loss_fn, has_aux, bound, size, self.loss_scale)
         return self._sums.add(earlier, batch, call)
 
