@@ -15,6 +15,7 @@ from tests.per_sample.support import Function, loss, plain, text, two_layers
 from torch_bridge import convert, verify
 from torch_bridge._convert import transformers_attention
 from torch_bridge._factors.gradients import Gradients
+from torch_bridge._per_sample import vectorised
 from torch_bridge._per_sample.guards import verification
 
 BATCH = {"x": torch.linspace(-2, 1, 24).sin().view(6, 4)}
@@ -69,6 +70,18 @@ def test_it_reports_the_loop_and_the_dense_parameters():
     found = verify(loss, model, BATCH)
     assert (found.comparable, found.vectorised) == (True, False)
     assert "route: one example at a time, because gain has a gradient hook" in str(found)
+
+
+def test_it_names_the_slow_calls(monkeypatch):
+    def noting(objective, *arguments, run=vectorised.run):
+        objective.slow_calls |= {"torch.second": None, "torch.first": None}
+        return run(objective, *arguments)
+
+    assert str(verify(loss, two_layers(plain), BATCH)).endswith("slow calls: none")
+    monkeypatch.setattr(vectorised, "run", noting)
+    found = verify(loss, two_layers(plain), BATCH)
+    assert found.slow_calls == ("torch.second", "torch.first")
+    assert str(found).endswith("slow calls: torch.second, torch.first")
 
 
 class Hidden:

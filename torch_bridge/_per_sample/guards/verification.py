@@ -45,6 +45,8 @@ class Verification:
         why_not_vectorised: None if all examples ran at once, and else why they ran in a loop.
         dense_parameters: The matrices that no layer rule recognised. Each costs the memory of one
             copy per example.
+        slow_calls: The torch functions that ran once for each example, while the rest of the loss
+            ran for all examples at once.
     """
 
     error: float | None
@@ -52,6 +54,7 @@ class Verification:
     why_not_comparable: str | None
     why_not_vectorised: str | None
     dense_parameters: tuple[str, ...]
+    slow_calls: tuple[str, ...] = ()
 
     @property
     def comparable(self) -> bool:
@@ -69,7 +72,8 @@ class Verification:
         route = f"one example at a time, because {self.why_not_vectorised}"
         return (
             f"gradients: {verdict}\nroute: {'vectorised' if self.vectorised else route}\n"
-            f"dense parameters: {', '.join(self.dense_parameters) or 'none'}"
+            f"dense parameters: {', '.join(self.dense_parameters) or 'none'}\n"
+            f"slow calls: {', '.join(self.slow_calls) or 'none'}"
         )
 
 
@@ -135,6 +139,7 @@ class _Check:
         self.examples.count = min(self.examples.count, _EXAMPLES)
         self._reason_for_loop: str | None = None
         self._dense: dict[str, None] = {}
+        self._slow: dict[str, None] = {}
 
     def run(self) -> Verification:
         random_state, modules = RandomState(self._objective), list(self._model.modules())
@@ -159,6 +164,7 @@ class _Check:
                 again,
                 why_not_vectorised=found.why_not_vectorised,
                 dense_parameters=found.dense_parameters,
+                slow_calls=found.slow_calls,
             )
 
     def _compare(self) -> Verification:
@@ -169,7 +175,8 @@ class _Check:
         dtype = no_dropout.narrowest_dtype()
 
         def report(error: float | None, tolerance: float, why_not: str | None) -> Verification:
-            return Verification(error, tolerance, why_not, self._reason_for_loop, (*self._dense,))
+            route = self._reason_for_loop, (*self._dense,), (*self._slow,)
+            return Verification(error, tolerance, why_not, *route)
 
         tolerance = _TOLERANCES[dtype]
         try:
@@ -215,6 +222,7 @@ class _Check:
         routes = Routes(objective, self.examples, self._microbatch_size, in_pieces=True)
         routes.visit(add)
         self._reason_for_loop = routes.reason_for_loop
+        self._slow |= objective.slow_calls
         return _Sum(total.result(), [norms[i] for i in sorted(norms)])
 
     def _plain_loop(self, mode: NoDropout, bound: float) -> _Sum:
