@@ -1,10 +1,12 @@
 """DP-SGD with Opacus' accountants, on gradients from `clipped_grad_sum`."""
 
-import importlib.util
+# ruff: noqa: E402
+import importlib
 from typing import Any
 
-if not importlib.util.find_spec("opacus"):
-    raise ImportError('torch_bridge.dp needs Opacus: pip install ".[opacus]" in the jaxattn clone')
+from torch_bridge.dp._optional import require_installed
+
+require_installed("opacus", cause="torch_bridge.dp needs Opacus", extra="opacus")
 
 from jaxattn._core.moved import keep_importable
 from torch_bridge.dp._engine import PrivacyEngine
@@ -35,9 +37,6 @@ keep_importable(  # For pickled engines, data loaders and arguments.
 def __getattr__(name: str) -> Any:
     if name not in ("PrivateTrainer", "PrivateTrainerMixin"):  # They import transformers.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
-        raise ImportError(
-            f'{name} needs transformers and Accelerate: pip install ".[trainer]" in the jaxattn '
-            "clone"
-        )
+    cause = f"{name} needs transformers and Accelerate"
+    require_installed("transformers", "accelerate", cause=cause, extra="trainer")
     return getattr(importlib.import_module("torch_bridge.dp._integrations.trainer.mixin"), name)

@@ -1,7 +1,6 @@
 """A privacy engine with Opacus' interface. It refuses the options that it cannot account for."""
 
 import dataclasses
-import importlib.util
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +30,7 @@ from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
 from torch_bridge.dp._mechanisms.noise import NoiseFn, bands_of, make_noise
 from torch_bridge.dp._mechanisms.randomness import Randomness
 from torch_bridge.dp._optimizer import PrivateOptimizer
+from torch_bridge.dp._optional import require_installed
 from torch_bridge.dp._options import check_count, refuse_other_options, returns_criterion
 from torch_bridge.dp._sampling.collate import Collate
 from torch_bridge.dp._sampling.loader import PoissonLoader, original_of
@@ -301,10 +301,7 @@ def _checked_shards(module: nn.Module, group_by: Any, noise: Any) -> ShardedSums
 def _secure_randomness(seed: int | None) -> Randomness:
     if seed is not None:
         raise ValueError("secure_mode=True cannot have a seed, which would give away the noise")
-    if not importlib.util.find_spec("cryptography"):
-        raise ImportError(
-            'secure_mode needs cryptography: pip install ".[secure]" in the jaxattn clone'
-        )
+    require_installed("cryptography", cause="secure_mode needs cryptography", extra="secure")
     from torch_bridge.dp._mechanisms.secure import SecureRandomness
 
     return SecureRandomness()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import json
 import math
 import os
@@ -10,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from torch_bridge.dp._optional import require_installed
 from torch_bridge.dp._options import check_count
 
 _PROGRAM = """
@@ -64,8 +64,7 @@ class BandMF:
 @functools.cache
 def _solve(bands: int, steps: int | None) -> list[float]:
     """Runs jax-privacy in a child process: here, JAX would take most of a GPU's memory."""
-    if not importlib.util.find_spec("jax_privacy"):
-        raise ImportError('BandMF needs jax-privacy: pip install ".[bandmf]" in the jaxattn clone')
+    require_installed("jax_privacy", cause="BandMF needs jax-privacy", extra="bandmf")
     settings = {name: x for name, x in os.environ.items() if not name.startswith("JAX_")}
     child = subprocess.run(
         [sys.executable, "-P", "-c", _PROGRAM, json.dumps([bands, steps])],
