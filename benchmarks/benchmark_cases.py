@@ -89,14 +89,29 @@ def _torch(shape: Shape, device: str, mapped: bool, *backends: str) -> dict[str,
     }
 
 
+def _replayed(kind: str, shape: Shape, device: str, mapped: bool) -> BenchmarkCase:
+    """Compares CUDA graphs, so that only the kernels are timed. A rehearsal has no graphs."""
+
+    def make(peer: str | None = None) -> steps.Step:
+        step = steps.in_torch(shape, device, mapped, peer)
+        return steps.Replay(step) if device == "cuda" else step
+
+    peers: dict[str, Maker] = {f"torch {x}": functools.partial(make, x) for x in ("flash", "cuDNN")}
+    return BenchmarkCase(kind, shape, make, peers)
+
+
 def on_gpu(device: str = "cuda", tiny: bool = False) -> Iterator[BenchmarkCase]:
     """Yields the cases in order of importance, in case the time runs out."""
-    models = SHAPES[:4]
+    models, long = SHAPES[:4], shapes.LONG
     sweep = [GPT2.but(name=f"{n} tokens", batch=32, queries=n) for n in (1024, 512, 256, 128, 64)]
     if tiny:
-        models, sweep = [Shape("tiny", 3, 24, 2, 16, causal=True)], []
+        models = long = [Shape("tiny", 3, 24, 2, 16, causal=True)]
+        sweep = []
     backends = ("flash", "efficient", "cuDNN")
 
+    for x in (x.but(dtype="bfloat16") for x in long):
+        yield _replayed("replayed", x, device, mapped=False)
+        yield _replayed("replayed vmap", x, device, mapped=True)
     for x in (x.but(dtype="bfloat16") for x in models):
         bridge = functools.partial(steps.in_torch, x, device, False)
         yield BenchmarkCase("bridge, bfloat16", x, bridge, _torch(x, device, False, "flash"))

@@ -1,7 +1,7 @@
 """Builds the libraries, runs all that needs a GPU within a fixed time, and writes one report.
 
-It installs nothing and needs no network. What needs a missing library or tool is skipped, and named
-in the report, which is rewritten as the run goes.
+It changes no environment and needs no network. What needs a missing library or tool is skipped, and
+named in the report, which is rewritten as the run goes. The logs go in one archive beside it.
 """
 
 import argparse
@@ -10,12 +10,13 @@ import os
 import re
 import shutil
 import signal
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import gpu_report
 import supervisor
-from measure import write_whole
 from supervisor import Phase, Step
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -24,10 +25,10 @@ MINUTES = 9
 FALLBACK_WARNINGS = ".*(falls back to|one example at a time)"
 
 _ENGINE_TESTS = ["tests/engine/test_devices.py", "tests/engine/test_distributed.py"]
-_GOALS = "(bridge|vmap), bfloat16"  # The attention benchmark's cases that have goals.
+_GOALS = "replayed"  # Begins the names of the attention benchmark's cases that have goals.
 
 
-def plan(options: argparse.Namespace) -> list[Phase]:
+def plan(options: argparse.Namespace, results: Path) -> list[Phase]:
     """The most important comes first. A benchmark has its phase, and so the GPU, to itself."""
     python, rehearse = sys.executable, ["--rehearse"] * options.rehearse
     device = "cpu" if options.rehearse else "cuda"
@@ -42,7 +43,6 @@ def plan(options: argparse.Namespace) -> list[Phase]:
     def attention(only: str, output: Path) -> list[object]:
         return benchmark("attention", "--rounds=7", f"--only={only}", f"--output={output}")
 
-    results = folder_of(options.report)
     devices = [python, "-c", f"import jax; print(jax.devices({device!r})[0].device_kind)"]
     setup = [
         Step("JAX sees the device", devices, essential=True),
@@ -56,7 +56,7 @@ def plan(options: argparse.Namespace) -> list[Phase]:
         Phase(20, setup),
         Phase(50, [Step("build", build, essential=True)]),
         Phase(45, [Step("check", check), Step("info", [python, "-m", "jaxattn", "info"])]),
-        Phase(200, [*tests(rehearse), *sanitized(check), *sanitized(check, "hopper")]),
+        Phase(200, [*tests(rehearse), *sanitizers(device)]),
         Phase(60, [Step("private step's speed", private, ("torch", "transformers"))]),
         Phase(70, [Step("attention's speed", goals, ("torch",))]),
         Phase(30, [Step("both families' speed", benchmark("gpu_families", f"--output={results}"))]),
@@ -77,10 +77,9 @@ def tests(flags: list[str]) -> list[Step]:
         environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "JAXATTN_BRIDGE": "direct"}
         return Step(title, command, ("pytest", "hypothesis", *libraries), environment | variables)
 
-    elsewhere = ("bridge", "per_sample", "engine", "frameworks", "clipping", "project", "stored")
     through_jax = ["tests/bridge", "--route=jax"]
     return [
-        step("JAX attention", 0.4, ["tests", *(f"--ignore=tests/{x}" for x in elsewhere)]),
+        step("JAX attention", 0.4, ["tests/attention", "tests/cuda", "tests/native"]),
         step("torch attention, direct", 0.25, ["tests/bridge"], "torch"),
         step("torch attention, through JAX", 0.2, through_jax, "torch", JAXATTN_BRIDGE="jax"),
         step("torch clipping", 0.2, ["tests/per_sample"], "torch"),
@@ -89,28 +88,15 @@ def tests(flags: list[str]) -> list[Step]:
     ]
 
 
-def sanitized(command: list[str], family: str | None = None) -> list[Step]:
-    flags = ["--error-exitcode=1", "--report-api-errors=no", "--kernel-name", "kns=attention_"]
-    # XLA's own allocator would hide an overrun inside its pool.
-    unpooled = {
-        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
-        "XLA_FLAGS": "--xla_gpu_autotune_level=0",
-    }
+def sanitizers(device: str) -> list[Step]:
+    command = [sys.executable, "benchmarks/gpu_sanitizer.py", f"--device={device}"]
     return [
         Step(
-            f"compute-sanitizer {tool}" + (f", {family} kernels" if family else ""),
-            ["compute-sanitizer", "--tool", tool, *flags, *command],
-            environment=unpooled | {"JAXATTN_CUDA_KERNELS": family or "portable"},
-            # The sanitizer says so of some GPUs, and so does our refusal of a family.
-            unsupported="not supported",
+            f"compute-sanitizer {tool}{suffix}", [*command, f"--tool={tool}", f"--family={family}"]
         )
+        for family, suffix in (("portable", ""), ("hopper", ", hopper kernels"))
         for tool in ("memcheck", "racecheck", "synccheck")
     ]
-
-
-def folder_of(report: Path) -> Path:
-    """Holds each step's whole output, and the benchmarks' records."""
-    return report.with_name(f"{report.stem}-files")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -122,6 +108,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--build", type=path, default=ROOT / "build/gpu", help="CMake's folder")
     parser.add_argument("--minutes", type=float, default=MINUTES, help="scales all time limits")
     parser.add_argument("--only", default="", help="a pattern for the steps' titles")
+    parser.add_argument("--wheels", type=path, help="a folder with Opacus' wheel, for this run")
     parser.add_argument("--rehearse", action="store_true", help="a tiny run on the CPU")
     return parser.parse_args(argv)
 
@@ -137,35 +124,53 @@ def prepare_environment() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Processes share the GPU.
 
 
-def main(argv: list[str] | None = None) -> int:
-    options = parse(argv)
-    if not options.minutes > 0:
-        sys.exit(f"--minutes must be above 0, got {options.minutes}")
-    prepare_environment()
+def install_opacus(wheels: Path, target: Path) -> None:
+    """Installs Opacus alone, for this run's steps. All that it needs comes with torch and jax."""
+    command = [sys.executable, "-m", "pip", "--isolated", "install", "--quiet", "--no-cache-dir"]
+    command += ["--no-index", f"--find-links={wheels}", "--only-binary=:all:", "--no-deps"]
+    if subprocess.run([*command, f"--target={target}", "opacus"]).returncode:
+        sys.exit(
+            f"pip could not install Opacus from {wheels}. On a machine with a network, fill that "
+            "folder with: pip download --no-deps --dest FOLDER opacus"
+        )
+    sys.path.insert(0, str(target))  # The supervisor looks for each step's libraries.
+    os.environ["PYTHONPATH"] = f"{target}{os.pathsep}{os.environ['PYTHONPATH']}"
+
+
+def run(options: argparse.Namespace, scratch: Path) -> bool:
+    """Returns whether nothing failed. `scratch` holds what does not outlive the run."""
+    results = scratch / "results"
     phases = [
         Phase(
             seconds * options.minutes / MINUTES,
             [x for x in steps if re.search(options.only, x.title)],
         )
-        for seconds, steps in plan(options)
+        for seconds, steps in plan(options, results)
     ]
     if not any(phase.steps for phase in phases):
         sys.exit(f"no step matches {options.only!r}")
+    if options.wheels:
+        install_opacus(options.wheels, scratch / "libraries")
     title = "Rehearsal of the GPU check, on the CPU" if options.rehearse else "GPU check"
-    folder = folder_of(options.report)
-    for name in gpu_report.RECORDS:
-        (folder / name).unlink(missing_ok=True)  # An earlier run's.
+    report = gpu_report.Report(title, options.report, results)
+    print(f"The report is {report.path}, and the logs are in {report.archive}.", flush=True)
+    try:
+        jobs = supervisor.run(phases, results, report.update)
+    finally:
+        report.write_archive()
+    print(f"\n{gpu_report.summary(title, jobs, results)}")
+    return gpu_report.passed(jobs)
 
-    def write_report(jobs: list[supervisor.Job]) -> None:
-        text = gpu_report.summary(title, jobs, folder) + gpu_report.outputs(jobs)
-        write_whole(options.report, text)
 
+def main(argv: list[str] | None = None) -> int:
+    options = parse(argv)
+    if not options.minutes > 0:
+        sys.exit(f"--minutes must be above 0, got {options.minutes}")
+    prepare_environment()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # Then the steps are stopped too.
         signal.signal(number, lambda *_: sys.exit(f"stopped; so far: {options.report}"))
-    print(f"The report is {options.report}.", flush=True)
-    jobs = supervisor.run(phases, folder, write_report)
-    print(f"\n{gpu_report.summary(title, jobs, folder)}")
-    return 0 if gpu_report.passed(jobs) else 1
+    with tempfile.TemporaryDirectory(prefix="jaxattn-gpu-check-") as scratch:
+        return 0 if run(options, Path(scratch)) else 1
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from measure import Ratio, take_turns, write_whole
-from supervisor import SKIPPED_STATUS
+from supervisor import skip
 
 import jaxattn
 from jaxattn._backends.cuda import families, specs
@@ -52,8 +52,7 @@ def main() -> int:
     options = parser.parse_args()
     implementation = "cuda" if options.device == "cuda" else "cuda_emulator"
     if implementation == "cuda" and specs.installed_spec().arch != families.HOPPER_ARCH:
-        print("This GPU cannot run the Hopper kernels.")
-        return SKIPPED_STATUS
+        return skip("needs compute capability 9.0")
     speed_ups = {}
     for name, (*shape, causal) in (_TINY if options.rehearse else SHAPES).items():
         with jax.default_device(jax.devices(options.device)[0]):

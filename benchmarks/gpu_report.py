@@ -1,16 +1,46 @@
-"""The report of gpu_check.py, in Markdown: verdicts, speed goals, what was skipped, and output."""
+"""What gpu_check.py leaves: a report in Markdown, and an archive of the logs and the records."""
 
+import io
 import json
 import re
 import statistics
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+from measure import write_whole
 from supervisor import Job, Verdict
 
 RECORDS = ("attention.json", "private_step.json", "families.json")  # What the benchmarks write.
 _PYTESTS_SKIP = re.compile(r"^SKIPPED \[\d+\] (\S+?\.py)\S*: (.*)$", re.MULTILINE)
 _OUTPUT_LINES = 200  # The last of each step's.
+
+
+class Report:
+    """Both files are replaced whole as the run goes, so that they survive a kill."""
+
+    def __init__(self, title: str, path: Path, results: Path) -> None:
+        self.path, self.archive = path, path.with_name(f"{path.stem}-files.zip")
+        self._title, self._results = title, results
+        self._text = ""
+        self._verdicts: list[Verdict] = []
+
+    def update(self, jobs: list[Job]) -> None:
+        self._text = summary(self._title, jobs, self._results) + outputs(jobs)
+        verdicts = [job.verdict for job in jobs]
+        if verdicts != self._verdicts:  # No more often, or compressing would disturb a benchmark.
+            self._verdicts = verdicts
+            self.write_archive()
+        write_whole(self.path, self._text)
+
+    def write_archive(self) -> None:
+        content = io.BytesIO()
+        with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr(self.path.name, self._text)
+            for file in sorted(self._results.rglob("*")):
+                if file.suffix in (".log", ".json", ".png"):
+                    archive.write(file, file.relative_to(self._results))
+        write_whole(self.archive, content.getvalue())
 
 
 class Goal(NamedTuple):
@@ -37,16 +67,19 @@ def goals(folder: Path) -> list[Goal]:
     paths = [folder / name for name in RECORDS]
     attention, steps, families = [json.loads(x.read_text() if x.exists() else "{}") for x in paths]
 
-    def against_the_fastest_peer(case: str) -> dict[str, float]:
-        rows = [row for row in attention.get("rows", []) if row["case"] == case]
+    def speed_ups(case: str, peer: str = "") -> dict[str, float]:
+        """Returns those over the fastest peer that has `peer` in its name."""
+        rows = [x for x in attention.get("rows", []) if x["case"] == case and peer in x["peer"]]
         rows.sort(key=lambda row: -row["speed_up"]["median"])  # A shape's last row counts.
         return {row["shape"]: row["speed_up"]["median"] for row in rows}
 
-    plain, mapped = map(against_the_fastest_peer, ("bridge, bfloat16", "vmap, bfloat16"))
+    flash, cudnn = speed_ups("replayed", "flash"), speed_ups("replayed", "cuDNN")
+    mapped = speed_ups("replayed vmap")
     private = {shape: x["clipped_grad_sum"]["ratio"]["median"] for shape, x in steps.items()}
     return [
-        Goal("Speed of bfloat16 attention, over torch's FlashAttention-2", 0.9, True, plain),
-        Goal("The same under `vmap(grad)`, over torch's fastest", 1.5, True, mapped),
+        Goal("Speed of bfloat16 attention, over torch's FlashAttention-2", 0.9, True, flash),
+        Goal("The same, over cuDNN", 0.5, True, cudnn),
+        Goal("The same under `vmap(grad)`, over the faster of the two", 1.5, True, mapped),
         Goal("Time of a private bfloat16 GPT-2 step, over an ordinary one", 1.4, False, private),
         Goal("Speed of the Hopper kernels, over the portable ones", 1.0, True, families),
     ]

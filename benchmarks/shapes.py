@@ -98,6 +98,13 @@ SHORT = [
 ]
 FORWARD = [x.but(forward_only=True) for x in (VIT, GPT2, SHAPES[3])]
 WIDE_HEADS = [Shape("Gemma", 1, 1024, 8, 256, causal=True), Shape("dim 192", 2, 512, 8, 192)]
+# Each takes even an H100 at its peak about 2 ms or more, beside which a launch costs nothing.
+LONG = [
+    Shape("video", 4, 4096, 32, 64),
+    Shape("GPT", 2, 8192, 32, 64, causal=True),
+    Shape("DiT", 4, 4096, 16, 128),
+    Shape("Llama", 2, 8192, 16, 128, key_heads=4, causal=True),
+]
 
 Draw = Callable[[np.random.Generator], Shape]
 

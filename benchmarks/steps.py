@@ -27,6 +27,24 @@ TORCH_BACKENDS = {
 }
 
 
+class Replay:
+    """A torch step as a CUDA graph. Each call runs its kernels again, without Python."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step  # The graph reads its inputs, so they must stay alive.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # Compiling, and an unsupported peer's error, must come before the capture.
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=stream):
+            self._results = step()
+
+    def __call__(self) -> Any:
+        self._graph.replay()
+        return self._results
+
+
 def _differentiated(shape: Shape) -> list[str]:
     return ["query", "key", "value", *["bias"] * (shape.bias == "learned")]
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 SKIPPED_STATUS = 77  # The exit status of a command that could check nothing, as in Automake.
 GRACE_SECONDS = 5
 _POLL_SECONDS = 0.5
+_REASON = re.compile(r"^skipped: (.*)$", re.MULTILINE)
 
 
 class Step(NamedTuple):
@@ -26,7 +27,6 @@ class Step(NamedTuple):
     environment: Mapping[str, str] = {}
     essential: bool = False  # Nothing later can work without it, so it may take all the time.
     open_ended: bool = False  # It uses whatever time is left, so running out is no failure.
-    unsupported: str | None = None  # What its program prints where it cannot work.
 
 
 class Phase(NamedTuple):
@@ -82,6 +82,12 @@ def run(plan: list[Phase], folder: Path, watch: Callable[[list[Job]], None]) -> 
     return jobs
 
 
+def skip(reason: str) -> int:
+    """For a step that cannot run here: prints why, and returns the status to exit with."""
+    print(f"skipped: {reason}", flush=True)
+    return SKIPPED_STATUS
+
+
 def _log_name(step: Step) -> str:
     return re.sub(r"\W+", "-", step.title.lower()) + ".log"
 
@@ -127,12 +133,12 @@ def _start(job: Job) -> subprocess.Popen[bytes] | None:
 
 
 def _judge(job: Job, status: int) -> None:
+    """The exit status alone decides the verdict."""
     if status == 0:
         job.verdict = Verdict.PASSED
     elif status == SKIPPED_STATUS:
-        job.verdict, job.detail = Verdict.SKIPPED, "none of its tests can run here"
-    elif job.step.unsupported and job.step.unsupported in job.output():
-        job.verdict, job.detail = Verdict.SKIPPED, job.step.unsupported
+        reasons = _REASON.findall(job.output()) or ["none of its tests can run here"]
+        job.verdict, job.detail = Verdict.SKIPPED, reasons[-1]
     else:
         job.verdict, job.detail = Verdict.FAILED, f"status {status}"
 

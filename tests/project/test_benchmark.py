@@ -1,9 +1,11 @@
 """The benchmarks compare like with like. No time is asserted."""
 
 import collections
+import contextlib
 import itertools
 import json
 import re
+from unittest import mock
 
 import attention
 import benchmark_cases
@@ -72,6 +74,30 @@ def test_torchs_own_choice_is_its_fused_kernel():
             case.peers["torch fused"]()()
     names = [event.name for event in profile.events()]
     assert names.count("aten::_scaled_dot_product_flash_attention_for_cpu") == len(listed) == 2
+
+
+def test_the_gpus_goals_time_replays_of_long_kernels(monkeypatch):
+    events, cuda = [], mock.MagicMock()
+    cuda.CUDAGraph().replay = lambda: events.append("replay")
+
+    @contextlib.contextmanager
+    def capture(graph, stream):
+        events.append("capture")
+        yield
+        events.append("end")
+
+    cuda.graph = capture
+    monkeypatch.setattr(steps.torch, "cuda", cuda)
+    monkeypatch.setattr(steps, "in_torch", lambda *_: lambda: events.append("step") or ["result"])
+    goals = [x for x in benchmark_cases.on_gpu() if x.kind.startswith("replayed")]
+    assert {x.kind for x in goals} == {"replayed", "replayed vmap"}
+    for case in goals:
+        assert case.shape.flops / 1e15 > 1e-3  # Seconds at an H100's peak.
+        assert list(case.peers) == ["torch flash", "torch cuDNN"]
+        for make in (case.ours, *case.peers.values()):
+            events.clear()
+            assert make()() == ["result"]
+            assert events == ["step", "capture", "step", "end", "replay"]
 
 
 def in_torch(shape):

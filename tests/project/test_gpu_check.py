@@ -8,9 +8,11 @@ import subprocess
 import sys
 import time
 import types
+import zipfile
 
 import gpu_check
 import gpu_report
+import gpu_sanitizer
 import pytest
 import supervisor
 import torch
@@ -18,6 +20,7 @@ from supervisor import Phase, Step
 
 import torch_bridge
 from jaxattn._backends import selection
+from jaxattn._backends.cuda import specs
 from tests.support import ROOT, run_python
 
 SCRIPT = ROOT / "benchmarks/gpu_check.py"
@@ -60,15 +63,25 @@ def test_a_rehearsal_without_the_optional_libraries(tmp_path):
         r"^- torch attention, direct: needs transformers .*test_models.py", report, re.M
     )
     measured = [cells[-1] != "not measured" for cells in table(report, "## Speed goals").values()]
-    assert measured == [True, True, False, True]
+    assert measured == [True, False, True, False, True]  # A CPU has no cuDNN.
+    assert {x.name for x in tmp_path.glob("report*")} == {"report.md", "report-files.zip"}
+    with zipfile.ZipFile(tmp_path / "report-files.zip") as archive:
+        assert archive.read("report.md").decode() == report
+        assert {"attention.json", "families.json", "jax-clipping.log"} < {*archive.namelist()}
+
+
+def path_with_tool(folder, name, script):
+    """Returns a PATH on which `name` is this shell script."""
+    (tool := folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    tool.chmod(0o755)
+    return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
 def test_a_rehearsal_of_the_steps_that_need_them(tmp_path):
-    sanitizer = tmp_path / "compute-sanitizer"
-    sanitizer.write_text('#!/bin/sh\necho "$@"\n')
-    sanitizer.chmod(0o755)
     only = "--only=engine|private step|compute-sanitizer"
-    report = rehearse(tmp_path, only, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    report = rehearse(
+        tmp_path, only, PATH=path_with_tool(tmp_path, "compute-sanitizer", 'echo "$@"')
+    )
     steps = [
         *SANITIZERS,
         *(f"{x}, hopper kernels" for x in SANITIZERS),
@@ -78,11 +91,50 @@ def test_a_rehearsal_of_the_steps_that_need_them(tmp_path):
     assert results_in(report) == dict.fromkeys(steps, "passed")
     assert report.count(f" {sys.executable} -m jaxattn check --implementation=cpu\n") == 6
     assert re.search(r"vmap\(grad\) +\d", report)
-    assert list(table(report, "## Speed goals").values())[2][-1] in ("met", "MISSED")
+    assert list(table(report, "## Speed goals").values())[3][-1] in ("met", "MISSED")
+
+
+@pytest.mark.parametrize(
+    ("script", "family", "status", "reason"),
+    [
+        ("true", "portable", 0, None),
+        ('case "$*" in *=cuda) echo "Device not supported"; exit 1; esac', "portable", 1, None),
+        ('case "$*" in *=cuda) echo "skipped: so it says"; exit 77; esac', "portable", 1, None),
+        ("exit 1", "portable", 77, "compute-sanitizer fails here even without our kernels"),
+        ("true", "hopper", 77, "needs compute capability 9.0"),
+    ],
+)
+def test_a_sanitizer_is_skipped_only_before_our_kernels_run(
+    tmp_path, monkeypatch, capsys, script, family, status, reason
+):
+    monkeypatch.setenv("PATH", path_with_tool(tmp_path, "compute-sanitizer", script))
+    monkeypatch.setattr(specs, "installed_spec", lambda: specs.GpuSpec(80))
+    assert gpu_sanitizer.main([f"--family={family}"]) == status
+    assert capsys.readouterr().out == (f"skipped: {reason}\n" if reason else "")
+
+
+def test_opacus_comes_from_a_wheel_and_is_gone_afterwards(tmp_path):
+    (wheels := tmp_path / "wheels").mkdir()
+    flags = [f"--report={tmp_path}/report.md", "--only=nvidia-smi", f"--wheels={wheels}"]
+    ran = run_python(SCRIPT, *flags, check=False)
+    assert ran.returncode == 1
+    assert f"could not install Opacus from {wheels}" in ran.stderr
+
+    with zipfile.ZipFile(wheels / "opacus-99-py3-none-any.whl", "w") as wheel:
+        metadata = "Metadata-Version: 2.1\nName: opacus\nVersion: 99\nRequires-Dist: torch\n"
+        wheel.writestr("opacus/__init__.py", "print('the wheel is in', __file__)")
+        wheel.writestr("opacus-99.dist-info/METADATA", metadata)
+        wheel.writestr("opacus-99.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("opacus-99.dist-info/RECORD", "")
+    script = f"{sys.executable} -c 'import opacus'"
+    run_python(SCRIPT, *flags, PATH=path_with_tool(tmp_path, "nvidia-smi", script))
+    (installed,) = re.findall(r"the wheel is in (.*)", (tmp_path / "report.md").read_text())
+    assert not installed.startswith(sys.prefix)
+    assert not os.path.exists(installed)
 
 
 def test_the_limits_add_up_to_less_than_its_minutes():
-    limits = [phase.seconds for phase in gpu_check.plan(gpu_check.parse([]))]
+    limits = [phase.seconds for phase in gpu_check.plan(gpu_check.parse([]), ROOT)]
     assert sum(limits) + 2 * supervisor.GRACE_SECONDS <= 60 * gpu_check.MINUTES
 
 
@@ -106,7 +158,8 @@ def test_each_way_for_a_step_to_end(tmp_path):
         step("fine", "print('all well')"),
         step("wrong", "exit(3)"),
         step("empty", f"exit({supervisor.SKIPPED_STATUS})"),
-        step("unsupported", "exit('no such device')", unsupported="no such device"),
+        step("unsupported", f"print('skipped: no device'); exit({supervisor.SKIPPED_STATUS})"),
+        step("misleading", "exit('skipped: not supported')"),
         step("no library", "", libraries=("json", "no_such_library")),
         Step("no tool", ["no-such-tool"]),
     ]
@@ -119,14 +172,15 @@ def test_each_way_for_a_step_to_end(tmp_path):
         "fine": "passed",
         "wrong": "FAILED: status 3",
         "empty": "skipped: none of its tests can run here",
-        "unsupported": "skipped: no such device",
+        "unsupported": "skipped: no device",
+        "misleading": "FAILED: status 1",
         "no library": "skipped: needs no_such_library",
         "no tool": "skipped: needs no-such-tool",
         "vital": "FAILED: status 1",
         "next": "not run",
     }
     assert "## fine\n\n```\nall well\n```" in gpu_report.outputs(jobs)
-    assert [gpu_report.passed([job]) for job in jobs] == [0, 1, 1, 0, 1, 1, 1, 1, 0, 0]
+    assert [gpu_report.passed([job]) for job in jobs] == [0, 1, 1, 0, 1, 1, 0, 1, 1, 0, 0]
 
 
 def test_a_slow_essential_step_shortens_the_others_in_proportion(tmp_path, monkeypatch):
@@ -145,9 +199,8 @@ def test_a_slow_essential_step_shortens_the_others_in_proportion(tmp_path, monke
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_the_report_survives_a_kill(tmp_path, stop):
-    (tool := tmp_path / "nvidia-smi").write_text('#!/bin/sh\necho "pid $$"\nexec sleep 600\n')
-    tool.chmod(0o755)
-    path, environment = tmp_path / "report.md", {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    tools = path_with_tool(tmp_path, "nvidia-smi", 'echo "pid $$"; exec sleep 600')
+    path, environment = tmp_path / "report.md", {"PATH": tools, "TMPDIR": str(tmp_path)}
     command = [sys.executable, SCRIPT, f"--report={path}", "--only=nvidia-smi|info", "--minutes=60"]
     with subprocess.Popen(command, env=os.environ | environment) as script:
         while not (path.exists() and (found := re.search(r"pid (\d+)", path.read_text()))):
@@ -160,23 +213,28 @@ def test_the_report_survives_a_kill(tmp_path, stop):
         assert not os.path.exists(f"/proc/{found[1]}")
     assert results_in(path.read_text()) == {"nvidia-smi": "unfinished", "info": "not run"}
     assert found[0] in path.read_text()
+    with zipfile.ZipFile(tmp_path / "report-files.zip") as archive:
+        assert archive.namelist() == ["report.md", "nvidia-smi.log"]
 
 
 def test_the_goals_stand_beside_what_was_measured(tmp_path):
-    def row(case, shape, ratio):
-        return {"case": f"{case}, bfloat16", "shape": shape, "speed_up": {"median": ratio}}
+    def row(case, shape, peer, ratio):
+        return {"case": case, "shape": shape, "peer": peer, "speed_up": {"median": ratio}}
 
     rows = [
-        row("bridge", "a", 0.5),
-        row("bridge", "a", 9),
-        row("bridge", "b", 2),
-        row("vmap", "a", 1),
+        row("replayed", "a", "torch flash", 0.5),
+        row("replayed", "a", "torch cuDNN", 0.25),
+        row("replayed", "b", "torch flash", 2),
+        row("bridge, bfloat16", "c", "torch flash, contiguous", 9),
+        row("replayed vmap", "a", "torch cuDNN", 1),
+        row("replayed vmap", "a", "torch flash", 9),
     ]
     private = {s: {"clipped_grad_sum": {"ratio": {"median": x}}} for s, x in [("a", 1), ("b", 4)]}
     for name, record in zip(gpu_report.RECORDS, [{"rows": rows}, private, {"a": 2}], strict=True):
         (tmp_path / name).write_text(json.dumps(record))
     assert list(table(gpu_report.summary("Test", [], tmp_path), "## Speed goals").values()) == [
         ["at least 0.9", "1.00", "2", "0.50 on a", "met"],
+        ["at least 0.5", "0.25", "1", "0.25 on a", "MISSED"],
         ["at least 1.5", "1.00", "1", "1.00 on a", "MISSED"],
         ["at most 1.4", "2.00", "2", "4.00 on b", "MISSED"],
         ["at least 1.0", "2.00", "1", "2.00 on a", "met"],
