@@ -1,0 +1,123 @@
+"""Tries out a library's private names on first use, because any release may change them.
+
+A probe is a small function that uses some names and checks their effect:
+
+    @probe("a tensor's version counter")
+    def _versions() -> None:
+        x = torch.zeros(1, device="cpu")
+        expect(x.add_(1)._version == 1, "a write does not raise the version")
+
+Code with a slower way asks `_versions.holds`. Code without one calls `_versions.require()`, or
+takes its names from `_versions.names(module)`. Nothing runs at import.
+"""
+
+import functools
+import importlib
+import pkgutil
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+
+class UnsupportedVersionError(RuntimeError):
+    """The installed release of a library has changed something private that we rely on."""
+
+
+def unsupported(library: str, subject: str, detail: str) -> UnsupportedVersionError:
+    """Returns the error for a hook into `library` that no longer works. It has one line."""
+    version = getattr(importlib.import_module(library), "__version__", "")
+    return UnsupportedVersionError(
+        f"{library} {version} has changed {subject} ({detail}); upgrade jaxattn, or install an "
+        f"earlier {library}"
+    )
+
+
+def expect(condition: Any, otherwise: str) -> None:
+    """Fails a probe unless `condition` is true. Unlike `assert`, it also runs under `python -O`."""
+    if not condition:
+        raise AssertionError(otherwise)
+
+
+class Probe:
+    """Runs a check once, and remembers the outcome.
+
+    The first use may come under vmap, a mode, `no_grad` or fake tensors. Those belong to a thread,
+    so the check gets a thread of its own. It must draw no random numbers, and stay on the CPU.
+    """
+
+    holds: bool  # An ordinary attribute once the check has run.
+
+    def __init__(self, check: Callable[[], None], subject: str, library: str) -> None:
+        self._check, self._subject, self._library = check, subject, library
+        self._lock, self._failure = threading.Lock(), ""
+
+    def failure(self) -> str | None:
+        """Returns None, or else what is wrong, with the library's version and the cure."""
+        return None if self.holds else self._failure
+
+    def require(self) -> None:
+        if not self.holds:
+            raise UnsupportedVersionError(self._failure)
+
+    def names(self, module: str) -> Any:
+        """Returns a stand-in for a module, whose names can be read only if the check passes."""
+        stand_in = types.ModuleType(module)
+
+        def resolve(name: str) -> Any:
+            if name.startswith("__"):
+                raise AttributeError(name)
+            self.require()
+            value = getattr(pkgutil.resolve_name(module), name)
+            if "holds" in vars(self):  # Or the check itself is asking, and may yet fail.
+                setattr(stand_in, name, value)
+            return value
+
+        vars(stand_in)["__getattr__"] = resolve
+        return stand_in
+
+    def __getattr__(self, name: str) -> bool:
+        if name != "holds":
+            raise AttributeError(name)
+        running = getattr(threading.current_thread(), "running_probes", ())
+        if self in running:
+            return True
+        thread: Any = threading.Thread(target=self._run, name="jaxattn probe")
+        thread.running_probes = (*running, self)
+        thread.start()
+        thread.join()
+        return vars(self)["holds"]
+
+    def _run(self) -> None:
+        with self._lock:
+            if "holds" in vars(self):
+                return
+            try:
+                self._check()
+            except UnsupportedVersionError as error:  # Of a probe that this one builds on.
+                self._failure = str(error)
+            except Exception as error:
+                detail = (str(error).strip() or type(error).__name__).partition("\n")[0]
+                self._failure = str(unsupported(self._library, self._subject, detail[:200]))
+            self.holds = not self._failure
+
+
+def probe(subject: str, library: str = "torch") -> Callable[[Callable[[], None]], Probe]:
+    """Makes a function a `Probe`. `subject` continues the sentence "torch has changed ..."."""
+    return functools.partial(Probe, subject=subject, library=library)
+
+
+def find(path: str) -> Any:
+    """Returns what is needed at import, as a base class or a table's key, by its dotted name.
+
+    If it is gone, the result is a class that raises when it is called, so the import goes on.
+    """
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+
+        class Missing:
+            def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+                raise unsupported(path.partition(".")[0], path, "it is gone")
+
+        return Missing
