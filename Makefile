@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)
 GPU_PACKAGES := $(shell nvidia-smi -L >/dev/null 2>&1 \
 	&& echo "'jax[cuda13]==0.10.2' 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc==13.0.*'")
 CXX_SOURCES = $(shell find benchmarks common_ffi cpu_ffi cuda_ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
-JAX_TESTS := tests $(addprefix --ignore=tests/,bridge per_sample engine frameworks project stored)
+JAX_TESTS := tests $(addprefix --ignore=tests/,bridge compat per_sample proofs engine frameworks project stored)
 QUICK_TESTS := tests/attention/test_dropout.py tests/bridge/test_attention.py \
 	tests/bridge/test_models.py tests/clipping/test_calls.py tests/cuda/test_emulated_wgmma.py \
 	$(addprefix tests/per_sample/test_,$(addsuffix .py,layers loop bound checkpointing factored_grads)) \
@@ -28,7 +28,7 @@ fetch_cuda_plugin = version=$$($(1) -c 'import jaxlib.version as v; print(v.__ve
 
 .PHONY: build libraries cuda-plugin demo docs test test-all test-quick lint format
 .PHONY: bench bench-bridge bench-clipping
-.PHONY: sanitize test-transformers test-newest-jax test-oldest-torch gpu-check clean
+.PHONY: sanitize test-proofs test-transformers test-newest-jax test-oldest-torch gpu-check clean
 
 $(VENV)/demo-ready: requirements-demo.txt
 	$(PYTHON) -m venv $(VENV)
@@ -63,6 +63,11 @@ test-all: test
 
 test-quick: build
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(QUICK_TESTS) $(ARGS)
+
+# Every case that proves the table of calls that may run under vmap. SEED draws other programs.
+SEED ?= 0
+test-proofs: build
+	$(BIN)/python -m pytest -n auto --dist worksteal tests/proofs --exhaustive --seed $(SEED) $(ARGS)
 
 # A tiny model of every type in transformers. One process, because the last test counts the others.
 test-transformers: build

@@ -34,6 +34,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also slow and unsampled cases")
+    parser.addoption("--seed", type=int, default=0, help="for the random cases of tests/proofs")
 
 
 def pytest_collection_modifyitems(config, items):
