@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import warnings
 import weakref
 
 import peft
@@ -16,7 +17,15 @@ from torch.utils import checkpoint as checkpointing
 
 from tests.bridge.models import MODELS, model_loss
 from tests.bridge.support import loop_grads
-from tests.per_sample.support import Function, assert_like_the_loop, loss, plain, text, two_layers
+from tests.per_sample.support import (
+    Function,
+    assert_like_the_loop,
+    loss,
+    norms_of,
+    plain,
+    text,
+    two_layers,
+)
 from torch_bridge import clipped_grad_sum, convert, per_sample_grads, verify
 
 checkpoint = functools.partial(checkpointing.checkpoint, use_reentrant=False)
@@ -37,6 +46,7 @@ def on_the_host(block, x):
 WRAPPERS = {
     "plain": checkpoint,
     "closure": lambda block, x: checkpoint(lambda: block(x)),
+    "keyword": lambda block, x: checkpoint(lambda y: block(y), y=x),
     "to_the_end": functools.partial(checkpoint, early_stop=False),
     "selective": functools.partial(checkpoint, context_fn=keep_products),
     "offloaded": on_the_host,
@@ -79,6 +89,44 @@ def test_it_equals_the_run_without_it_with_dropout_on(device, name, autocast):
     model, batch = convert(Blocks()).to(device), {"x": torch.randn(3, 2, 16, device=device)}
     expected, model.wrap = seeded(), WRAPPERS[name]
     torch.testing.assert_close(seeded(), expected)
+
+
+@pytest.fixture
+def gpu_generator(monkeypatch):
+    """A generator on the CPU that torch.cuda takes for its own. The test above has a real one."""
+    generator = torch.Generator()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda _: generator.get_state())
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, _: generator.set_state(state))
+    return generator
+
+
+@pytest.mark.parametrize("name", ["plain", "closure", "keyword", "nested", "reentrant"])
+@pytest.mark.parametrize("route", ["vectorised", "loop"])
+def test_a_recomputation_repeats_the_draws_of_a_gpu_that_holds_no_argument(
+    gpu_generator, name, route
+):
+    def block(x):
+        return model.second(x * torch.randn(x.shape, generator=gpu_generator)).sin()
+
+    def seeded(wrap):
+        gpu_generator.manual_seed(1)
+        model.compute = lambda m, x: wrap(block, m.first(x))
+        with warnings.catch_warnings(action="ignore" if route == "loop" else "error"):
+            return per_sample_grads(loss, model, batch), gpu_generator.get_state()
+
+    model, batch = two_layers(plain), {"x": torch.randn(3, 4)}
+    if route == "loop":
+        model.first.bias.register_hook(lambda grad: grad)
+    torch.testing.assert_close(seeded(WRAPPERS[name]), seeded(lambda block, x: block(x)))
+
+
+def test_the_composable_checkpoint():
+    model, batch = two_layers(plain), {"x": torch.randn(3, 4)}
+    expected = loop_grads(loss, model, batch)
+    pytest.importorskip("torch.distributed._composable").checkpoint(model.second)
+    assert_like_the_loop(loss, model, batch, expected)
 
 
 def test_nested_checkpoints_and_a_parameter_as_an_input():
@@ -229,6 +277,27 @@ def test_lora_with_pefts_switches(use_reentrant):
     expected = loop_grads(model_loss, model.eval(), batch)  # Checkpointing is then off.
     assert_like_the_loop(model_loss, convert(model).train(), batch, expected)
     assert verify(model_loss, model, batch).error < 1e-4
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_bfloat16_lora_step_stays_vectorised(switch):
+    def step():
+        return clipped_grad_sum(model_loss, model, batch, max_grad_norm=1e-3)
+
+    base, batch = MODELS["llama"]().bfloat16(), text()
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(base, lora).train()
+    looped = norms_of(loop_grads(model_loss, model, batch))
+    convert(model)
+    expected, runs = step(), []
+    SWITCHES[switch](model)
+    base.model.layers[0].mlp.register_forward_pre_hook(lambda *_: runs.append(None))
+    found = step()
+    assert len(runs) == 2  # For all examples together, and again in the backward pass.
+    torch.testing.assert_close((found.grads, found.norms), (expected.grads, expected.norms))
+    rounding = torch.finfo(torch.bfloat16).eps
+    torch.testing.assert_close(found.norms.double(), looped, rtol=4 * rounding, atol=0)
 
 
 def peak_bytes(step):

@@ -1,51 +1,54 @@
 """Makes torch's gradient checkpointing work within a per-sample loss.
 
 A checkpoint runs part of the forward pass again during the backward pass, when vmap and our mode
-are off. torch has no hook around that, so two names in `torch.utils.checkpoint` are replaced while
-a loss runs. The replacements leave the calls of other threads as they are.
+are off. So checkpoints are intercepted while a loss runs. Those of other threads stay as they are.
 """
 
+import dataclasses
 import functools
-import sys
 import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
 import torch.utils.checkpoint
+from torch.overrides import TorchFunctionMode
 
-from torch_bridge._cleanup import SharedOverride
-from torch_bridge._compat import functorch, graph, modes
-from torch_bridge._compat.modes import insert_mode, remove_mode
-from torch_bridge._per_sample.fallback import runs_users_code
-from torch_bridge._per_sample.guards.watch import current_watch
+from torch_bridge._compat import checkpoints, functorch, graph, modes, pytree
+from torch_bridge._compat.checkpoints import Checkpoint, Steps
+from torch_bridge._compat.modes import enter_mode, insert_mode, remove_mode
+from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
+from torch_bridge._per_sample.guards.watch import Watch, current_watch
 from torch_bridge._per_sample.layers.standard import Layers
-
-_TORCH: Any = torch.utils.checkpoint
-_GENERATOR = "_checkpoint_without_reentrant_generator"
-_COMPOSABLE = "torch.distributed._composable.checkpoint_activation"  # It imports that by name.
-_torchs_generator, _torchs_apply = getattr(_TORCH, _GENERATOR), _TORCH.CheckpointFunction.apply
 
 
 class Recomputation:
     """Puts the checkpoints of one vectorised microbatch back under its vmap and its mode."""
 
     def __init__(self, layers: Layers, parameters: list[torch.Tensor]) -> None:
-        self._layers, self._parameters = layers, parameters
-        self.is_needed = False
+        self._layers, self._parameters, self._is_needed = layers, parameters, False
+        self._refusal = None
+        if failure := checkpoints.failure():
+            self._refusal = _RefusingCheckpoints(f"it uses a checkpoint, and {failure}")
+            enter_mode(self._refusal)
         self._depth = len(modes.function_modes())  # The modes below ours.
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether the backward pass will recompute. It is read before that pass starts."""
+        if self._refusal:
+            self._refusal.raise_if_seen()  # The loss may have caught the error.
+        return self._is_needed
+
     @runs_users_code
-    def checkpoint(
-        self, mode: Any, function: Any, args: Any, kwargs: Any
-    ) -> Generator[None, None, None]:
+    def checkpoint(self, mode: Any, checkpoint: Checkpoint) -> Steps:
         """Wraps torch's generator, which yields once, while the first forward pass runs.
 
         torch gets the inputs without vmap's wrappers. It can then offload them, drop them within
         an outer checkpoint, and notice one that is changed in place.
         """
-        self.is_needed = True
-        if torch.is_grad_enabled() and args[1] is not _TORCH.noop_context_fn:
+        self._is_needed, function, args = True, checkpoint.function, checkpoint.args
+        if torch.is_grad_enabled() and checkpoint.has_contexts:
             # A selective checkpoint counts operators, so both passes must run the same ones.
             self._layers.per_example(self._parameters)
         level, has_hooks = functorch.innermost_transform()[1], bool(graph.saved_tensor_hooks())
@@ -61,18 +64,17 @@ class Recomputation:
                 or id(x) in self._layers.known
             }
         # The graph holds `recompute`, and a cycle through the graph would never be collected.
-        count, owner = len(args), weakref.ref(mode)
+        owner = weakref.ref(mode)
 
         @runs_users_code
         def recompute(*saved: Any, **keywords: Any) -> None:
             inputs = [
-                kept[i] if i in kept else functorch.wrap(x, level)
-                for i, x in enumerate(saved, count - len(saved))  # torch's options come first.
+                kept[i] if i in kept else functorch.wrap(x, level) for i, x in enumerate(saved)
             ]
             mode = cast(Any, owner())
             mode.recomputation.run(mode, functools.partial(function, *inputs, **keywords))
 
-        steps = _torchs_generator(recompute, *unwrapped, **kwargs)
+        steps = checkpoint.start(recompute, tuple(unwrapped))
         with modes.no_function_handlers():
             functorch.outside_vmap(next, steps)
         try:
@@ -95,31 +97,101 @@ class Recomputation:
             functorch.unwind_to(transforms)
 
 
-def _generator(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    watch = current_watch()
-    if watch is None or watch.recomputation is None:
-        return _torchs_generator(function, *args, **kwargs)
-    return watch.recomputation.checkpoint(watch, function, args, kwargs)
+class _RefusingCheckpoints(TorchFunctionMode):
+    """Sends a loss to the loop if it checkpoints, on a torch where we cannot intercept that.
+
+    Any checkpoint that is not reentrant installs saved-tensor hooks, however it starts. The loop
+    guards both passes, so it needs no interception.
+    """
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self._reason, self._outer_hooks, self._has_seen = reason, graph.saved_tensor_hooks(), False
+
+    @runs_users_code
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._has_seen |= graph.saved_tensor_hooks() != self._outer_hooks
+        self.raise_if_seen()
+        return func(*args, **(kwargs or {}))
+
+    def raise_if_seen(self) -> None:
+        if self._has_seen:
+            raise NeedsLoopError(self._reason)
 
 
-@runs_users_code
-def _apply_reentrant(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-    """Runs a reentrant checkpoint as the other kind, which needs no backward pass of its own."""
-    watch = current_watch()
-    if watch is None or watch.keeps_reentrant:
-        return _torchs_apply(function, preserve_rng_state, *args)
-    return _TORCH.checkpoint(
-        function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
-    )
+class _WithinALoss:
+    """The interceptor of all checkpoints while any thread runs a per-sample loss."""
+
+    @runs_users_code
+    def non_reentrant(self, checkpoint: Checkpoint) -> Steps:
+        watch = current_watch()
+        if watch is not None and checkpoint.preserves_rng_state:
+            devices = _accelerators(watch, (checkpoint.args, checkpoint.kwargs))
+            function = _with_the_same_draws(checkpoint.function, devices)
+            checkpoint = dataclasses.replace(checkpoint, function=function)
+        if watch is None or watch.recomputation is None:
+            return checkpoint.start(checkpoint.function, checkpoint.args)
+        return watch.recomputation.checkpoint(watch, checkpoint)
+
+    @runs_users_code
+    def reentrant(self, apply: Any, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+        """Runs it as the other kind, which needs no backward pass of its own."""
+        watch = current_watch()
+        if watch is None:
+            return apply(function, preserve_rng_state, *args)
+        if not watch.keeps_reentrant:
+            return torch.utils.checkpoint.checkpoint(
+                function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
+            )
+        devices = _accelerators(watch, args) if preserve_rng_state else ()
+        first, later = [function], _with_the_same_draws(function, devices)
+        return apply(lambda *x: (first.pop() if first else later)(*x), preserve_rng_state, *args)
 
 
-def _install(is_on: bool) -> None:
-    for module in filter(None, (_TORCH, sys.modules.get(_COMPOSABLE))):
-        setattr(module, _GENERATOR, _generator if is_on else _torchs_generator)
-    if is_on:
-        _TORCH.CheckpointFunction.apply = staticmethod(_apply_reentrant)
-    elif "apply" in vars(_TORCH.CheckpointFunction):
-        del _TORCH.CheckpointFunction.apply  # torch's own is inherited.
+CHECKPOINTS = checkpoints.Interception(_WithinALoss())
+
+_devices_of_model: weakref.WeakKeyDictionary[Any, set[torch.device]] = weakref.WeakKeyDictionary()
 
 
-CHECKPOINTS = SharedOverride(lambda: False, _install, lambda _: True)
+def _accelerators(watch: Watch, arguments: Any) -> set[torch.device]:
+    """Returns the devices that hold the model or the arguments, or else the GPU in use."""
+    with modes.no_function_handlers():
+        if watch.guard not in _devices_of_model:
+            _devices_of_model[watch.guard] = {x.device for x in watch.guard.values.values()}
+        given = {x.device for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)}
+    devices = {x for x in _devices_of_model[watch.guard] | given if x.type not in ("cpu", "meta")}
+    if not devices and torch.cuda.is_initialized():
+        return {torch.device("cuda", torch.cuda.current_device())}
+    return devices
+
+
+def _with_the_same_draws(function: Any, devices: Iterable[torch.device]) -> Any:
+    """Returns `function`, to be run with these devices' generators as they are now.
+
+    torch saves a GPU's generator only if a positional argument lies on that GPU. Without one, a
+    recomputation would draw other dropout masks than the loss did.
+    """
+    if not (states := _generator_states(devices)):
+        return function
+
+    @runs_users_code
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        current = _generator_states(states)
+        try:
+            _set_generator_states(states)
+            return function(*args, **kwargs)
+        finally:
+            _set_generator_states(current)
+
+    return replay
+
+
+def _generator_states(devices: Iterable[torch.device]) -> dict[torch.device, torch.Tensor]:
+    with modes.no_function_handlers():
+        return {x: torch.get_device_module(x).get_rng_state(x) for x in devices}
+
+
+def _set_generator_states(states: dict[torch.device, torch.Tensor]) -> None:
+    with modes.no_function_handlers():
+        for device, state in states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
