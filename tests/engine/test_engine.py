@@ -64,7 +64,7 @@ def test_only_a_seed_repeats_a_run():
 
 
 def test_the_noise_generator_gets_its_whole_state():
-    from torch_bridge.dp._mechanisms.randomness import _torch_generator
+    from torch_bridge.dp._randomness import _torch_generator
 
     sequence, twister = np.random.SeedSequence(7), np.random.MT19937()
     state = {"key": sequence.generate_state(624), "pos": 624}

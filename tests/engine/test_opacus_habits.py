@@ -44,7 +44,7 @@ def test_a_batch_that_was_left_half_way_is_dropped(workers):
     batch = next(iter(run.loader))
     expected = Run(noise_multiplier=0).optimizer
     expected.backward(loss, batch)
-    sums = torch.cat([x.flatten() for x in expected._pending.sums.values()])
+    sums = torch.cat([x.flatten() for x in expected._accumulator.pending.sums.values()])
     torch.testing.assert_close(run.step(batch), sums / 10)
 
 

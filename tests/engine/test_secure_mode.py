@@ -102,7 +102,8 @@ def test_a_seed_is_refused():
 
 @pytest.mark.usefixtures("fixed_key")
 def test_neither_threads_nor_the_gpus_code_change_the_noise(monkeypatch):
-    from torch_bridge.dp._mechanisms import randomness, secure
+    from torch_bridge.dp import _randomness as randomness
+    from torch_bridge.dp import _secure as secure
 
     def draw():
         spec = randomness.TensorSpec((3, 50_001), torch.float32, torch.device("cpu"))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
-from torch_bridge.dp._mechanisms.randomness import Randomness
+from torch_bridge.dp._randomness import Randomness
 
 audit = pytest.importorskip("audit")  # It needs jax-privacy and scikit-learn.
 

@@ -10,26 +10,21 @@ require_installed("opacus", cause="torch_bridge.dp needs Opacus", extra="opacus"
 
 from jaxattn._core.moved import keep_importable
 from torch_bridge.dp._engine import PrivacyEngine
-from torch_bridge.dp._integrations.trainer.arguments import PrivacyArguments
 from torch_bridge.dp._mechanisms.band_mf import BandMF
+from torch_bridge.dp._trainer.arguments import PrivacyArguments
 
 __all__ = ["BandMF", "PrivacyArguments", "PrivacyEngine"]
 
 keep_importable(  # For pickled engines, data loaders and arguments.
     __name__,
     {
-        "_accelerate": ("_integrations.accelerate", "_SplitBatches _Unprepared"),
+        "_accelerate": ("_integrations.loader", "_SplitBatches _Unprepared"),
         "_band_mf": ("_mechanisms.band_mf", "BandMF"),
         "_collate": ("_sampling.collate", "Collate _with_sparse_rows"),
         "_ledger": ("_accounting.ledger", "Ledger"),
-        "_loader": ("_sampling.loader", "PoissonLoader Position _PoissonSampler"),
+        "_loader": ("_integrations.loader", "PoissonLoader Position _PoissonSampler"),
         "_mechanism_state": ("_accounting.mechanism_state", "MechanismState Segment"),
-        "_randomness": ("_mechanisms.randomness", "Randomness"),
         "_sampler": ("_sampling.sampler", "Batch Pass PoissonSampler Position"),
-        "_secure": ("_mechanisms.secure", "SecureRandomness"),
-        "_trainer": ("_integrations.trainer", ""),
-        "_trainer.arguments": ("_integrations.trainer.arguments", "PrivacyArguments"),
-        "_trainer.batches": ("_integrations.trainer.batches", "CollateInParts"),
     },
 )
 
@@ -39,4 +34,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     cause = f"{name} needs transformers and Accelerate"
     require_installed("transformers", "accelerate", cause=cause, extra="trainer")
-    return getattr(importlib.import_module("torch_bridge.dp._integrations.trainer.mixin"), name)
+    return getattr(importlib.import_module("torch_bridge.dp._trainer.mixin"), name)

@@ -20,20 +20,22 @@ from torch_bridge._per_sample.for_engine import Bounds, check_model
 from torch_bridge.dp import _misuse
 from torch_bridge.dp._accounting import checkpoint, files
 from torch_bridge.dp._accounting.ledger import ACCOUNTANT, Ledger
+from torch_bridge.dp._accounting.sharded import write_gathered
 from torch_bridge.dp._accounting.target import Target, check_delta
 from torch_bridge.dp._distributed import fsdp, ranks
-from torch_bridge.dp._distributed.checkpoints import write_gathered
 from torch_bridge.dp._distributed.sums import ShardedSums
 from torch_bridge.dp._integrations import accelerate
+from torch_bridge.dp._integrations.loader import PoissonLoader, original_of
+from torch_bridge.dp._integrations.optimizer import PrivateOptimizer
+from torch_bridge.dp._mechanisms.accumulator import Accumulator
 from torch_bridge.dp._mechanisms.band_mf import BandMF
 from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
 from torch_bridge.dp._mechanisms.noise import NoiseFn, bands_of, make_noise
-from torch_bridge.dp._mechanisms.randomness import Randomness
-from torch_bridge.dp._optimizer import PrivateOptimizer
+from torch_bridge.dp._mechanisms.step import NoisyStep
 from torch_bridge.dp._optional import require_installed
 from torch_bridge.dp._options import check_count, refuse_other_options, returns_criterion
+from torch_bridge.dp._randomness import Randomness
 from torch_bridge.dp._sampling.collate import Collate
-from torch_bridge.dp._sampling.loader import PoissonLoader, original_of
 from torch_bridge.dp._sampling.plan import plan_sampling, warn_of_another_batch_size
 
 Private = tuple[nn.Module, PrivateOptimizer, PoissonLoader]
@@ -167,9 +169,10 @@ class PrivacyEngine:
         randomness.secret = ranks.gather(randomness.secret, module)[0]
         loader = PoissonLoader(data_loader, sampling, randomness)
         self._ledger.draw_from(loader)
-        mechanism = loader.batch_sampler, self._ledger, schedule, source, shards
+        accumulator = Accumulator(module, schedule, loader.batch_sampler, shards, verify)
+        step = NoisyStep(module, self._ledger, sampling, schedule, source, shards is not None)
         private = PrivateOptimizer(
-            optimizer, module, *mechanism, microbatch_size, verify, **settings
+            optimizer, module, accumulator, step, microbatch_size, **settings
         )
         accelerate.replace_within(given_optimizer, private)
         # It comes first, or an earlier engine on this optimizer would take the loaded budget.
@@ -302,7 +305,7 @@ def _secure_randomness(seed: int | None) -> Randomness:
     if seed is not None:
         raise ValueError("secure_mode=True cannot have a seed, which would give away the noise")
     require_installed("cryptography", cause="secure_mode needs cryptography", extra="secure")
-    from torch_bridge.dp._mechanisms.secure import SecureRandomness
+    from torch_bridge.dp._secure import SecureRandomness
 
     return SecureRandomness()
 

@@ -41,27 +41,28 @@ def names_of(parameters: list[torch.Tensor], module: torch.nn.Module) -> list[st
     return [names[p] for p in parameters]
 
 
-def warn_of_untrained(module: torch.nn.Module, trained: Iterable[Any], warned: set[str]) -> None:
-    """Names the trainable parameters that are neither in `trained` nor yet in `warned`."""
-    trained = set(trained)
-    left_out = [n for n, p in module.named_parameters() if p.requires_grad and p not in trained]
-    if new := [name for name in left_out if name not in warned]:
-        more = f" and {len(new) - 3} more" if len(new) > 3 else ""
-        warnings.warn(
-            f"{', '.join(new[:3])}{more}: trainable, but not in the optimizer. Such a parameter "
-            "counts towards each example's norm, yet gets no .grad and is never trained. Add it to "
-            "the optimizer, or freeze it with requires_grad_(False).",
-            stacklevel=3,
-        )
-        warned.update(new)
+class GradientGuard:
+    """Notices gradients that go unused, and writes to `.grad`, which only the step may fill."""
 
-
-class GradWatch:
-    """Notices writes to `.grad`, which only the private step may fill."""
-
-    def __init__(self) -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = module
+        self._warned_of: set[str] = set()
         self._ours: _Stamps = {}
         self._after_backward: _Stamps = {}
+
+    def warn_of_untrained(self, optimized: Iterable[Any]) -> None:
+        """Names each trainable parameter that is not in `optimized`, once."""
+        optimized, named = set(optimized), self._module.named_parameters()
+        left_out = [name for name, p in named if p.requires_grad and p not in optimized]
+        if new := [name for name in left_out if name not in self._warned_of]:
+            more = f" and {len(new) - 3} more" if len(new) > 3 else ""
+            warnings.warn(
+                f"{', '.join(new[:3])}{more}: trainable, but not in the optimizer. Such a "
+                "parameter counts towards each example's norm, yet gets no .grad and is never "
+                "trained. Add it to the optimizer, or freeze it with requires_grad_(False).",
+                stacklevel=3,
+            )
+            self._warned_of.update(new)
 
     def trust(self, parameters: list[torch.Tensor]) -> None:
         """Takes the present gradients as the private step's own, and forgets all others."""
@@ -76,7 +77,9 @@ class GradWatch:
                 self._ours[p] = (p.grad, p.grad._version)
         self._after_backward = _stamps(parameters)
 
-    def check(self, parameters: dict[str, torch.Tensor]) -> None:
+    def checked(self, optimized: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Returns the parameters by name, unless one has a gradient that was not clipped."""
+        parameters = dict(zip(names_of(optimized, self._module), optimized, strict=True))
         written = []
         for name, p in parameters.items():
             if p.grad is None or _is_unchanged(p, self._ours):
@@ -95,6 +98,7 @@ class GradWatch:
                 "the noisy gradients, use optimizer.attach_step_hook.",
                 stacklevel=4,
             )
+        return parameters
 
 
 def _stamps(parameters: list[torch.Tensor]) -> _Stamps:

@@ -20,7 +20,7 @@ from torch_bridge.dp._accounting.mechanism_state import (
     Segment,
     parse_mechanism_state,
 )
-from torch_bridge.dp._mechanisms.randomness import Randomness
+from torch_bridge.dp._randomness import Randomness
 from torch_bridge.dp._sampling.loader import PoissonLoader
 from torch_bridge.dp._sampling.sampler import Position
 

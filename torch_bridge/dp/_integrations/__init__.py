@@ -1,1 +1,1 @@
-"""The adapters for Accelerate, Lightning and the trainers."""
+"""Subclasses of the private optimizer and data loader, for Accelerate and Lightning."""

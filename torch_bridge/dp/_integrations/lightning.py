@@ -2,18 +2,20 @@
 
 from typing import Any
 
+from torch_bridge.dp._optimizer import PrivateOptimizer
 
-class LightningSupport:
+
+class LightningAdapter(PrivateOptimizer):
     """Lightning wraps an optimizer in a new subclass of that optimizer's own class.
 
     Our methods then run on the wrapper, which forwards reads of attributes but not writes. So
-    `backward` would leave its sums where `step`, which Lightning calls on the optimizer itself,
-    never finds them.
+    a new `noise_multiplier` would stay where `step`, which Lightning calls on the optimizer itself,
+    never finds it.
     """
 
     def __setattr__(self, name: str, value: Any) -> None:
         wrapped = vars(self).get("_optimizer")
-        if not isinstance(wrapped, LightningSupport):
+        if not isinstance(wrapped, LightningAdapter):
             super().__setattr__(name, value)
         elif name in ("_strategy", "_on_before_step", "_on_after_step"):  # The wrapper's own.
             if name == "_strategy":

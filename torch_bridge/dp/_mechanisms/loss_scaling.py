@@ -16,7 +16,9 @@ import torch
 from torch.amp import GradScaler
 
 from jaxattn._core.generators import variables_of
+from jaxattn._core.options import check_positive
 from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn
+from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._mechanisms.rows import select_examples
 
 Result = TypeVar("Result")
@@ -26,7 +28,7 @@ ClipAndSum = Callable[[LossFn, Any, list[int] | None, float], ClippedBatch]
 _BACKOFF = 32  # Each rerun costs a pass, and float16's normal numbers span a factor of 2**30.
 _LEAST_SCALE = 2.0**-10
 
-_in_backward_of = contextvars.ContextVar[Any]("optimizer", default=None)
+_in_backward_of = contextvars.ContextVar[Ledger | None]("ledger", default=None)
 
 
 def with_loss_scale(
@@ -97,15 +99,18 @@ class _ScalerInLoss(BaseException):
         self.scaler = scaler
 
 
-def taking_over_from_scalers(optimizer: Any, passes: Callable[[], Result]) -> Result:
-    """Runs `passes` with `GradScaler.scale` as the identity. The first scaler sets `loss_scale`."""
+def taking_over_from_scalers(ledger: Ledger, passes: Callable[[float | None], Result]) -> Result:
+    """Runs `passes(loss_scale)`, with `GradScaler.scale` as the identity.
+
+    If there is no loss scale yet, the first scaler that the loss calls sets it.
+    """
     context = contextvars.copy_context()
-    context.run(_in_backward_of.set, optimizer)
+    context.run(_in_backward_of.set, ledger)
     try:
-        return context.run(passes)
+        return context.run(passes, ledger.mechanism.loss_scale)
     except _ScalerInLoss as found:
-        optimizer.loss_scale = found.scaler.get_scale()
-    return context.run(passes)
+        ledger.remember(loss_scale=check_positive("loss_scale", found.scaler.get_scale()))
+    return context.run(passes, ledger.mechanism.loss_scale)
 
 
 def under_the_present_autocast(call: Callable[[], Result], device: str) -> Callable[[], Result]:
@@ -152,9 +157,9 @@ def _wrap_grad_scaler() -> None:
 
     @functools.wraps(scale)
     def scale_unless_private(scaler: GradScaler, outputs: Any) -> Any:
-        if torch.compiler.is_compiling() or (optimizer := _in_backward_of.get()) is None:
+        if torch.compiler.is_compiling() or (ledger := _in_backward_of.get()) is None:
             return scale(scaler, outputs)
-        if scaler.is_enabled() and optimizer.loss_scale is None:
+        if scaler.is_enabled() and ledger.mechanism.loss_scale is None:
             raise _ScalerInLoss(scaler)
         return outputs
 

@@ -11,7 +11,7 @@ from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._accounting.mechanism_state import Segment
 from torch_bridge.dp._distributed import ranks
 from torch_bridge.dp._mechanisms.band_mf import BandMF
-from torch_bridge.dp._mechanisms.randomness import Purpose, TensorSpec
+from torch_bridge.dp._randomness import Purpose, TensorSpec
 from torch_bridge.dp._sampling.plan import Sampling
 
 NoiseFn = Callable[[Callable[[], torch.Tensor]], torch.Tensor]

@@ -9,7 +9,7 @@ import torch
 from jaxattn._core.options import check_positive
 from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._distributed import ranks
-from torch_bridge.dp._mechanisms.randomness import Gaussian, Purpose, TensorSpec
+from torch_bridge.dp._randomness import Gaussian, Purpose, TensorSpec
 from torch_bridge.dp._sampling.sampler import Batch
 
 _BINS = 32  # The noise of a cumulative count grows with the root of this.

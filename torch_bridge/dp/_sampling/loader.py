@@ -1,26 +1,18 @@
-"""The data loader that `make_private` returns."""
+"""A data loader over Poisson batches."""
 
 from typing import Any
 
 from opacus.data_loader import CollateFnWithEmpty
 from torch.utils import data
 
-from torch_bridge.dp._integrations.accelerate import LoaderSupport, unprepared_loader
-from torch_bridge.dp._mechanisms.randomness import Randomness
+from torch_bridge.dp._randomness import Randomness
 from torch_bridge.dp._sampling.collate import Collate
 from torch_bridge.dp._sampling.loader_settings import settings_of
 from torch_bridge.dp._sampling.plan import Sampling
-from torch_bridge.dp._sampling.sampler import PoissonSampler, Position
-
-__all__ = ["PoissonLoader", "Position", "original_of"]  # Old pickles look for `Position` here.
+from torch_bridge.dp._sampling.sampler import PoissonSampler
 
 
-def original_of(loader: Any) -> Any:
-    """Returns the loader that the user made, if this one came from us or from Accelerate."""
-    return loader.original if isinstance(loader, PoissonLoader) else unprepared_loader(loader)
-
-
-class PoissonLoader(LoaderSupport, data.DataLoader[Any]):
+class PoissonLoader(data.DataLoader[Any]):
     """Yields this rank's share of each Poisson batch."""
 
     batch_sampler: PoissonSampler
@@ -40,13 +32,7 @@ class PoissonLoader(LoaderSupport, data.DataLoader[Any]):
             **settings_of(loader, collate_fn=Collate(collate, loader.dataset)),
         )
 
-    def __len__(self) -> int:
-        return len(self.batch_sampler) * (self.accumulation_steps() or 1)
-
     def __iter__(self) -> Any:
-        if parts := self.accumulation_steps():
-            yield from self.parts_on_device(parts)
-            return
         sampler = self.batch_sampler
         current = sampler.start_pass(fetches_ahead=False)
         try:

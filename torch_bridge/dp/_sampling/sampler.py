@@ -8,7 +8,7 @@ import numpy as np
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
 from torch_bridge.dp._distributed import ranks
-from torch_bridge.dp._mechanisms.randomness import Randomness
+from torch_bridge.dp._randomness import Randomness
 from torch_bridge.dp._sampling.plan import Sampling
 
 

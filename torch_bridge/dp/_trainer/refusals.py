@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from torch_bridge.dp._integrations.accelerate import refuse_other_parallelism
-from torch_bridge.dp._integrations.trainer.sft import sft_class
+from torch_bridge.dp._trainer.sft import sft_class
 
 _USE_PROCESSES = "launch one process for each device, with torchrun or accelerate launch"
 _REFUSED_IF_SET = {

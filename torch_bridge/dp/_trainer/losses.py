@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from torch_bridge._per_sample.for_engine import LossFn
-from torch_bridge.dp._integrations.trainer import sft
-from torch_bridge.dp._integrations.trainer.attributes import replacing
+from torch_bridge.dp._trainer import sft
+from torch_bridge.dp._trainer.attributes import replacing
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from transformers.trainer_utils import unwrap_peft_model
 
-from torch_bridge.dp._integrations.trainer.attributes import Replacement
-from torch_bridge.dp._integrations.trainer.batches import IGNORED_LABEL
+from torch_bridge.dp._trainer.attributes import Replacement
+from torch_bridge.dp._trainer.batches import IGNORED_LABEL
 
 Forward = Callable[..., Any]
 

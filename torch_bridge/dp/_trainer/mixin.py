@@ -19,12 +19,12 @@ from transformers.trainer_utils import TrainOutput
 
 from torch_bridge.dp._accounting import files
 from torch_bridge.dp._engine import PrivacyEngine
-from torch_bridge.dp._integrations.trainer import refusals
-from torch_bridge.dp._integrations.trainer.arguments import PrivacyArguments
-from torch_bridge.dp._integrations.trainer.attributes import replacing
-from torch_bridge.dp._integrations.trainer.generators import SecretGenerators
-from torch_bridge.dp._integrations.trainer.losses import example_loss
-from torch_bridge.dp._integrations.trainer.plan import Plan
+from torch_bridge.dp._trainer import refusals
+from torch_bridge.dp._trainer.arguments import PrivacyArguments
+from torch_bridge.dp._trainer.attributes import replacing
+from torch_bridge.dp._trainer.generators import SecretGenerators
+from torch_bridge.dp._trainer.losses import example_loss
+from torch_bridge.dp._trainer.plan import Plan
 
 if TYPE_CHECKING:  # At run time, the class that is mixed in supplies Trainer's members.
     _Trainer = Any

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from torch_bridge.dp._mechanisms.randomness import Gaussian, Purpose, Randomness, TensorSpec
+from torch_bridge.dp._randomness import Gaussian, Purpose, Randomness, TensorSpec
 
 _DRAWS = 4  # As in Opacus, each value is a sum of this many (arXiv:2107.10138, section 5.1).
 # Values per chunk. A CPU's chunk stays in its cache, and a GPU's must be worth the kernel launches.

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from torch_bridge.dp._integrations.trainer import sft
-from torch_bridge.dp._integrations.trainer.batches import CollateInParts, check_padding
-from torch_bridge.dp._sampling.loader import original_of
+from torch_bridge.dp._integrations.loader import original_of
 from torch_bridge.dp._sampling.loader_settings import settings_of
 from torch_bridge.dp._sampling.plan import plan_sampling
+from torch_bridge.dp._trainer import sft
+from torch_bridge.dp._trainer.batches import CollateInParts, check_padding
 
 
 class Plan:

@@ -1,0 +1,80 @@
+"""Holds a batch's clipped sums, from its first `backward` to its step."""
+
+from typing import Any
+
+import torch
+
+from torch_bridge._per_sample.for_engine import ClippedBatch
+from torch_bridge.dp._distributed.sums import ShardedSums
+from torch_bridge.dp._first_batch import FirstBatchCheck
+from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
+from torch_bridge.dp._mechanisms.loss_scaling import scaled_loss
+from torch_bridge.dp._mechanisms.sums import BackwardCall, ClippedSums, Pending
+from torch_bridge.dp._sampling.sampler import Batch, PoissonSampler
+
+
+class Accumulator:
+    """The part of a private optimizer that computes and keeps gradients without noise."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        clipping: ClippingSchedule,
+        sampler: PoissonSampler,
+        shards: ShardedSums | None,
+        verify: bool,
+    ) -> None:
+        self.sampler, self.shards = sampler, shards
+        self.pending: Pending | None = None  # The sums of the batch's parts so far.
+        self._sums = ClippedSums(module, clipping, sampler, shards)
+        self._first_batch = FirstBatchCheck(module, verify)
+        # What skipped steps keep from `clear`, and the loader's pass that it came from.
+        self._held: tuple[Pending | None, Any] | None = None
+
+    def reshard(self) -> None:
+        if self.shards:
+            self.shards.reshard()
+
+    def drop_abandoned_batch(self) -> None:
+        """Forgets the sums of a batch in the middle of which the training loop was left."""
+        if self._held and self._held[1] is not self.sampler.latest_pass:
+            self.pending = self._held = None
+
+    def with_part(
+        self, earlier: Pending | None, part: Any, call: BackwardCall
+    ) -> tuple[Pending, ClippedBatch]:
+        """Returns `earlier` with this part's sums added. The caller stores it in `pending`."""
+
+        def clip() -> tuple[Pending, ClippedBatch]:
+            scaled = scaled_loss(call.loss_fn, call.loss_scale)
+            self._first_batch.run(scaled, part, call.microbatch_size, call.has_aux)
+            return self._sums.add(earlier or Pending({}), part, call)
+
+        if not self.shards:
+            return clip()
+        # On a sharded model, the ranks' sums are added up at once, and not only in the step.
+        (pending, clipped), shards = self.shards.compute(clip)
+        return pending.plus(shards), clipped
+
+    def clear(self) -> None:
+        self.pending = self._held[0] if self._held else None
+
+    def skips_step(self) -> bool:
+        """Whether the batch has further parts. Its sums then survive `clear`."""
+        is_skipped = bool(self.sampler.skips and self.sampler.skips.popleft())
+        self._held = (self.pending, self.sampler.latest_pass) if is_skipped else None
+        return is_skipped
+
+    def complete(self) -> Pending:
+        """Returns the whole batch's sums, once the other ranks have added their last parts."""
+        assert self.pending
+        for shards in self.shards.join_for_step() if self.shards else ():
+            self.pending = self.pending.plus(shards)
+        return self.pending
+
+    def use_up(self) -> Batch:
+        """Marks the batch as stepped on, and forgets its sums."""
+        assert self.pending
+        batch = self.sampler.use_batch_of(self.pending.examples, self.pending.batch_number)
+        self.pending = None
+        return batch
