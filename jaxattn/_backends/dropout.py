@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
+
 
 def draw_seeds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """One seed per example and head. As an operand, it follows vmap and sharding by itself."""
@@ -19,7 +21,12 @@ def is_kept(seeds: Any, query: Any, keys: Any, rate: float) -> Any:
     """
     seeds, keys = seeds.view(jnp.uint32), keys[(None,) * (seeds.ndim - 1)]
     bits = _scramble(_position_code(seeds[..., :1], query) ^ _position_code(seeds[..., 1:], keys))
-    return bits >= np.uint32(min(int(rate * 2**32), 2**32 - 1))
+    return bits >= np.uint32(threshold(rate))
+
+
+def threshold(rate: float) -> int:
+    """An element is kept if its 32 bits are at least this."""
+    return min(int(rate * 2**32), 2**32 - 1)
 
 
 def kept_scale(rate: float) -> float:
@@ -27,8 +34,8 @@ def kept_scale(rate: float) -> float:
 
 
 def _scramble(x: jax.Array) -> jax.Array:
-    x = x * np.uint32(0x85EBCA6B)
-    return (x ^ (x >> 15)) * np.uint32(0xC2B2AE35)
+    x = x * np.uint32(MULTIPLIERS[0])
+    return (x ^ (x >> 15)) * np.uint32(MULTIPLIERS[1])
 
 
 def _position_code(seed: jax.Array, position: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import os
+import warnings
 
 import torch
 
@@ -13,7 +14,7 @@ from jaxattn._backends.cuda.gpu import Gpu
 from jaxattn._backends.cuda.plan import Specialisation
 from jaxattn._backends.selection import Choice
 from jaxattn._core.operands import ROW_OPERANDS, Variant, check_element_count
-from torch_bridge._attention import direct, steps, through_jax
+from torch_bridge._attention import direct, in_torch, steps, through_jax
 from torch_bridge._attention.steps import Step, Tensors
 
 _LOGGER = logging.getLogger("torch_bridge")
@@ -38,6 +39,15 @@ class Plan:
             runner = gpu or emulator.EmulatedGpu(emulator.spec())
             self.launcher = direct.CudaLauncher(name, step.options, kernel, runner)
         self.is_direct = route == "direct" and self.launcher is not None
+        self._has_jax: bool | None = None
+
+    def falls_back_to_torch(self, device: torch.device) -> bool:
+        """Whether torch stands in for `xla`. Asking starts JAX, so only a pass on `xla` does."""
+        if self.step.options.implementation is not None:
+            return False
+        if self._has_jax is None:
+            self._has_jax = through_jax.serves(device)
+        return not self._has_jax
 
     def backward(self, bias_grad: bool) -> "Plan":
         """Returns the plan of this forward pass's backward pass, on the same back end."""
@@ -65,17 +75,28 @@ def _run(plan: Plan, tensors: Tensors) -> Tensors:
         if 0 in next(iter(results.values())).shape[:-1]:  # There is no query.
             return {name: x.zero_() for name, x in results.items()}
 
-    selection.warn_once_of_fallback(plan.choice)
-    described = {name: _on_meta(x) for name, x in tensors.items()}
-    like = steps.allocate_results(step, described)
+    like = steps.allocate_results(step, {name: in_torch.on_meta(x) for name, x in tensors.items()})
     if launcher and all(x.numel() for x in tensors.values()):
         tensors = _readable(tensors, launcher.needs_alignment)
         return through_jax.run(step, tensors, like, launcher.implementation)
+    device = tensors["query"].device
+    if plan.falls_back_to_torch(device):
+        if not launcher:  # With one, the call is only empty.
+            reason = plan.choice.reason or "the kernels have no tangents or second derivatives"
+            _warn_once_of_torch(reason, device.type)
+        return in_torch.run(step, _readable(tensors, False), like)
+    selection.warn_once_of_fallback(plan.choice)
     return through_jax.run(step, _readable(tensors, False), like, "xla")
 
 
-def _on_meta(x: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+@functools.cache
+def _warn_once_of_torch(reason: str, device: str) -> None:
+    cure = " For the xla back end, install jaxattn's cuda12 or cuda13 extra." * (device == "cuda")
+    warnings.warn(
+        f"jaxattn falls back to torch's own attention: {reason}, and JAX sees no {device} device. "
+        f"Every option is still honoured.{cure}",
+        stacklevel=2,
+    )
 
 
 def plan_of(step: Step, tensors: Tensors) -> Plan:

@@ -34,6 +34,19 @@ class XlaProgram:
         return self.executable(arrays)
 
 
+def serves(device: torch.device) -> bool:
+    """Whether JAX can run on this device. On a GPU it needs its CUDA plugin."""
+    is_gpu = device.type == "cuda"
+    try:
+        with process.on_gpu(device) if is_gpu else contextlib.nullcontext():
+            jax.local_devices(backend="gpu" if is_gpu else device.type)
+    except RuntimeError:
+        if is_gpu and torch.cuda.is_current_stream_capturing():  # Then JAX was not even asked.
+            raise
+        return False
+    return True
+
+
 def run(step: Step, tensors: Tensors, like: Tensors, implementation: str) -> Tensors:
     """Returns results with the shapes and strides of `like`."""
     process.refuse_inherited_jax()
