@@ -20,8 +20,9 @@ from tests.per_sample.support import (
     text,
     weighted,
 )
-from torch_bridge import convert, factored_grads, per_sample_grads
+from torch_bridge import clipped_grad_sum, convert, factored_grads, per_sample_grads
 from torch_bridge._factors import arithmetic
+from torch_bridge._factors.rules import make_rule
 
 
 def results(grads, direction):
@@ -171,6 +172,76 @@ def test_the_norm_of_terms_that_cancel():
     grads, exact = factored_grads(weighted, model, batch), loop_grads(weighted, model, batch)
     for norms in (grads.norms(), grads.norms(per_parameter=True)["weight"]):
         torch.testing.assert_close(norms.double(), flattened(exact).norm(dim=1), rtol=1e-5, atol=0)
+
+
+def cancelling(length):
+    """Returns a batch in which the gradients of examples 1 and 3 are 1e-5 of their terms."""
+    x, g = torch.randn(5, length, 200), torch.randn(5, length, 150)
+    other_x, other_g = torch.randn_like(x), torch.randn_like(g)
+    other_x[1::2], other_g[1::2] = x[1::2] + 1e-5 * other_x[1::2], -g[1::2]
+    return {"x": torch.cat([x, other_x], 1), "g": torch.cat([g, other_g], 1)}
+
+
+@pytest.mark.parametrize("branch", ["cpu", "gpu"])
+@pytest.mark.parametrize("length", [1, 20])
+def test_every_result_of_terms_that_cancel(monkeypatch, branch, length):
+    """One pair of tokens takes the Gram matrix from pairs of rows, and more take it from slabs."""
+    model, batch = nn.Linear(200, 150, bias=False), cancelling(length)
+    if branch == "gpu":
+        use_gpu_branch(monkeypatch)
+    grads, exact = factored_grads(weighted, model, batch), loop_grads(weighted, model, batch)
+    direction, flat = torch.randn(150, 200), flattened(exact)
+    norms = flat.norm(dim=1)
+    assert norms[1::2].max() < 1e-4 * norms[::2].min()
+
+    def assert_within(found, expected, size):
+        assert ((found - expected).abs() <= 1e-5 * size).all()
+
+    assert_within(grads.norms(), norms, norms)
+    assert_within(grads.gram(), flat @ flat.T, norms.outer(norms))
+    assert torch.equal(grads.gram(), grads.gram().T)
+    assert_within(grads.dot({"weight": direction}), flat @ direction.double().flatten(), norms)
+    assert_within(grads.project(16), projected(exact, 16), norms[:, None])
+
+
+@pytest.mark.parametrize("name", ["tied_module", "padding", "applied_twice", "conv2d"])
+def test_the_float64_route_reads_every_kind_of_layer(monkeypatch, name):
+    monkeypatch.setattr("torch_bridge._factors.factored.Factored.most_error", 0)
+    model, batch = CASES[name][0](), {"x": CASES[name][1]()}
+    assert_factored_like(factored_grads(loss, model, batch), loop_grads(loss, model, batch))
+
+
+def test_the_float64_route_reads_experts(monkeypatch):
+    monkeypatch.setattr("torch_bridge._factors.factored.Factored.most_error", 0)
+    model = Function(lambda m, x: x[0, :, None].bmm(m.w[(x[0, :, 0] > 0).long()]), w=(3, 20, 30))
+    batch = {"x": torch.randn(4, 3, 20)}
+    grads = factored_grads(loss, model, batch)
+    assert [type(block).__name__ for block in grads._factored.blocks] == ["Experts"]
+    assert_factored_like(grads, loop_grads(loss, model, batch))
+
+
+@pytest.mark.parametrize("name", ["tied_module", "conv2d"])
+def test_the_default_device_is_never_used(monkeypatch, name):
+    """Here it is `meta`, which has no values. Untrusted norms also reach the rarer code."""
+    model, batch = CASES[name][0](), {"x": CASES[name][1]()}
+    direction = {name: torch.randn_like(p) for name, p in model.named_parameters()}
+
+    def run():
+        grads = factored_grads(loss, model, batch, microbatch_size=2)
+        sums = [
+            clipped_grad_sum(loss, model, batch, max_grad_norm=1.0, clipping=rule).grads
+            for rule in ("flat", "per_layer")
+        ]
+        chosen = make_rule(lambda norm: 1 / (1 + norm), 1.0, []).exact_weights(grads.norms())
+        total = grads.weighted_sum([1.0, 0, 2, 3, 4])
+        return *results(grads, direction), grads.norms(True), total, sums, chosen
+
+    for most_error in (1000, 1e-9):
+        monkeypatch.setattr("torch_bridge._factors.factored.Factored.most_error", most_error)
+        expected = run()
+        with torch.device("meta"):
+            found = run()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("examples", [0, 3])

@@ -18,7 +18,7 @@ from torch_bridge._factors.arithmetic import (
     wide,
 )
 from torch_bridge._factors.gradients import Gradients, Lookups
-from torch_bridge._factors.routed import Segments
+from torch_bridge._factors.routed import Routed, Segments
 
 Sums = dict[str, torch.Tensor]  # By parameter. They have its number of elements, in any shape.
 
@@ -30,6 +30,18 @@ class Terms(NamedTuple):
     factors: Factors | None = None
     lookups: Lookups | None = None
     experts: Segments | None = None
+
+    def in_float64(self) -> "Terms":
+        """Widens the terms that may cancel. The product of two float32 numbers is then exact."""
+        dense, factors, lookups, experts = self
+        if factors:
+            factors = factors[0].double(), factors[1].double()
+        if lookups:
+            lookups = lookups._replace(values=lookups.values.double())
+        if experts:
+            left, right, segment = experts.routed
+            experts = experts._replace(routed=Routed(left.double(), right.double(), segment))
+        return Terms(dense, factors, lookups, experts)
 
 
 class Block(Protocol):

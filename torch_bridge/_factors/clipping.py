@@ -99,7 +99,7 @@ class Total:
         """Returns the example's norm, and how to add it, unless it is zero or not finite."""
         norms, groups = factored.exact_norms(example), self._rule.groups
         if not norms:
-            return torch.zeros(()), None
+            return torch.zeros((), device=self.parameters.device), None
         squares = (torch.stack(list(norms.values())) * scale).square()
         whole = squares.sum().sqrt()
         if not 0 < whole.item() < torch.inf:

@@ -1,5 +1,6 @@
 """The object that `factored_grads` returns."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -10,11 +11,14 @@ from torch_bridge._cleanup import Result, with_cleanup
 from torch_bridge._compat.modes import ThreadState
 from torch_bridge._factors import inner_products, projection, regrouping
 from torch_bridge._factors.blocks import Sums, Terms
-from torch_bridge._factors.factored import Factored, Parameters
+from torch_bridge._factors.factored import Factored, ParameterGroups, Parameters
 from torch_bridge._factors.gradients import Gradients, matrix_shape
 from torch_bridge._factors.precision import in_full_precision
 
 _NEGLIGIBLE = 1e-21  # A squared norm may lose this much to underflow: zero gradients are common.
+
+# Adds one parameter's share to a float64 total, given its terms, its name and the parameter.
+_Add = Callable[[torch.Tensor, Terms, str, torch.Tensor], None]
 
 
 class FactoredGrads:
@@ -62,19 +66,14 @@ class FactoredGrads:
         groups = {name: i for i, name in enumerate(names)} if per_parameter else None
 
         def compute() -> torch.Tensor:
-            factored, eps = self._factored, self._parameters.limits.eps
-            value, error, underflow = map(torch.atleast_2d, factored.squared_norms(groups))
-            is_trusted = (
-                (value + error).isfinite()
-                & (error <= factored.most_error * value)
-                & (underflow <= eps * value + _NEGLIGIBLE)
-            )
-            for i in (~is_trusted).any(0).nonzero()[:, 0].tolist():
-                exact = factored.exact_norms(i)
-                squares = torch.stack(list(exact.values())).square()
-                value[:, i] = (
-                    factored.by_group(squares, list(exact), groups) if groups else squares.sum()
-                )
+            value, doubtful = self._squared_norms(groups)
+            for i in doubtful:
+                value[:, i] = 0
+                for name, terms, device in self._terms([i]):
+                    square = value.new_zeros((1, 1), device=device)
+                    shape = matrix_shape(self._parameters.by_name[name])
+                    inner_products.add_gram(square, terms, shape, exact=True)
+                    value[groups[name] if groups else 0, i] += square[0, 0].to(value.device)
             return value.sqrt().to(self._parameters.norm_dtype)
 
         norms = self._run(compute)
@@ -91,16 +90,23 @@ class FactoredGrads:
             matrix = direction[name].to_dense().to(total.device).reshape(matrix_shape(p))
             inner_products.add_dot(total, terms, matrix)
 
-        return self._sum_over_parameters(add, (self._count,))
+        return self._linear_map(add, ())
 
     def gram(self) -> torch.Tensor:
         """Returns `[examples, examples]`: the inner products of the gradients with each other."""
 
-        def add(total: torch.Tensor, terms: Terms, _: str, p: torch.Tensor) -> None:
-            inner_products.add_gram(total, terms, matrix_shape(p))
+        def of_all(exact: bool) -> torch.Tensor:
+            def add(total: torch.Tensor, terms: Terms, _: str, p: torch.Tensor) -> None:
+                inner_products.add_gram(total, terms, matrix_shape(p), exact)
 
-        lower = self._sum_over_parameters(add, (self._count, self._count))
-        return lower.tril() + lower.tril(-1).T
+            lower = self._sum_over_parameters(add, (self._count,))
+            return lower.tril() + lower.tril(-1).T
+
+        gram = of_all(exact=False)
+        if doubtful := self._doubtful:  # Only their entries, or they would change the others' bits.
+            gram[doubtful] = rows = of_all(exact=True)[doubtful]
+            gram[:, doubtful] = rows.T
+        return gram
 
     def project(self, dim: int, seed: int = 0) -> torch.Tensor:
         """Returns `[examples, dim]`: a random projection that keeps inner products in expectation.
@@ -117,7 +123,7 @@ class FactoredGrads:
         def add(total: torch.Tensor, terms: Terms, name: str, p: torch.Tensor) -> None:
             projection.add_projection(total, terms, name, p, int(seed))
 
-        return self._sum_over_parameters(add, (self._count, int(dim)))
+        return self._linear_map(add, (int(dim),))
 
     def weighted_sum(self, weights: torch.Tensor | Sequence[float]) -> dict[str, torch.Tensor]:
         """Returns `{name: shape}`: the sum of the gradients, each times its one of `weights`.
@@ -142,24 +148,56 @@ class FactoredGrads:
 
         return self._run(compute)
 
-    def _terms(self) -> Iterator[tuple[str, Terms, torch.device]]:
+    def _squared_norms(self, groups: ParameterGroups | None) -> tuple[torch.Tensor, list[int]]:
+        """Returns `[groups, examples]`, and the examples for which those cannot be trusted.
+
+        The terms of such an example cancel, overflow or underflow.
+        """
+        factored, eps = self._factored, self._parameters.limits.eps
+        value, error, underflow = map(torch.atleast_2d, factored.squared_norms(groups))
+        is_trusted = (
+            (value + error).isfinite()
+            & (error <= factored.most_error * value)
+            & (underflow <= eps * value + _NEGLIGIBLE)
+        )
+        return value, (~is_trusted).any(0).nonzero()[:, 0].tolist()
+
+    @functools.cached_property
+    def _doubtful(self) -> list[int]:
+        """The examples whose results are computed again in float64."""
+        return self._run(lambda: self._squared_norms(None)[1])
+
+    def _terms(self, examples: list[int] | None) -> Iterator[tuple[str, Terms, torch.device]]:
         for block in self._factored.blocks:
-            for name, terms in zip(block.names, block.terms(), strict=True):
-                yield name, terms, block.like.device
+            chosen = block if examples is None else block.select(examples)
+            for name, terms in zip(block.names, chosen.terms(), strict=True):
+                if self._parameters.by_name[name].numel():
+                    yield name, terms, block.like.device
+
+    def _linear_map(self, add: _Add, shape: tuple[int, ...]) -> torch.Tensor:
+        """Returns `[examples, *shape]`, for an `add` that treats each example by itself."""
+
+        def add_exactly(total: torch.Tensor, terms: Terms, name: str, p: torch.Tensor) -> None:
+            add(total, terms.in_float64(), name, p)
+
+        results = self._sum_over_parameters(add, shape)
+        if doubtful := self._doubtful:
+            results[doubtful] = self._sum_over_parameters(add_exactly, shape, doubtful)
+        return results
 
     def _sum_over_parameters(
-        self, add: Callable[[torch.Tensor, Terms, str, torch.Tensor], None], shape: tuple[int, ...]
+        self, add: _Add, shape: tuple[int, ...], examples: list[int] | None = None
     ) -> torch.Tensor:
-        """Lets `add` add each parameter's share to a float64 total on that parameter's device."""
+        """Returns `[examples, *shape]`, by default for all examples."""
         by_name, home, dtype, _ = self._parameters
+        shape = (self._count if examples is None else len(examples), *shape)
 
         def compute() -> torch.Tensor:
             totals = {home: torch.zeros(shape, dtype=torch.float64, device=home)}
-            for name, terms, device in self._terms():
+            for name, terms, device in self._terms(examples):
                 if device not in totals:
                     totals[device] = torch.zeros(shape, dtype=torch.float64, device=device)
-                if by_name[name].numel():
-                    add(totals[device], terms, name, by_name[name])
+                add(totals[device], terms, name, by_name[name])
             return torch.stack([x.to(home) for x in totals.values()]).sum(0).to(dtype)
 
         return self._run(compute)

@@ -4,7 +4,7 @@ No example's values are mixed with another's by a weight of zero, so a NaN stays
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -50,19 +50,24 @@ def add_dot(total: torch.Tensor, terms: Terms, direction: torch.Tensor) -> None:
         add_rows(total, example, (values * rows).sum(1).to(total.dtype))
 
 
-def add_gram(total: torch.Tensor, terms: Terms, shape: tuple[int, int]) -> None:
+def add_gram(
+    total: torch.Tensor, terms: Terms, shape: tuple[int, int], exact: bool = False
+) -> None:
     """Adds the gradients' inner products to the lower triangle of `total`: `[examples, examples]`.
 
     Comparing all rows of the factors costs (examples * rows)^2 * (p + q). Forming the gradients, a
-    slab at a time, costs examples * p * q * (rows + examples). The cheaper way is taken.
+    slab at a time, costs examples * p * q * (rows + examples). The cheaper way is taken. The first
+    is wrong for an example whose rows cancel, so `exact` takes the second, in float64.
     """
     if terms.experts:
         for _, (a, b) in terms.experts.by_expert():
-            add_gram(total, Terms(factors=(a, b)), (a.shape[2], b.shape[2]))
+            add_gram(total, Terms(factors=(a, b)), (a.shape[2], b.shape[2]), exact)
         return None
     count, (p, q), factors, lookups = len(total), shape, terms.factors, terms.lookups
     if terms.dense:
         slabs = _columns(terms.dense, hardware_of(total).stack // count + 1)
+    elif exact:
+        slabs = _slabs(factors, lookups, count, shape, torch.Tensor.double)
     else:
         rows = factors[0].shape[1] if factors else 0
         forming = count * p * q * (rows + count)
@@ -74,9 +79,9 @@ def add_gram(total: torch.Tensor, terms: Terms, shape: tuple[int, int]) -> None:
                 return _add_gram_of_rows(
                     total, at.view(count, -1), values.unflatten(0, (count, -1))
                 )
-        slabs = _slabs(factors, lookups, count, shape)
+        slabs = _slabs(factors, lookups, count, shape, as_factor)
     for slab in slabs:
-        for x in slab.split(_MOST_TERMS, 1):
+        for x in [slab.double()] if exact else slab.split(_MOST_TERMS, 1):
             total += x @ x.T
     return None
 
@@ -107,7 +112,11 @@ def _columns(pieces: list[torch.Tensor], size: int) -> Iterator[torch.Tensor]:
 
 
 def _slabs(
-    factors: Factors | None, lookups: Lookups | None, count: int, shape: tuple[int, int]
+    factors: Factors | None,
+    lookups: Lookups | None,
+    count: int,
+    shape: tuple[int, int],
+    cast: Callable[[torch.Tensor], torch.Tensor],
 ) -> Iterator[torch.Tensor]:
     """Yields `[examples, elements]`: the formed gradients, a few of the matrix's rows at a time."""
     if lookups and lookups.axis:
@@ -118,10 +127,10 @@ def _slabs(
     if lookups:
         at, order = lookups.at.sort(stable=True)
         ends = torch.searchsorted(at, at.new_tensor(edges)).tolist()
-    right = as_factor(factors[1]) if factors else like
+    right = cast(factors[1]) if factors else like
     for i, (start, stop) in enumerate(itertools.pairwise(edges)):
         if factors:
-            slab = multiply(as_factor(factors[0][:, :, start:stop]).mT, right)
+            slab = multiply(cast(factors[0][:, :, start:stop]).mT, right)
         elif ends[i] < ends[i + 1]:
             slab = like.new_zeros((count, stop - start, shape[1]))
         else:

@@ -66,8 +66,9 @@ def make_rule(clipping: str | WeightFn, max_grad_norm: Any, names: Sequence[str]
 
 def _chosen_weights(weight_fn: WeightFn, norms: torch.Tensor, most: torch.Tensor) -> torch.Tensor:
     """Applies the user's function under vmap, so that no weight can depend on another example."""
+    weigh = torch.vmap(lambda norm: torch.as_tensor(weight_fn(norm), device=norm.device))
     try:
-        weights = torch.vmap(lambda norm: torch.as_tensor(weight_fn(norm)))(norms.clone())
+        weights = weigh(norms.clone())
     except RuntimeError as error:
         raise ValueError(
             "the clipping function must map one norm, a scalar tensor, to its weight by torch "
