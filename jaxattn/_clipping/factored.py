@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike
 
-from jaxattn._clipping.factors import gradients, queries
+from jaxattn._clipping.factors import queries
 from jaxattn._clipping.factors.grouping import Grouping
 from jaxattn._clipping.factors.products import sum_dtype
 from jaxattn._clipping.factors.stacking import STATIC, Shared
 from jaxattn._clipping.inputs.parameters import Skeleton
 from jaxattn._clipping.inputs.placement import Placement
+from jaxattn._clipping.jaxpr.forms import from_forms
 
 
 @jax.tree_util.register_dataclass
@@ -124,7 +125,7 @@ def _run(
     query: Callable[..., Any], place: Placement, specs: Any, options: Any, *arguments: Any
 ) -> Any:
     def run(forms: Shared, *arrays: Any) -> Any:
-        return query(gradients.from_forms(forms.tree()), *arrays, **dict(options))
+        return query(from_forms(forms.tree()), *arrays, **dict(options))
 
     with place.context():
         return place.automatic(run, specs)(*arguments)

@@ -18,6 +18,7 @@ from jaxattn._clipping.inputs.microbatches import Microbatches
 from jaxattn._clipping.inputs.objective import Arrays, Traced
 from jaxattn._clipping.inputs.placement import Placement
 from jaxattn._clipping.jaxpr import tape, uses
+from jaxattn._clipping.jaxpr.forms import from_forms
 from jaxattn._clipping.jaxpr.nodes import Node
 from jaxattn._clipping.jaxpr.operands import Operand
 from jaxattn._clipping.jaxpr.tracing import Gradient, is_concrete
@@ -127,7 +128,7 @@ class _Program:
         sums, norms = list(totals or zeros), jnp.zeros_like(is_real)
         if forms:
             found, norms = clip.clip_and_sum(
-                gradients.from_forms(list(forms.values())),
+                from_forms(list(forms.values())),
                 is_real,
                 bounds.astype(sum_dtype([forms, zeros])),
                 self.options.rule,
@@ -158,12 +159,12 @@ def _with_example_axes(forms: Any) -> Any:
     """`vmap` put every example axis first. Moving one back undoes that, and copies nothing."""
     moved: dict[tuple[int, int], jax.Array] = {}
 
-    def move(x: Operand | uses.Dense) -> Any:
+    def move(x: Operand | gradients.Dense) -> Any:
         if (key := (id(x.value), x.example_axis)) not in moved:
             moved[key] = jnp.moveaxis(x.value, 0, x.example_axis)
         return dataclasses.replace(x, value=moved[key])
 
-    return jax.tree.map(move, forms, is_leaf=lambda x: isinstance(x, Operand | uses.Dense))
+    return jax.tree.map(move, forms, is_leaf=lambda x: isinstance(x, Operand | gradients.Dense))
 
 
 def _in_steps(

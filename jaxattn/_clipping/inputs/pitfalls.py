@@ -1,18 +1,13 @@
 """Finds losses that run, but do not do for each example what their author meant."""
 
 import contextlib
-import enum
-import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxattn._clipping.jaxpr.reads import Reads, Source
 from jaxattn._core.generators import HostGenerators, variables_of
 
 _KEY_CURE = "pass key=, and loss_fn gets a third argument, each example's key"
@@ -23,35 +18,6 @@ NNX_RANDOMNESS_CURE = (
 _UNBOUNDED = (
     "clipping does not bound any one example's influence: use only the batch that it is given"
 )
-_DRAWS = {"random_bits", "random_gamma", "rng_bit_generator"}
-
-
-class Source(enum.Flag):
-    """What a value is computed from."""
-
-    EXAMPLE = enum.auto()  # The example, or its key.
-    SHARED = enum.auto()  # The parameters, or an array that the loss closes over.
-    NNX_STREAM = enum.auto()
-
-
-class Reads(NamedTuple):
-    """What a loss and its gradient depend on."""
-
-    inputs: list[bool]  # The jaxpr's constants, then its arguments.
-    shared_draws: Source  # The keys of the random numbers that are the same for all examples.
-
-    @classmethod
-    def of(cls, jaxpr: Jaxpr, example_inputs: int, aux: range) -> "Reads":
-        """The example's inputs are the last arguments. The results at `aux` do not count."""
-        inputs = [*jaxpr.constvars, *jaxpr.invars]
-        names = jaxpr.debug_info.with_unknown_names()
-        jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=names)
-        live, is_read = dce_jaxpr(jaxpr, [i not in aux for i in range(len(jaxpr.outvars))])
-        sources = [Source.SHARED] * (len(inputs) - example_inputs)
-        sources += [Source.EXAMPLE] * example_inputs
-        draws: list[Source] = []
-        _follow(live, list(itertools.compress(sources, is_read)), draws)
-        return cls(is_read, _union([x for x in draws if Source.EXAMPLE not in x]))
 
 
 def check_reads(
@@ -85,43 +51,6 @@ def watching_generators(loss_fn: Callable[..., Any], messages: list[str]) -> Ite
         f"jit so do all steps. Use jax.random: {_KEY_CURE}"
         for name in generators.used()
     )
-
-
-def _follow(jaxpr: Jaxpr, inputs: Sequence[Source], draws: list[Source]) -> list[Source]:
-    """Returns each output's sources, and adds those of each draw's key to `draws`."""
-    sources = dict.fromkeys(jaxpr.constvars, Source.SHARED)
-    sources |= zip(jaxpr.invars, inputs, strict=True)
-
-    def read(atoms: Sequence[Any]) -> list[Source]:
-        return [Source(0) if isinstance(x, Literal) else sources[x] for x in atoms]
-
-    for eqn in jaxpr.eqns:
-        operands = read(eqn.invars)
-        found = _union(operands)
-        if eqn.primitive.name in _DRAWS:
-            draws.append(found)
-        elif eqn.primitive.name == "jit":  # Unlike a loop, it keeps its results apart.
-            results = _follow(eqn.params["jaxpr"].jaxpr, operands, draws)
-            sources |= zip(eqn.outvars, results, strict=True)
-            continue
-        elif eqn.primitive.name == "random_fold_in" and _is_from_nnx_stream(eqn):
-            found |= Source.NNX_STREAM
-        passed = operands[1:] if eqn.primitive.name == "cond" else operands
-        for inner in jaxprs_in_params(eqn.params):
-            count = len(inner.invars)
-            given = passed if len(passed) == count else [found] * count
-            found |= _union(_follow(inner, given, draws))
-        sources |= dict.fromkeys(eqn.outvars, found)
-    return read(jaxpr.outvars)
-
-
-def _union(sources: Sequence[Source]) -> Source:
-    return functools.reduce(operator.or_, sources, Source(0))
-
-
-def _is_from_nnx_stream(eqn: JaxprEqn) -> bool:
-    frames = getattr(eqn.source_info.traceback, "frames", ())
-    return any(Path(frame.file_name).match("flax/nnx/rnglib.py") for frame in frames)
 
 
 def _is_same_array(x: Any, y: Any) -> bool:

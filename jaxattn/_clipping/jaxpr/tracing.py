@@ -12,8 +12,8 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr
 
-from jaxattn._clipping.inputs.pitfalls import Reads
 from jaxattn._clipping.jaxpr import fingerprint
+from jaxattn._clipping.jaxpr.reads import Reads
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

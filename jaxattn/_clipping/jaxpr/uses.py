@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxattn._clipping.factors.gradients import Dense
 from jaxattn._clipping.factors.layout import LEFT, RIGHT
 from jaxattn._clipping.factors.stacking import STATIC
 from jaxattn._clipping.jaxpr.nodes import KEEP_ORDER, MOVES, Node, is_zero
@@ -27,15 +28,6 @@ class Uses:
 
     terms: list[Term]
     shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Dense:
-    """A gradient that is held whole. Under `vmap` it gets an axis of examples at `example_axis`."""
-
-    value: jax.Array
-    example_axis: int = dataclasses.field(default=0, metadata=STATIC)
 
 
 Form = Uses | Dense

@@ -1,0 +1,59 @@
+"""Turns the forms that were read from a jaxpr into the arrays that `factors` computes with."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxattn._clipping.factors import products
+from jaxattn._clipping.factors.gradients import Factored, Gradients, Product, Scatter, join_rows
+from jaxattn._clipping.jaxpr.operands import Operand
+from jaxattn._clipping.jaxpr.terms import Term
+from jaxattn._clipping.jaxpr.uses import Form, Uses
+
+
+def from_forms(forms: Sequence[Form]) -> list[Gradients]:
+    """`forms` are what `cheapest_form` gave, with an example axis in every array."""
+    matrices: dict[Hashable, jax.Array] = {}  # Layers that share an input share its matrix.
+
+    def matrix(x: Operand) -> jax.Array:
+        if (key := (id(x.value), x.view, x.loops, x.cuts)) not in matrices:
+            matrices[key] = x.matrix()
+        return matrices[key]
+
+    def joined(terms: list[Any]) -> Any:
+        """More uses are more rows, and their cross terms are entries of the Gram matrices."""
+        return jax.tree.map(lambda *xs: join_rows(xs), *terms) if terms else None
+
+    def convert(form: Uses) -> Factored:
+        pairs = [(term, matrix(term.left), matrix(term.right)) for term in form.terms]
+        product = joined([Product(left, right) for x, left, right in pairs if not x.is_lookup])
+        scatter = joined([_scatter(x, left, right) for x, left, right in pairs if x.is_lookup])
+        scatter = scatter if product else _merge_repeats(scatter)
+        return Factored(product, scatter, form.terms[0].layout, form.shape)
+
+    return [convert(form) if isinstance(form, Uses) else form for form in forms]
+
+
+def _scatter(lookup: Term, indices: jax.Array, right: jax.Array) -> Scatter:
+    flat: Any = 0
+    for column, extent in zip(jnp.unstack(indices, axis=-1), lookup.extents, strict=True):
+        clamped = jnp.clip(column, 0, min(extent - 1, jnp.iinfo(column.dtype).max))
+        flat = flat * extent + clamped.astype(int)
+        if not lookup.clamps:
+            right = jnp.where((clamped == column)[..., None], right, 0)
+    return Scatter(flat, right)
+
+
+def _merge_repeats(scatter: Scatter) -> Scatter:
+    """Adds up each example's rows of one index. The norm is then that of the rows."""
+
+    def merge(indices: jax.Array, rows: jax.Array) -> Scatter:
+        ordered = jnp.sort(indices)
+        firsts = jnp.searchsorted(ordered, indices, method="scan_unrolled")
+        return Scatter(ordered, jnp.zeros_like(rows).at[firsts].add(rows))
+
+    rows = scatter.right.astype(products.sum_dtype(scatter.right))
+    return lax.optimization_barrier(jax.vmap(jax.vmap(merge))(scatter.indices, rows))

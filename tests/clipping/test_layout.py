@@ -1,0 +1,17 @@
+"""The folders of `_clipping` are stages, and each imports only from those after it."""
+
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+STAGES = ["inputs", "jaxpr", "factors"]
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_no_import_circle_joins_the_folders(stage):
+    source = "".join(x.read_text() for x in (ROOT / "jaxattn/_clipping" / stage).glob("*.py"))
+    imported = set(re.findall(r"from jaxattn\._clipping(?:\.| import )(\w+)", source))
+    assert stage in imported
+    assert imported <= {*STAGES[STAGES.index(stage) :], "manual"}
