@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxattn._attention import rules, sharding
 from jaxattn._attention.arguments import as_array, make_operands
 from jaxattn._backends import selection, xla
+from jaxattn._core import unstable
 from jaxattn._core.operands import Arrays, Options, Pass, Variant, accumulator_dtype
 from jaxattn._core.options import Implementation, allows_tf32, check_flag, check_options
 
@@ -191,7 +192,7 @@ def _check(given: dict[str, Any]) -> tuple[Options, Arrays]:
         if not (name == "query_offset" and type(x) is int and x == 0)
     }
     settings = {name: given[name] for name in _OPTION_NAMES}
-    if isinstance(scale := settings["scale"], jax.core.Tracer):
+    if isinstance(scale := settings["scale"], unstable.Tracer):
         if scale.shape:
             raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
         arguments["scale"], settings["scale"] = scale, 1.0
@@ -254,7 +255,7 @@ def _platform_of(*arrays: Any) -> str:
     placed = [
         next(iter(x.devices()))
         for x in arrays
-        if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+        if isinstance(x, jax.Array) and not isinstance(x, unstable.Tracer) and x.committed
     ]
     device = placed[0] if placed else jax.default_device.value
     if device is None or isinstance(device, str):

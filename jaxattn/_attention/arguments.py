@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._backends import dropout
+from jaxattn._core import unstable
 from jaxattn._core.operands import Arrays, Shape, Sizes, accumulator_dtype, check_element_count
 
 _INT32 = np.iinfo(np.int32)
@@ -152,4 +153,4 @@ def _with_rank(x: jax.Array, rank: int) -> jax.Array:
 
 
 def _holds_tracer(value: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return any(isinstance(leaf, unstable.Tracer) for leaf in jax.tree.leaves(value))

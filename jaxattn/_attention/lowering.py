@@ -9,23 +9,30 @@ import functools
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from jaxattn._backends import selection, xla
+from jaxattn._core import unstable
 from jaxattn._core.call import run_pass
 from jaxattn._core.operands import Arrays, Pass, result_types
 
-_pass_p = Primitive("jaxattn_pass")
-_pass_p.multiple_results = True
-
 
 def run(step: Pass, operands: Arrays) -> Arrays:
-    results = _pass_p.bind(*operands.values(), step=step, names=tuple(operands))
+    results = _primitive().bind(*operands.values(), step=step, names=tuple(operands))
     return dict(zip(result_types(step, operands), results, strict=True))
 
 
-@_pass_p.def_abstract_eval
+@functools.cache
+def _primitive() -> Any:
+    primitive = unstable.Primitive("jaxattn_pass")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(_result_avals)
+    primitive.def_impl(_run_eagerly)
+    for platform in (None, "cpu", "cuda"):
+        lower = functools.partial(_lower, platform=platform)
+        unstable.register_lowering(primitive, lower, platform)
+    return primitive
+
+
 def _result_avals(*avals: Any, step: Pass, names: tuple[str, ...]) -> list[Any]:
     operands = dict(zip(names, avals, strict=True))
     # Derived from the query's type, so that under shard_map they vary along the same mesh axes.
@@ -37,10 +44,9 @@ def _result_avals(*avals: Any, step: Pass, names: tuple[str, ...]) -> list[Any]:
     ]
 
 
-@_pass_p.def_impl
 def _run_eagerly(*arrays: jax.Array, **params: Any) -> list[jax.Array]:
     with jax.disable_jit(False):
-        return jax.jit(functools.partial(_pass_p.bind, **params))(*arrays)
+        return jax.jit(functools.partial(_primitive().bind, **params))(*arrays)
 
 
 def _lower(ctx: Any, *values: Any, step: Pass, names: tuple[str, ...], platform: str | None) -> Any:
@@ -53,9 +59,7 @@ def _lower(ctx: Any, *values: Any, step: Pass, names: tuple[str, ...], platform:
             results = xla.run(step, operands)
         return [results[name] for name in result_types(step, operands)]
 
-    return mlir.lower_fun(on_platform, multiple_results=True)(ctx, *values)
+    return unstable.lower_fun(on_platform, multiple_results=True)(ctx, *values)
 
 
-for _platform in (None, "cpu", "cuda"):
-    mlir.register_lowering(_pass_p, functools.partial(_lower, platform=_platform), _platform)
 selection.register_all()

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxattn._attention import lowering
+from jaxattn._core import unstable
 from jaxattn._core.operands import AXES, Arrays, Pass, Sizes, Typed, result_types
 
 MeshAxes = tuple[str, ...]
@@ -138,14 +138,19 @@ def _labels(name: str, x: Typed, sizes: Sizes) -> list[str | None]:
 def _run_partitioned(step: Pass, operands: Arrays) -> Arrays:
     # Under shard_map the call is already one shard's. custom_partitioning is not told of a mesh
     # that is only partly manual, so there the other axes are gathered.
-    if jax.sharding.get_abstract_mesh().manual_axes:
+    if jax.sharding.get_abstract_mesh().manual_axes or not unstable.custom_partitioning:
         return lowering.run(step, operands)
-    return _partitioned(step, tuple(sorted(operands)), operands)
+    return _partitioned()(step, tuple(sorted(operands)), operands)
 
 
-@functools.partial(custom_partitioning, static_argnums=(0, 1))
-def _partitioned(step: Pass, names: tuple[str, ...], operands: Arrays) -> Arrays:
-    return lowering.run(step, operands)
+@functools.cache
+def _partitioned() -> Callable[..., Arrays]:
+    def run_whole(step: Pass, names: tuple[str, ...], operands: Arrays) -> Arrays:
+        return lowering.run(step, operands)
+
+    partitioned = unstable.custom_partitioning(run_whole, static_argnums=(0, 1))
+    partitioned.def_partition(_partition, sharding_rule=_sharding_rule)
+    return partitioned
 
 
 def _partition(step: Pass, names: tuple[str, ...], mesh: Any, arguments: Any, results: Any) -> Any:
@@ -179,6 +184,3 @@ def _sharding_rule(
     results = sorted(result_types(step, operands).items())
     sides = (", ".join(factors(*item) for item in side) for side in (operands.items(), results))
     return " -> ".join(sides), {"need_replication_factors": tuple(whole)}
-
-
-_partitioned.def_partition(_partition, sharding_rule=_sharding_rule)

@@ -1,11 +1,14 @@
 """Inside `shard_map`: keeps each device's examples apart from those of the others."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from jaxattn._core import unstable
 
 # These name a mesh axis and move no data.
 _LOCAL = {"axis_index", "pvary"}
@@ -36,7 +39,7 @@ def example_keys(key: jax.Array, size: int, batch_axes: frozenset[str]) -> jax.A
     return keys[lax.axis_index(axes)]
 
 
-def refuse_collectives(jaxpr: Jaxpr) -> None:
+def refuse_collectives(jaxpr: unstable.Jaxpr) -> None:
     manual = set(jax.sharding.get_abstract_mesh().manual_axes)
     for eqn in jaxpr.eqns if manual else ():
         named = jax.tree.leaves([eqn.params.get("axes"), eqn.params.get("axis_name")])
@@ -47,5 +50,5 @@ def refuse_collectives(jaxpr: Jaxpr) -> None:
                 "gradient. Gather sharded parameters before clipped_grad_sum, pass all data in "
                 "batch, and psum the result; or shard with jit in place of shard_map"
             )
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in unstable.jaxprs_in_params(eqn.params):
             refuse_collectives(inner)

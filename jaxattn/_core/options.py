@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxattn._core import unstable
 from jaxattn._core.operands import NO_LIMIT, Options
 
 Implementation = Literal["cuda", "cpu", "cuda_emulator", "xla"]
@@ -88,7 +89,7 @@ def allows_tf32(precision: Any) -> bool:
 
 def _static(name: str, value: Any) -> Any:
     """A Python value for a NumPy or JAX scalar."""
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, jax.Array) and isinstance(value, unstable.Tracer):
         raise TypeError(f"{name} must be known when the call is traced, got a traced {value.aval}")
     is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
     return value.item() if is_scalar else value

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxattn
 from tests.support import ROOT, assert_close, kernel_calls, run_python
@@ -21,7 +20,12 @@ def linen_layer(attention_fn=jaxattn.flax.attention_fn, **options):
     return nn.MultiHeadAttention(num_heads=2, attention_fn=attention_fn, use_bias=False, **options)
 
 
-def nnx_layer(attention_fn=jaxattn.flax.attention_fn, **options):
+@pytest.fixture
+def nnx():
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind the newest jax.
+
+
+def nnx_layer(nnx, attention_fn=jaxattn.flax.attention_fn, **options):
     return nnx.MultiHeadAttention(
         2, 16, attention_fn=attention_fn, use_bias=False, decode=False, rngs=nnx.Rngs(0), **options
     )
@@ -51,32 +55,38 @@ def test_linen_with_a_float_mask_and_a_bias():
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_nnx_with_a_mask_and_a_bias(is_causal):
+def test_nnx_with_a_mask_and_a_bias(nnx, is_causal):
     mask = np.broadcast_to(MASK[:, :, -1:], MASK.shape)
 
     def grads(attention_fn):
         def apply(state, bias, x, mask):
-            graph = nnx.graphdef(nnx_layer(functools.partial(attention_fn, bias=bias)))
+            graph = nnx.graphdef(nnx_layer(nnx, functools.partial(attention_fn, bias=bias)))
             return nnx.merge(graph, state)(x, mask=mask > 0, is_causal=is_causal)
 
-        return per_example_grads(apply)(nnx.state(nnx_layer()), BIAS[0], X, mask)
+        return per_example_grads(apply)(nnx.state(nnx_layer(nnx)), BIAS[0], X, mask)
 
     assert_close(grads(jaxattn.flax.attention_fn), grads(nnx.dot_product_attention))
 
 
-def test_both_modules_pass_dropout_on():
-    linen = linen_layer(dropout_rate=0.5)
-    params = linen.init(jax.random.key(0), X, deterministic=True)
-    layer = nnx_layer(dropout_rate=0.5)
-    for apply in (
-        lambda seed, off: linen.apply(
+def assert_drops_out(apply):
+    np.testing.assert_array_equal(apply(0, True), apply(1, True))
+    assert not np.allclose(apply(0, False), apply(0, True))
+    assert not np.allclose(apply(0, False), apply(1, False))
+
+
+def test_linen_passes_dropout_on():
+    layer = linen_layer(dropout_rate=0.5)
+    params = layer.init(jax.random.key(0), X, deterministic=True)
+    assert_drops_out(
+        lambda seed, off: layer.apply(
             params, X, deterministic=off, rngs={"dropout": jax.random.key(seed)}
-        ),
-        lambda seed, off: layer(X, deterministic=off, rngs=nnx.Rngs(dropout=seed)),
-    ):
-        np.testing.assert_array_equal(apply(0, True), apply(1, True))
-        assert not np.allclose(apply(0, False), apply(0, True))
-        assert not np.allclose(apply(0, False), apply(1, False))
+        )
+    )
+
+
+def test_nnx_passes_dropout_on(nnx):
+    layer = nnx_layer(nnx, dropout_rate=0.5)
+    assert_drops_out(lambda seed, off: layer(X, deterministic=off, rngs=nnx.Rngs(dropout=seed)))
 
 
 @pytest.mark.parametrize("broadcast", [True, False])
@@ -107,14 +117,17 @@ def test_dtype_is_honoured():
 def test_what_needs_the_weights_is_refused_by_name():
     with pytest.raises(ValueError, match="cannot honour sow_weights=True"):
         linen_layer().init(jax.random.key(0), X, sow_weights=True)
-    with pytest.raises(ValueError, match="cannot honour sow_weights=True"):
-        nnx_layer()(X, sow_weights=True)
     einsums = {
         "qk_attn_weights_einsum_cls": lambda: jnp.einsum,
         "attn_weights_value_einsum_cls": lambda: jnp.einsum,
     }
     with pytest.raises(ValueError, match="cannot honour qk_attn_weights_einsum"):
         linen_layer(**einsums).init(jax.random.key(0), X)
+
+
+def test_nnx_is_refused_the_weights_too(nnx):
+    with pytest.raises(ValueError, match="cannot honour sow_weights=True"):
+        nnx_layer(nnx)(X, sow_weights=True)
 
 
 @pytest.mark.slow

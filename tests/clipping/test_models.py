@@ -8,7 +8,7 @@ import pytest
 import jaxattn
 from tests.clipping.support import assert_equals_loop, held_whole, integers, normal
 
-nn, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
+nn = pytest.importorskip("flax.linen")
 traverse_util = pytest.importorskip("flax.traverse_util")
 
 pytestmark = [
@@ -62,6 +62,8 @@ def test_a_bias_table_and_a_padding_row_when_the_batch_size_equals_the_lengths()
 
 
 def test_nnx_with_a_convolution_and_batch_norm_that_sees_one_example():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind the newest jax.
+
     def build():
         rngs = nnx.Rngs(0)
         return nnx.Sequential(nnx.Conv(2, 3, (2, 2), rngs=rngs), nnx.BatchNorm(3, rngs=rngs))

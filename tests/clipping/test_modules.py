@@ -1,4 +1,4 @@
-"""Equinox and Flax NNX modules as `params`: their settings, random streams and other state."""
+"""Flax NNX modules as `params`: their parameters, random streams and other state."""
 
 import functools
 
@@ -10,36 +10,12 @@ import pytest
 import jaxattn
 from tests.clipping.support import Loop, flat, integers, jit, normal, take
 
-nnx = pytest.importorskip("flax.nnx")
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind the newest jax.
 
 pytestmark = pytest.mark.usefixtures("lenient_promotion")
 
 KEY, X = jax.random.key(0), normal(0, 5, 4)
 clipped = functools.partial(jaxattn.clipped_grad_sum, max_grad_norm=np.inf)
-
-
-def test_an_equinox_modules_floats_are_settings_and_a_dicts_are_trained():
-    eqx = pytest.importorskip("equinox")
-
-    class Model(eqx.Module):
-        linear: eqx.nn.Linear
-        dropout: eqx.nn.Dropout
-        settings: dict
-
-    model = Model(eqx.nn.Linear(4, 6, key=KEY), eqx.nn.Dropout(0.1), {"scale": 2.0})
-
-    def loss(params, x, key):
-        model = params["model"]
-        out = model.dropout(model.linear(x[0]), key=key) * model.settings["scale"]
-        return jnp.sin(out).sum() * params["gain"]
-
-    def total(params):
-        return jax.vmap(loss, (None, 0, 0))(params, X[:, None], jax.random.split(KEY, 5)).sum()
-
-    grads = jit(lambda: clipped(loss, {"model": model, "gain": 1.5}, X, key=KEY).grads)()
-    expected = jit(lambda: eqx.filter_grad(total)({"model": model, "gain": jnp.float32(1.5)}))()
-    assert (grads["model"].dropout.p, grads["model"].settings) == (None, {"scale": None})
-    assert eqx.tree_equal(grads, expected, rtol=1e-5, atol=1e-6)
 
 
 class Network(nnx.Module):
@@ -178,26 +154,6 @@ def test_an_nnx_model_is_trained_as_nnx_grad_trains_it(wrt):
     np.testing.assert_allclose(dots, matrix @ matrix[0], atol=1e-5)
 
 
-def test_an_equinox_filter_spec_trains_what_partition_would():
-    eqx = pytest.importorskip("equinox")
-    model = eqx.nn.MLP(4, "scalar", 6, 1, key=KEY)
-    spec = jax.tree.map(lambda _: False, model)
-    spec = eqx.tree_at(lambda m: m.layers[1], spec, eqx.is_array)
-    trained, frozen = eqx.partition(model, spec)
-    found = clipped(lambda model, x: model(x[0]) ** 2, model, X, wrt=spec)
-    expected = clipped(lambda part, x: eqx.combine(part, frozen)(x[0]) ** 2, trained, X)
-    assert len(jax.tree.leaves(found.grads)) == 2
-    assert eqx.tree_equal(found, expected, rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("build", "wrt", "error", "words"),
-    [
-        (Network, nnx.LoRAParam, ValueError, "wrt selects no floating-point array"),
-        (lambda: {"w": X}, {"v": True}, ValueError, "wrt must be a tree like params"),
-        (lambda: {"w": X}, "w", TypeError, "must be a bool or a function, got 'w'"),
-    ],
-)
-def test_a_filter_that_does_not_fit_is_refused(build, wrt, error, words):
-    with pytest.raises(error, match=words):
-        clipped(lambda *_: 0.0, build(), X, wrt=wrt)
+def test_a_filter_that_selects_nothing_is_refused():
+    with pytest.raises(ValueError, match="wrt selects no floating-point array"):
+        clipped(lambda *_: 0.0, Network(), X, wrt=nnx.LoRAParam)

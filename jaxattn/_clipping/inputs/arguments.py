@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._clipping.inputs.parameters import ARRAYS, Skeleton, named_leaves
+from jaxattn._core import unstable
 from jaxattn._core.clipping import check_max_grad_norm
 from jaxattn._core.clipping_rules import Clipping, check_clipping
 
@@ -46,7 +47,7 @@ def check_key(key: Any) -> None:
 
 
 def _bound(value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer) and not value.shape:
+    if isinstance(value, unstable.Tracer) and not value.shape:
         value = jnp.asarray(value, float)
         return jnp.where(value > 0, value, jnp.nan)  # It cannot be refused, so make it show.
     return check_max_grad_norm(value)

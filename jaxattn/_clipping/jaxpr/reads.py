@@ -1,5 +1,7 @@
 """Which inputs a jaxpr reads, and which of them its random numbers come from."""
 
+from __future__ import annotations
+
 import enum
 import functools
 import itertools
@@ -8,8 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr
+from jaxattn._core import unstable
 
 _DRAWS = {"random_bits", "random_gamma", "rng_bit_generator"}
 
@@ -29,12 +30,12 @@ class Reads(NamedTuple):
     shared_draws: Source  # The keys of the random numbers that are the same for all examples.
 
     @classmethod
-    def of(cls, jaxpr: Jaxpr, example_inputs: int, aux: range) -> "Reads":
+    def of(cls, jaxpr: unstable.Jaxpr, example_inputs: int, aux: range) -> Reads:
         """The example's inputs are the last arguments. The results at `aux` do not count."""
         inputs = [*jaxpr.constvars, *jaxpr.invars]
-        names = jaxpr.debug_info.with_unknown_names()
-        jaxpr = jaxpr.replace(constvars=[], invars=inputs, debug_info=names)
-        live, is_read = dce_jaxpr(jaxpr, [i not in aux for i in range(len(jaxpr.outvars))])
+        names = unstable.member(jaxpr, "debug_info.with_unknown_names")()
+        jaxpr = unstable.member(jaxpr, "replace")(constvars=[], invars=inputs, debug_info=names)
+        live, is_read = unstable.dce_jaxpr(jaxpr, [i not in aux for i in range(len(jaxpr.outvars))])
         sources = [Source.SHARED] * (len(inputs) - example_inputs)
         sources += [Source.EXAMPLE] * example_inputs
         draws: list[Source] = []
@@ -42,13 +43,13 @@ class Reads(NamedTuple):
         return cls(is_read, _union([x for x in draws if Source.EXAMPLE not in x]))
 
 
-def _follow(jaxpr: Jaxpr, inputs: Sequence[Source], draws: list[Source]) -> list[Source]:
+def _follow(jaxpr: unstable.Jaxpr, inputs: Sequence[Source], draws: list[Source]) -> list[Source]:
     """Returns each output's sources, and adds those of each draw's key to `draws`."""
     sources = dict.fromkeys(jaxpr.constvars, Source.SHARED)
     sources |= zip(jaxpr.invars, inputs, strict=True)
 
     def read(atoms: Sequence[Any]) -> list[Source]:
-        return [Source(0) if isinstance(x, Literal) else sources[x] for x in atoms]
+        return [Source(0) if isinstance(x, unstable.Literal) else sources[x] for x in atoms]
 
     for eqn in jaxpr.eqns:
         operands = read(eqn.invars)
@@ -62,7 +63,7 @@ def _follow(jaxpr: Jaxpr, inputs: Sequence[Source], draws: list[Source]) -> list
         elif eqn.primitive.name == "random_fold_in" and _is_from_nnx_stream(eqn):
             found |= Source.NNX_STREAM
         passed = operands[1:] if eqn.primitive.name == "cond" else operands
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in unstable.jaxprs_in_params(eqn.params):
             count = len(inner.invars)
             given = passed if len(passed) == count else [found] * count
             found |= _union(_follow(inner, given, draws))
@@ -74,6 +75,6 @@ def _union(sources: Sequence[Source]) -> Source:
     return functools.reduce(operator.or_, sources, Source(0))
 
 
-def _is_from_nnx_stream(eqn: JaxprEqn) -> bool:
-    frames = getattr(eqn.source_info.traceback, "frames", ())
+def _is_from_nnx_stream(eqn: unstable.JaxprEqn) -> bool:
+    frames = getattr(unstable.member(eqn, "source_info.traceback"), "frames", ())
     return any(Path(frame.file_name).match("flax/nnx/rnglib.py") for frame in frames)

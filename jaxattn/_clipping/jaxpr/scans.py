@@ -4,11 +4,12 @@ A stacked weight's gradient is one of the scan's stacked results, and a shared w
 its carry. The scan returns both those and their factors, and JAX drops whichever goes unused.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn
 
 from jaxattn._clipping.factors.stacking import Shared
 from jaxattn._clipping.jaxpr import residuals
@@ -16,8 +17,9 @@ from jaxattn._clipping.jaxpr.nodes import Node
 from jaxattn._clipping.jaxpr.operands import Loop
 from jaxattn._clipping.jaxpr.residuals import Recipe
 from jaxattn._clipping.jaxpr.uses import SCAN_STACK, SCAN_TOTAL, terms_of
+from jaxattn._core import unstable
 
-Record = Callable[[Jaxpr, Sequence[Node]], list[Node]]
+Record = Callable[["unstable.Jaxpr", Sequence[Node]], list[Node]]
 
 
 class _Source(NamedTuple):
@@ -27,7 +29,7 @@ class _Source(NamedTuple):
     is_stacked: bool  # Each step reads its own slice.
 
 
-def record_scan(eqn: JaxprEqn, operands: list[Node], record: Record) -> list[Node]:
+def record_scan(eqn: unstable.JaxprEqn, operands: list[Node], record: Record) -> list[Node]:
     """The scan's results. `record` evaluates its body."""
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     # The parameters that count these differ between releases of JAX.

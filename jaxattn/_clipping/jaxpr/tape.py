@@ -1,14 +1,16 @@
 """Evaluates a jaxpr, and remembers which operation made each value."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
 from jaxattn._clipping.jaxpr.nodes import Node
 from jaxattn._clipping.jaxpr.scans import record_scan
+from jaxattn._core import unstable
 
 # On an explicit mesh, JAX cannot infer how these are sharded once vmap adds a sharded axis.
 _UNTYPED_UNDER_VMAP = ("conv_general", "dynamic_", "gather", "scatter")
@@ -16,28 +18,30 @@ _UNTYPED_UNDER_VMAP = ("conv_general", "dynamic_", "gather", "scatter")
 _VIEWS = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"}
 
 
-def record(jaxpr: Jaxpr, inputs: Sequence[Node]) -> list[Node]:
+def record(jaxpr: unstable.Jaxpr, inputs: Sequence[Node]) -> list[Node]:
     """`inputs` are the constants, then the arguments. `jit` and `checkpoint` are inlined."""
     nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Node]:
-        return [Node(x.val, "literal") if isinstance(x, Literal) else nodes[x] for x in atoms]
+        return [
+            Node(x.val, "literal") if isinstance(x, unstable.Literal) else nodes[x] for x in atoms
+        ]
 
     for eqn in jaxpr.eqns:
-        with eqn.ctx.manager:
+        with unstable.member(eqn, "ctx.manager"):
             nodes.update(zip(eqn.outvars, _apply(eqn, read(eqn.invars)), strict=True))
     return read(jaxpr.outvars)
 
 
-def _apply(eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
+def _apply(eqn: unstable.JaxprEqn, operands: list[Node]) -> list[Node]:
     primitive, params = eqn.primitive, eqn.params
-    if primitive is primitives.jit_p and not _sets_shardings(params):
+    if primitive is unstable.jit_p and not _sets_shardings(params):
         inner = params["jaxpr"]
         return record(inner.jaxpr, [*map(Node, inner.consts), *operands])
-    if primitive is primitives.scan_p:
+    if primitive is unstable.scan_p:
         return record_scan(eqn, operands, record)
     values = [operand.value for operand in operands]
-    if primitive is primitives.remat_p:
+    if primitive is unstable.remat_p:
         if params["differentiated"] and params["prevent_cse"]:
             # Or the compiler would keep the forward pass's values and recompute nothing.
             operands = [Node(value) for value in lax.optimization_barrier(values)]
@@ -55,11 +59,11 @@ def _apply(eqn: JaxprEqn, operands: list[Node]) -> list[Node]:
     return views[key]
 
 
-def _bind(eqn: JaxprEqn, values: list[Any]) -> list[Any]:
+def _bind(eqn: unstable.JaxprEqn, values: list[Any]) -> list[Any]:
     primitive, params = eqn.primitive, eqn.params
 
     def bind(*values: Any) -> list[Any]:
-        results = primitive.bind(*values, **primitive.get_bind_params(params))
+        results = primitive.bind(*values, **unstable.member(primitive, "get_bind_params")(params))
         return list(results) if primitive.multiple_results else [results]
 
     if axes := jax.sharding.get_abstract_mesh().explicit_axes:
@@ -70,7 +74,7 @@ def _bind(eqn: JaxprEqn, values: list[Any]) -> list[Any]:
             return jax.sharding.auto_axes(bind, axes=axes, out_sharding=specs)(*values)
         if primitive.name in ("cond", "while"):
             params = {name: _retraced(x) for name, x in params.items()}
-    elif primitive is primitives.reduce_sum_p and jax.typeof(values[0]).shape[:1] == (1,):
+    elif primitive is unstable.reduce_sum_p and jax.typeof(values[0]).shape[:1] == (1,):
         return [_sum_in_batch_of_one(values[0], params["axes"])]
     return bind(*values)
 
@@ -85,7 +89,7 @@ def _retraced(param: Any) -> Any:
     """Traces the bodies of control flow again, so that they pass through `_bind` too."""
     if type(param) is tuple:
         return tuple(map(_retraced, param))
-    if not isinstance(param, ClosedJaxpr):
+    if not isinstance(param, unstable.ClosedJaxpr):
         return param
 
     def body(*values: Any) -> list[Any]:

@@ -4,28 +4,30 @@ The loss is traced on every call, because nothing else tells whether what it clo
 Differentiating takes twice as long again, so an eager call does that only for a new jaxpr.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr
 
 from jaxattn._clipping.jaxpr import fingerprint
 from jaxattn._clipping.jaxpr.reads import Reads
+from jaxattn._core import unstable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gradient:
-    jaxpr: Jaxpr  # (constants, params, example) -> (loss, *aux, *grads)
+    jaxpr: unstable.Jaxpr  # (constants, params, example) -> (loss, *aux, *grads)
     example_inputs: int
     aux: Any  # The structure of what the loss returns beside its value.
 
     @classmethod
     def of(
         cls, loss: Callable[..., Any], argnum: int, *arguments: Any
-    ) -> tuple["Gradient", list[Any]]:
+    ) -> tuple[Gradient, list[Any]]:
         """Differentiates `loss`, whose last argument is the example. Also returns the constants."""
         differentiate = jax.value_and_grad(loss, argnum, has_aux=True)
         traced, ((_, aux), _) = jax.make_jaxpr(differentiate, return_shape=True)(*arguments)
@@ -47,7 +49,7 @@ class Gradient:
 
 @dataclasses.dataclass(frozen=True)
 class _Loss:
-    jaxpr: Jaxpr = dataclasses.field(compare=False)
+    jaxpr: unstable.Jaxpr = dataclasses.field(compare=False)
     fingerprint: Hashable
     result: Any  # The structure of what the loss returns.
     example_inputs: int
@@ -57,7 +59,7 @@ def trace(
     loss: Callable[..., Any], weights: Sequence[Any], example: Sequence[Any], is_eager: bool
 ) -> tuple[Gradient, list[Any]]:
     """Returns the gradient of `loss(weights, example) -> (value, aux)`, and its constants."""
-    if is_eager:
+    if is_eager and unstable.eval_jaxpr:
         forward, result = jax.make_jaxpr(loss, return_shape=True)(weights, example)
         # A custom rule must run within the loss, while what it closes over still has its value.
         if (key := fingerprint.of_derivatives(forward.jaxpr)) is not None:
@@ -68,7 +70,7 @@ def trace(
 
 
 def is_concrete(tree: Any) -> bool:
-    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+    return not any(isinstance(x, unstable.Tracer) for x in jax.tree.leaves(tree))
 
 
 @functools.lru_cache(maxsize=32)
@@ -76,7 +78,7 @@ def _differentiate(loss: _Loss) -> tuple[Gradient, list[Any]]:
     """The loss's constants become arguments, after the gradient's own."""
 
     def evaluate(consts: list[Any], weights: list[Any], example: list[Any]) -> Any:
-        return loss.result.unflatten(jax.core.eval_jaxpr(loss.jaxpr, consts, *weights, *example))
+        return loss.result.unflatten(unstable.eval_jaxpr(loss.jaxpr, consts, *weights, *example))
 
     consts, inputs = ([x.aval for x in xs] for xs in (loss.jaxpr.constvars, loss.jaxpr.invars))
     split = len(inputs) - loss.example_inputs
