@@ -98,12 +98,18 @@ class _Program:
         return place.explicit(self._examples, in_specs)
 
     def _examples(self, shared: Arrays, examples: Arrays) -> tuple[Arrays, Shared]:
-        results, forms = jax.vmap(self._example, (None, 0))(shared, examples)
+        def mapped(may_loop: bool) -> tuple[Arrays, Shared]:
+            return jax.vmap(lambda example: self._example(shared, example, may_loop))(examples)
+
+        try:
+            results, forms = mapped(may_loop=False)
+        except Exception:  # Any fault but a missing batching rule comes again.
+            results, forms = mapped(may_loop=True)
         return results, Shared.of(_with_example_axes(forms.tree()))
 
-    def _example(self, shared: Arrays, example: Arrays) -> tuple[Arrays, Shared]:
+    def _example(self, shared: Arrays, example: Arrays, may_loop: bool) -> tuple[Arrays, Shared]:
         # This also writes out every gradient in full. Where we take factors, that is dead code.
-        nodes = tape.record(self.gradient.jaxpr, [Node(x) for x in (*shared, *example)])
+        nodes = tape.record(self.gradient.jaxpr, [Node(x) for x in (*shared, *example)], may_loop)
         count = len(self.gradient.results)
         loss, *aux = (jnp.asarray(node.value) for node in nodes[:count])
         forms = enumerate(map(uses.cheapest_form, nodes[count:]))

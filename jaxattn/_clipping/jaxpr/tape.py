@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
+from jaxattn._clipping.jaxpr import batching
 from jaxattn._clipping.jaxpr.nodes import Node
 from jaxattn._clipping.jaxpr.scans import record_scan
 from jaxattn._core import unstable
@@ -18,8 +20,12 @@ _UNTYPED_UNDER_VMAP = ("conv_general", "dynamic_", "gather", "scatter")
 _VIEWS = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"}
 
 
-def record(jaxpr: unstable.Jaxpr, inputs: Sequence[Node]) -> list[Node]:
-    """`inputs` are the constants, then the arguments. `jit` and `checkpoint` are inlined."""
+def record(jaxpr: unstable.Jaxpr, inputs: Sequence[Node], may_loop: bool = False) -> list[Node]:
+    """`inputs` are the constants, then the arguments. `jit` and `checkpoint` are inlined.
+
+    With `may_loop`, an operation that `vmap` cannot batch runs once for each example. That takes
+    longer to trace.
+    """
     nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
     def read(atoms: Sequence[Any]) -> list[Node]:
@@ -29,26 +35,27 @@ def record(jaxpr: unstable.Jaxpr, inputs: Sequence[Node]) -> list[Node]:
 
     for eqn in jaxpr.eqns:
         with unstable.member(eqn, "ctx.manager"):
-            nodes.update(zip(eqn.outvars, _apply(eqn, read(eqn.invars)), strict=True))
+            nodes.update(zip(eqn.outvars, _apply(eqn, read(eqn.invars), may_loop), strict=True))
     return read(jaxpr.outvars)
 
 
-def _apply(eqn: unstable.JaxprEqn, operands: list[Node]) -> list[Node]:
+def _apply(eqn: unstable.JaxprEqn, operands: list[Node], may_loop: bool) -> list[Node]:
     primitive, params = eqn.primitive, eqn.params
     if primitive is unstable.jit_p and not _sets_shardings(params):
         inner = params["jaxpr"]
-        return record(inner.jaxpr, [*map(Node, inner.consts), *operands])
+        return record(inner.jaxpr, [*map(Node, inner.consts), *operands], may_loop)
     if primitive is unstable.scan_p:
-        return record_scan(eqn, operands, record)
+        return record_scan(eqn, operands, functools.partial(record, may_loop=may_loop))
     values = [operand.value for operand in operands]
     if primitive is unstable.remat_p:
         if params["differentiated"] and params["prevent_cse"]:
             # Or the compiler would keep the forward pass's values and recompute nothing.
             operands = [Node(value) for value in lax.optimization_barrier(values)]
-        return record(params["jaxpr"], operands)
+        return record(params["jaxpr"], operands, may_loop)
 
     def evaluate() -> list[Node]:
-        results = enumerate(_bind(eqn, values))
+        bind = functools.partial(_bind, eqn)
+        results = enumerate((batching.or_loop(bind) if may_loop else bind)(*values))
         return [Node(x, primitive.name, operands, params, primitive, place) for place, x in results]
 
     if primitive.name not in _VIEWS:
@@ -59,7 +66,7 @@ def _apply(eqn: unstable.JaxprEqn, operands: list[Node]) -> list[Node]:
     return views[key]
 
 
-def _bind(eqn: unstable.JaxprEqn, values: list[Any]) -> list[Any]:
+def _bind(eqn: unstable.JaxprEqn, *values: Any) -> list[Any]:
     primitive, params = eqn.primitive, eqn.params
 
     def bind(*values: Any) -> list[Any]:
