@@ -25,13 +25,15 @@ def attend_fused(options: Options, operands: Tensors, rows: range) -> torch.Tens
     block = _block_of(operands, rows)
     query, key, value = _inputs(block, rows)
     visible = _visible(options, block, rows)
-    shape, flat = query.shape[:-1], [_with_one_batch_axis(x) for x in (query, key, value)]
-    if visible is None:
-        return F.scaled_dot_product_attention(*flat, scale=options.scale).reshape(*shape, -1)
-    is_blind = ~visible.any(-1, keepdim=True)  # torch's kernels differ on a row that sees no key.
-    mask = (visible | is_blind).expand(*shape[:-2], -1, shape[-1], key.shape[-2])
-    out = F.scaled_dot_product_attention(*flat, _with_one_batch_axis(mask), scale=options.scale)
-    return out.reshape(*shape, -1).masked_fill(is_blind, 0)
+    shape, mask, is_blind = query.shape[:-1], None, None
+    if visible is not None:
+        is_blind = ~visible.any(-1, keepdim=True)  # torch's kernels differ on a row with no key.
+        mask = (visible | is_blind).expand(*shape[:-2], -1, shape[-1], key.shape[-2])
+        mask = _with_one_batch_axis(mask)
+    query, key, value = map(_with_one_batch_axis, (query, key, value))
+    out = F.scaled_dot_product_attention(query, key, value, mask, scale=options.scale)
+    out = out.reshape(*shape, -1)
+    return out if is_blind is None else out.masked_fill(is_blind, 0)
 
 
 def attend(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
