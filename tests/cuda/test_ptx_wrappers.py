@@ -164,6 +164,19 @@ PAIRS = {75: EVERY_GPU | TURING, 90: EVERY_GPU | HOPPER | SWAPPED}
 
 
 @functools.cache
+def cute_compiles():
+    """The CuTe that the tests pin is too old for the CCCL that comes with the newest torch."""
+    try:
+        flags = (f"-I{path}" for path in cute_include_folders())
+        nvrtc.compile_source("#include <cute/container/array.hpp>", 90, *flags)
+    except RuntimeError as error:
+        if "cute/container/array.hpp(" not in str(error):
+            raise
+        return False
+    return True
+
+
+@functools.cache
 def machine_code(arch):
     source = "#define JAXATTN_TURING\n" * (arch == 75) + HEADER
     for number, (name, bodies) in enumerate(PAIRS[arch].items()):
@@ -184,6 +197,8 @@ def machine_code(arch):
 
 @pytest.mark.parametrize(("arch", "name"), [(arch, x) for arch in PAIRS for x in PAIRS[arch]])
 def test_a_wrapper_compiles_as_nvidias_does(arch, name):
+    if not cute_compiles():
+        pytest.skip("CuTe's own headers do not compile with this CCCL")
     ours, theirs = machine_code(arch)[name]
     assert any(opcode.startswith(name.split()[0]) for opcode, _ in ours)
     assert (ours == theirs) == (name not in SWAPPED)
