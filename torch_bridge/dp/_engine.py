@@ -150,6 +150,7 @@ class PrivacyEngine:
             "noise_multiplier": multiplier,
             "loss_reduction": loss_reduction,
         }
+        self._ledger.randomness.check(p.device for p in parameters)
         self._ledger.take_from(optimizer)
         state = {
             "secure_mode": self.secure_mode,
@@ -175,8 +176,7 @@ class PrivacyEngine:
             optimizer, module, accumulator, step, microbatch_size, **settings
         )
         accelerate.replace_within(given_optimizer, private)
-        # It comes first, or an earlier engine on this optimizer would take the loaded budget.
-        optimizer.register_load_state_dict_post_hook(self._ledger.take_from, prepend=True)
+        self._ledger.take_from_later_loads(optimizer)
         if with_criterion:
             criterion = nn.CrossEntropyLoss() if criterion is None else criterion
             return module, private, criterion, loader  # type: ignore[return-value]

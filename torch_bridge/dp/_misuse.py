@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from opacus.optimizers import DPOptimizer
 
+from torch_bridge._compat.tensors import version_of
+
 USE_BACKWARD = "call optimizer.backward(loss_fn, batch) in place of loss.backward()"
 
 # Opacus' `step` uses these members of its optimizer, and ours does not.
@@ -74,7 +76,7 @@ class GradientGuard:
         for p in parameters:
             if p.grad is None and p.numel() <= max(smallest, _MOST_WATCHED_ELEMENTS):
                 p.grad = torch.zeros_like(p)
-                self._ours[p] = (p.grad, p.grad._version)
+                self._ours[p] = (p.grad, version_of(p.grad))
         self._after_backward = _stamps(parameters)
 
     def checked(self, optimized: list[torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -102,9 +104,9 @@ class GradientGuard:
 
 
 def _stamps(parameters: list[torch.Tensor]) -> _Stamps:
-    return {p: (p.grad, p.grad._version) for p in parameters if p.grad is not None}
+    return {p: (p.grad, version_of(p.grad)) for p in parameters if p.grad is not None}
 
 
 def _is_unchanged(parameter: torch.Tensor, stamps: _Stamps) -> bool:
     grad, version = stamps.get(parameter, (None, 0))
-    return grad is not None and parameter.grad is grad and grad._version == version
+    return grad is not None and parameter.grad is grad and version_of(grad) == version

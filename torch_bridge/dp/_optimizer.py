@@ -86,6 +86,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         Returns the losses, `[examples]`, or `(losses, aux)` with `has_aux`; neither is private. A
         batch may come in several parts. A call that raises has added nothing, and can be retried.
         """
+        self._check_frameworks()
         accumulator, ledger = self._accumulator, self._ledger
         accumulator.reshard()
         self._guard.warn_of_untrained(self._parameters())
@@ -119,6 +120,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         self.original_optimizer.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._check_frameworks()
         result = closure() if closure else None
         if self._is_only_making_state():
             self.original_optimizer.step()
@@ -208,6 +210,9 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
     @property
     def _ledger(self) -> Ledger:
         return self._noisy_step.ledger
+
+    def _check_frameworks(self) -> None:
+        """An adapter raises here if its framework has got past it."""
 
     def _parameters(self) -> list[torch.Tensor]:
         return [p for group in self.param_groups for p in group["params"]]

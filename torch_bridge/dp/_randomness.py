@@ -5,13 +5,13 @@ So a checkpoint needs only the counts. A generator's state would give away all t
 
 import enum
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-_TWISTER_WORDS = slice(3, 3 + 624)  # Within the CPU generator's state, seen as int64.
+from torch_bridge._compat import twister
 
 
 class Purpose(enum.IntEnum):
@@ -71,6 +71,11 @@ class Randomness:
 
         return draw
 
+    def check(self, devices: Iterable[torch.device]) -> None:
+        """Raises now if `gaussian` would raise on these devices, after the step was charged."""
+        if not self.is_secure and any(x.type == "cpu" for x in devices):
+            twister.require_known_layout()
+
     def fingerprint(self, *settings: object) -> str:
         """Returns a one-way hash that tells whether a run has this secret and these settings."""
         return hashlib.sha256(repr((self.secret, settings)).encode()).hexdigest()[:32]
@@ -90,8 +95,5 @@ def _torch_generator(sequence: np.random.SeedSequence, device: torch.device) -> 
     generator = torch.Generator(device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
     if device.type == "cpu":
         # Here a seed counts for 32 bits: few enough to try them all, and to repeat in a long run.
-        state = generator.get_state()
-        words = state.view(torch.int64)[_TWISTER_WORDS]
-        words.copy_(torch.from_numpy(sequence.generate_state(len(words)).astype(np.int64)))
-        generator.set_state(state)
+        twister.set_words(generator, sequence.generate_state(twister.WORDS))
     return generator

@@ -10,6 +10,7 @@ import itertools
 import math
 import numbers
 import operator
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -238,6 +239,18 @@ class Ledger:
         if BUDGET in (group := optimizer.param_groups[0]):
             self.adopt_from_optimizer(*group[BUDGET])
             del group[BUDGET]
+
+    def take_from_later_loads(self, optimizer: Any) -> None:
+        """Hooks the plain optimizer while this ledger lives. After that, a budget stays in it."""
+        take_from = weakref.WeakMethod(self.take_from)
+
+        def hook(loaded: Any) -> None:
+            if take := take_from():
+                take(loaded)
+
+        # It comes first, or an earlier engine on this optimizer would take the loaded budget.
+        handle = optimizer.register_load_state_dict_post_hook(hook, prepend=True)
+        weakref.finalize(self, handle.remove)
 
     def require_accountable(self, history: History) -> None:
         if self.accountant.mechanism() == "gdp" and len({tuple(run[:2]) for run in history}) > 1:

@@ -1,8 +1,7 @@
-"""What `fully_shard` has done to a model. The only module that reads FSDP's private state."""
+"""What `fully_shard` has done to a model."""
 
 import functools
-import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 
-from torch_bridge._compat import pytree
+from torch_bridge._compat import fsdp, pytree
 
 Replacement = tuple[dict[Any, Any], Any, Any]  # A dictionary, a key, and the value to put there.
 
@@ -22,9 +21,11 @@ class Unit(NamedTuple):
     parameters: dict[str, nn.Parameter]
     dtype: torch.dtype | None = None  # The one to compute in, from the mixed-precision policy.
     stays_gathered: bool = False  # From reshard_after_forward=False.
+    uncast: Collection[torch.Tensor] = ()  # The parameters that the policy makes an exception of.
 
     def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
-        return self.dtype if self.dtype and parameter.is_floating_point() else parameter.dtype
+        is_cast = parameter.is_floating_point() and parameter not in self.uncast
+        return self.dtype if self.dtype and is_cast else parameter.dtype
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -58,25 +59,20 @@ def without_communication(model: nn.Module) -> Iterator[Replacement]:
     for module in model.modules():
         if not isinstance(module, FSDPModule):
             continue
-        policy = module._get_fsdp_state()._mp_policy
-        for hooks, cast in (
-            (module._forward_pre_hooks, _cast_inputs),
-            (module._forward_hooks, _cast_output),
-        ):
-            for key, hook in hooks.items():
-                if _is_fsdps(hook):
-                    yield hooks, key, functools.partial(cast, policy)
-        for name, method in vars(module).items():  # From register_fsdp_forward_method.
-            if isinstance(method, types.MethodType) and _is_registered_method(method):
-                original = method.__wrapped__  # type: ignore[attr-defined]
-                yield vars(module), name, functools.partial(_call_with_casts, policy, original)
+        policy = fsdp.policy_of(state := fsdp.state_of(module))
+        before, after = fsdp.hooks_of(module)
+        yield *before, functools.partial(_cast_inputs, policy)
+        yield *after, functools.partial(_cast_output, policy)
+        for slot, original in fsdp.registered_methods(module):
+            yield *slot, functools.partial(_call_with_casts, policy, original)
+        for slot in fsdp.gathers_of(state):  # In case FSDP has a way in that is not among these.
+            yield *slot, fsdp.refuse_to_gather
 
 
 def _owners(module: nn.Module, state: Any) -> Iterator[tuple[nn.Parameter, Any]]:
     """Each parameter, with the state of the innermost sharded module around it."""
     if isinstance(module, FSDPModule):
-        state = module._get_fsdp_state()
-        state._lazy_init()  # As a first forward pass does. It refuses a tie across two units.
+        state = fsdp.state_of(module)
     yield from ((p, state) for p in module.parameters(recurse=False))
     for child in module.children():
         yield from _owners(child, state)
@@ -85,10 +81,8 @@ def _owners(module: nn.Module, state: Any) -> Iterator[tuple[nn.Parameter, Any]]
 def _empty_unit(state: Any) -> Unit:
     if state is None:
         return Unit({})
-    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    is_asked = not state._auto_reshard_after_forward
-    stays = is_asked and all(x is None or x.post_forward_mesh_info is None for x in groups)
-    return Unit({}, state._mp_policy.param_dtype, stays)
+    policy, uncast, stays_gathered = fsdp.settings_of(state)
+    return Unit({}, policy.param_dtype, stays_gathered, uncast)
 
 
 def _fault_of(p: DTensor, state: Any) -> str | None:
@@ -98,20 +92,13 @@ def _fault_of(p: DTensor, state: Any) -> str | None:
         return "is tensor-parallel; shard the model with fully_shard alone"
     if p.device_mesh.size() != dist.get_world_size():
         return "is sharded over only some of the ranks; give fully_shard a mesh of all of them"
-    if p._local_tensor.device.type != p.device_mesh.device_type:
+    with torch.no_grad():
+        shard = p.to_local()
+    if shard.device.type != p.device_mesh.device_type:
         return "is offloaded to the CPU; call fully_shard without an offload_policy"
-    if type(p._local_tensor) is not torch.Tensor:
+    if type(shard) is not torch.Tensor:
         return "is quantised and sharded; pass it to fully_shard among ignored_params"
     return None
-
-
-def _is_fsdps(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.")
-
-
-def _is_registered_method(method: types.MethodType) -> bool:
-    code = getattr(method.__func__, "__code__", None)
-    return code is not None and code.co_qualname.startswith("register_fsdp_forward_method.")
 
 
 def _cast_inputs(policy: MixedPrecisionPolicy, _: Any, args: Any, kwargs: Any) -> Any:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_bridge._compat.modes import DispatchMode
+from torch_bridge._compat.modules import own_parameters
 from torch_bridge._compat.tensors import storage_of
 from torch_bridge._per_sample.for_engine import operands_of
 from torch_bridge.dp._distributed.fsdp import Replacement, Unit
@@ -24,9 +25,7 @@ _READING_NO_VALUES = {
 }
 
 
-class StandIns(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class StandIns(DispatchMode):
     def __init__(self, units: list[Unit], gather: Callable[[int], object]) -> None:
         """`gather(number)` must call `fill` for each sharded parameter of that unit."""
         super().__init__()
@@ -43,15 +42,11 @@ class StandIns(TorchDispatchMode):
                     self._names[id(p)], self._unit_by_storage[storage_of(empty)] = name, number
                     empty.untyped_storage().resize_(0)
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # torch.compile is off within a loss, and its wrapper would cost time.
-
     def in_place_of_shards(self, model: nn.Module) -> Iterator[Replacement]:
         for module in model.modules():
-            for name, p in module._parameters.items():
+            for name, p in own_parameters(module).items():
                 if id(p) in self._stand_ins:
-                    yield module._parameters, name, self._stand_ins[id(p)]
+                    yield own_parameters(module), name, self._stand_ins[id(p)]
 
     def fill(self, parameter: torch.Tensor, whole: torch.Tensor) -> None:
         """Writes through `.data`, so that autograd sees no change to the weights that it saved."""

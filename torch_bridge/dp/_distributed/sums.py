@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_bridge._cleanup import Result, with_cleanup
-from torch_bridge._compat.modes import ThreadState, enter_mode
+from torch_bridge._compat import dispatch, modes
 from torch_bridge._factors.arithmetic import wide
 from torch_bridge.dp._distributed import collectives, fsdp
 from torch_bridge.dp._distributed.lockstep import Lockstep, Need, Request
@@ -15,11 +14,14 @@ from torch_bridge.dp._distributed.stand_ins import StandIns
 
 Sums = dict[torch.Tensor, torch.Tensor]  # By parameter, and sharded like it.
 
+_ABSENT = object()
+
 
 class ShardedSums:
     """Every method is collective, but the ranks may call `compute` unequally often in a step."""
 
     def __init__(self, model: nn.Module) -> None:
+        dispatch.require_suspension()
         self._model, self._units = model, fsdp.units_of(model)
         self._lockstep = Lockstep()
         self._stand_ins: StandIns | None = None
@@ -58,13 +60,13 @@ class ShardedSums:
         stand_ins = StandIns(self._units, lambda unit: self._wait_for(Request(Need.GATHER, unit)))
         changes = [*stand_ins.in_place_of_shards(self._model)]
         changes += fsdp.without_communication(self._model)
-        originals = [(holder, key, holder[key]) for holder, key, _ in changes]
-        thread = ThreadState(())
+        originals = [(holder, key, holder.get(key, _ABSENT)) for holder, key, _ in changes]
+        thread = modes.ThreadState(())
 
         def lend() -> Result:
             self._stand_ins = stand_ins
             _replace(changes)
-            enter_mode(stand_ins)
+            modes.enter_mode(stand_ins)
             return function()
 
         def give_back() -> None:
@@ -95,7 +97,7 @@ class ShardedSums:
             elif request.need == Need.REDUCE:
                 self._reduce(unit, sums if sums and is_own else {})
 
-        with torch.no_grad(), _disable_current_modes(), torch._C.DisableTorchFunction():
+        with torch.no_grad(), dispatch.no_dispatch_modes(), modes.no_function_handlers():
             return self._lockstep.wait_for(own, serve)
 
     def _gather(self, unit: fsdp.Unit, stand_ins: StandIns | None) -> None:
@@ -114,4 +116,7 @@ class ShardedSums:
 
 def _replace(changes: list[fsdp.Replacement]) -> None:
     for holder, key, value in changes:
-        holder[key] = value
+        if value is _ABSENT:
+            holder.pop(key, None)
+        else:
+            holder[key] = value

@@ -6,24 +6,19 @@ and loader say so, and do what the wrappers would have done. Accelerate is impor
 its objects has appeared.
 """
 
-import sys
 from typing import Any
 
+from torch_bridge._compat import accelerate
+from torch_bridge._compat.hooks import member
 from torch_bridge.dp._optimizer import PrivateOptimizer
 
 _FLOAT16_LOSS_SCALE = 2.0**16  # GradScaler's default.
 
 
-def state_module() -> Any:
-    """The `accelerate.state` module if an `Accelerator` has been made, and otherwise None."""
-    module = sys.modules.get("accelerate.state")
-    return module if module and module.is_initialized() else None
-
-
 def refuse_other_parallelism(state: Any) -> None:
     """Raises unless this `AcceleratorState` is one process, or plain data parallelism."""
     kind = state.distributed_type.value
-    layout = getattr(state, "parallelism_config", None)
+    layout = member("accelerate", state, "parallelism_config")
     if kind in ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA"):
         fault = kind
     elif layout is not None and layout.total_size != layout.dp_replicate_size:
@@ -40,17 +35,17 @@ def refuse_other_parallelism(state: Any) -> None:
 
 def unprepared_optimizer(optimizer: Any) -> Any:
     """Returns the optimizer within an `AcceleratedOptimizer`, and any other as it is."""
-    module = sys.modules.get("accelerate.optimizer")
-    if not (module and isinstance(optimizer, module.AcceleratedOptimizer)):
+    if not accelerate.is_wrapper(optimizer):
         return optimizer
-    refuse_other_parallelism(optimizer.accelerator_state)
-    return optimizer.optimizer
+    if state := accelerate.state():
+        refuse_other_parallelism(state)
+    return accelerate.optimizer_within(optimizer)
 
 
 def replace_within(prepared: Any, private: "AccelerateAdapter") -> None:
     """`accelerator.save_state` saves the optimizer that it prepared, which must hold the budget."""
-    if unprepared_optimizer(prepared) is not prepared:
-        prepared.optimizer, prepared.scaler = private, None
+    if accelerate.is_wrapper(prepared):
+        accelerate.put_within(prepared, private)
         private._join_accelerate()
 
 
@@ -59,19 +54,20 @@ class AccelerateAdapter(PrivateOptimizer):
 
     step_was_skipped = False  # An example that overflows is repeated at a lower scale.
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        self._join_accelerate()
-        return True
+    _is_accelerate_prepared = accelerate.prepared_mark(lambda self: self._join_accelerate())
 
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, _: bool) -> None:
-        pass
+    def state_dict(self) -> dict[str, Any]:
+        accelerate.require_mark_honoured()  # A wrapper that ignores the mark begins with this call.
+        return super().state_dict()
+
+    def _check_frameworks(self) -> None:
+        accelerate.require_mark_honoured()
+        super()._check_frameworks()
 
     def _join_accelerate(self) -> None:
         """Takes over from Accelerate's gradient scaler, which only its own wrapper would use."""
-        if module := state_module():
-            refuse_other_parallelism(state := module.AcceleratorState())
+        if state := accelerate.state():
+            refuse_other_parallelism(state)
             if state.mixed_precision == "fp16" and self.loss_scale is None:
                 self.loss_scale = _FLOAT16_LOSS_SCALE
 

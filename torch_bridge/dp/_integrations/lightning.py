@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch_bridge._compat import lightning
 from torch_bridge.dp._optimizer import PrivateOptimizer
 
 
@@ -13,17 +14,31 @@ class LightningAdapter(PrivateOptimizer):
     never finds it.
     """
 
+    _has_checked_strategy = False
+
     def __setattr__(self, name: str, value: Any) -> None:
-        wrapped = vars(self).get("_optimizer")
-        if not isinstance(wrapped, LightningAdapter):
-            super().__setattr__(name, value)
-        elif name in ("_strategy", "_on_before_step", "_on_after_step"):  # The wrapper's own.
-            if name == "_strategy":
-                _check_setup(value)
-                _take_loss_scale(wrapped, value)
-            super().__setattr__(name, value)
+        wrapped = self._unwrapped()
+        if wrapped is not self and name == lightning.STRATEGY:
+            _check_setup(value)
+            _take_loss_scale(wrapped, value)
+            wrapped._has_checked_strategy = True
+        if wrapped is self or name in vars(self):
+            super().__setattr__(
+                name, value
+            )  # A wrapper keeps the attributes that it was made with.
         else:
             setattr(wrapped, name, value)
+
+    def _unwrapped(self) -> "LightningAdapter":
+        own = vars(self)
+        if "original_optimizer" in own:
+            return self
+        return next((x for x in own.values() if isinstance(x, LightningAdapter)), self)
+
+    def _check_frameworks(self) -> None:
+        if not (optimizer := self._unwrapped())._has_checked_strategy:
+            lightning.refuse_if_driving(optimizer)
+        super()._check_frameworks()
 
 
 def _take_loss_scale(optimizer: Any, strategy: Any) -> None:
@@ -46,7 +61,7 @@ def _check_setup(strategy: Any) -> None:
         )
     elif kinds & {"DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "XLAFSDPStrategy"}:
         fault = f'{strategy.__class__.__name__}, which sums unclipped gradients; use strategy="ddp"'
-    elif "DDPStrategy" in kinds and module.trainer._accelerator_connector.use_distributed_sampler:
+    elif "DDPStrategy" in kinds and lightning.uses_distributed_sampler(module.trainer):
         fault = (
             "use_distributed_sampler=True, because the private data loader already gives each "
             "process its share; pass use_distributed_sampler=False to the Trainer"

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from torch_bridge.dp._integrations.accelerate import refuse_other_parallelism, state_module
+from torch_bridge._compat import accelerate
+from torch_bridge._compat.hooks import member
+from torch_bridge.dp._integrations.accelerate import refuse_other_parallelism
 from torch_bridge.dp._sampling import loader as sampling
 from torch_bridge.dp._sampling.loader import _PoissonSampler
 from torch_bridge.dp._sampling.loader_settings import settings_of
@@ -26,19 +28,21 @@ class _Unprepared(data.DataLoader[Any]):
 
 def _unprepared(loader: Any) -> Any:
     """For a prepared loader, a plain one whose batch spans all processes and accumulation steps."""
-    if not hasattr(loader, "base_dataloader") or isinstance(loader.dataset, data.IterableDataset):
+    if not accelerate.is_wrapper(loader) or isinstance(loader.dataset, data.IterableDataset):
         return loader
-    from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
+    from accelerate import data_loader
 
+    shard = member("accelerate", data_loader, "BatchSamplerShard")
+    seedable = member("accelerate", data_loader, "SeedableRandomSampler")
     batches = loader.batch_sampler
-    batches = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
+    batches = batches.batch_sampler if isinstance(batches, shard) else batches
     if type(batches) is not data.BatchSampler:
         return loader  # The engine refuses it by name.
-    if isinstance(sampler := batches.sampler, SeedableRandomSampler):
+    if isinstance(sampler := batches.sampler, seedable):
         sampler = data.RandomSampler(loader.dataset, sampler.replacement, sampler.num_samples)
     return _Unprepared(
         loader.dataset,
-        batch_size=loader.total_batch_size * loader.gradient_state.num_steps,
+        batch_size=accelerate.global_batch_size(loader),
         sampler=sampler,
         drop_last=batches.drop_last,
         **settings_of(loader),
@@ -51,14 +55,17 @@ class PoissonLoader(sampling.PoissonLoader):
     _prepared = False
     _loader_of_parts: data.DataLoader[Any] | None = None
 
-    @property
-    def _is_accelerate_prepared(self) -> bool:
-        self._prepared = True  # Only `accelerator.prepare` asks.
-        return True
+    # Only `accelerator.prepare` reads the mark.
+    _is_accelerate_prepared = accelerate.prepared_mark(lambda x: setattr(x, "_prepared", True))
 
-    @_is_accelerate_prepared.setter
-    def _is_accelerate_prepared(self, _: bool) -> None:
-        pass
+    @property
+    def dataset(self) -> Any:
+        accelerate.require_mark_honoured()  # A wrapper that ignores the mark begins with this read.
+        return vars(self)["dataset"]
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        vars(self)["dataset"] = dataset
 
     def __len__(self) -> int:
         return super().__len__() * (self.accumulation_steps() or 1)
@@ -70,12 +77,12 @@ class PoissonLoader(sampling.PoissonLoader):
     def accumulation_steps(self) -> int | None:
         """None unless this loader, or the one that it was made from, has been prepared."""
         prepared = self._prepared or isinstance(self.original, _Unprepared)
-        return module.GradientState().num_steps if prepared and (module := state_module()) else None
+        return accelerate.accumulation_steps() if prepared else None
 
     def parts_on_device(self: Any, count: int) -> Iterator[Any]:
         from accelerate.utils import send_to_device
 
-        refuse_other_parallelism(state := state_module().AcceleratorState())
+        refuse_other_parallelism(state := accelerate.state())
         if self._loader_of_parts is None:  # It is kept for its persistent workers.
             parts = _SplitBatches(self.batch_sampler)
             self._loader_of_parts = data.DataLoader(

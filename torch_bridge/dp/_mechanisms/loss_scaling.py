@@ -6,9 +6,9 @@ examples that overflow, and the user's scaler sees nothing but a stand-in that n
 """
 
 import contextvars
-import functools
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +17,8 @@ from torch.amp import GradScaler
 
 from jaxattn._core.generators import variables_of
 from jaxattn._core.options import check_positive
+from torch_bridge._compat.grad_scaler import Method, ScalerPatch
+from torch_bridge._compat.probes import unsupported
 from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn
 from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._mechanisms.rows import select_examples
@@ -104,11 +106,13 @@ def taking_over_from_scalers(ledger: Ledger, passes: Callable[[float | None], Re
 
     If there is no loss scale yet, the first scaler that the loss calls sets it.
     """
+    _PATCH.refresh()  # Another library may have restored the methods that it once replaced.
     context = contextvars.copy_context()
     context.run(_in_backward_of.set, ledger)
     try:
         return context.run(passes, ledger.mechanism.loss_scale)
     except _ScalerInLoss as found:
+        _PATCH.require_complete()
         ledger.remember(loss_scale=check_positive("loss_scale", found.scaler.get_scale()))
     return context.run(passes, ledger.mechanism.loss_scale)
 
@@ -125,15 +129,20 @@ def under_the_present_autocast(call: Callable[[], Result], device: str) -> Calla
 
 
 class ScalerStandIn:
-    """What a `GradScaler` inspects and steps in place of the private optimizer."""
+    """What a `GradScaler` inspects and steps in place of the private optimizer.
+
+    A scaler tells an optimizer nothing before `step`, and fails there if it never scaled a loss.
+    So its class is patched while any stand-in is alive. Other optimizers see no change.
+    """
 
     def __init__(self) -> None:
-        _wrap_grad_scaler()
+        _PATCH.keep_for(self)
         self.param_groups: list[dict[str, Any]] = []
-        self.step: Callable[..., Any] | None = None
+        self.steps = 0
 
-    def represent(self, optimizer: Any, scaler: GradScaler) -> "ScalerStandIn":
-        """Takes the optimizer's `step`, and shows the scaler one gradient of zero."""
+    def represent(self, optimizer: Any, scaler: GradScaler) -> None:
+        """Takes the optimizer's place, and shows the scaler one gradient of zero."""
+        _PATCH.require_complete()
         if type(scaler).scale is not GradScaler.scale:
             raise TypeError(
                 f"{type(scaler).__name__} overrides GradScaler.scale, so the bound might apply to "
@@ -141,38 +150,44 @@ class ScalerStandIn:
             )
         zero = torch.zeros((), device=optimizer.param_groups[0]["params"][0].device)
         zero.grad = scaler.scale(zero)  # A scaler has no state until it has scaled something.
-        self.param_groups, self.step = [{"params": [zero]}], optimizer.step
+        # The optimizer owns this object, and must be freed as soon as its user drops it.
+        self.param_groups, self._optimizer = [{"params": [zero]}], weakref.proxy(optimizer)
         if optimizer.loss_scale is None:
             optimizer._begin_scaling(scaler.get_scale())
-        return self
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        self.steps += 1
+        return self._optimizer.step(*args, **kwargs)
 
 
-@functools.cache
-def _wrap_grad_scaler() -> None:
-    """Wraps three methods of torch's class, once. Other optimizers see no change.
+def _scale(scale: Method, scaler: GradScaler, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or (ledger := _in_backward_of.get()) is None:
+        return scale(scaler, outputs, *args, **kwargs)
+    if scaler.is_enabled() and ledger.mechanism.loss_scale is None:
+        raise _ScalerInLoss(scaler)
+    return outputs
 
-    A scaler tells an optimizer nothing before `step`, and fails there if it never scaled a loss.
-    """
-    scale = GradScaler.scale
 
-    @functools.wraps(scale)
-    def scale_unless_private(scaler: GradScaler, outputs: Any) -> Any:
-        if torch.compiler.is_compiling() or (ledger := _in_backward_of.get()) is None:
-            return scale(scaler, outputs)
-        if scaler.is_enabled() and ledger.mechanism.loss_scale is None:
-            raise _ScalerInLoss(scaler)
-        return outputs
+def _unscale(unscale: Method, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    return unscale(scaler, _stand_in_for(optimizer, scaler) or optimizer, *args, **kwargs)
 
-    def through_stand_in(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def wrapped(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            stand_in = getattr(optimizer, "_scaler_stand_in", None)
-            if scaler.is_enabled() and isinstance(stand_in, ScalerStandIn):
-                optimizer = stand_in.represent(optimizer, scaler)
-            return method(scaler, optimizer, *args, **kwargs)
 
-        return wrapped
+def _step(step: Method, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (stand_in := _stand_in_for(optimizer, scaler)):
+        return step(scaler, optimizer, *args, **kwargs)
+    steps_before = stand_in.steps
+    result = step(scaler, stand_in, *args, **kwargs)
+    if stand_in.steps == steps_before:
+        raise unsupported("torch", "GradScaler.step", "it skipped a step on finite gradients")
+    return result
 
-    GradScaler.scale = scale_unless_private  # type: ignore[method-assign, assignment]
-    for name in ("unscale_", "step"):
-        setattr(GradScaler, name, through_stand_in(getattr(GradScaler, name)))
+
+def _stand_in_for(optimizer: Any, scaler: GradScaler) -> ScalerStandIn | None:
+    stand_in = getattr(optimizer, "_scaler_stand_in", None)
+    if not (scaler.is_enabled() and isinstance(stand_in, ScalerStandIn)):
+        return None
+    stand_in.represent(optimizer, scaler)
+    return stand_in
+
+
+_PATCH = ScalerPatch({"scale": _scale, "unscale_": _unscale, "step": _step})

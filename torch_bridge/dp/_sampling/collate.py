@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils import collate
 
 from torch_bridge._compat import pytree
+from torch_bridge._compat.collate import collate
 from torch_bridge._per_sample.for_engine import opened
 
 _PROBED_ITEMS = 16
@@ -52,14 +52,11 @@ def _dense_tensors(batch: Any) -> list[torch.Tensor]:
 
 
 def _with_sparse_rows(examples: list[Any]) -> Any:
-    rules = collate.default_collate_fn_map | {torch.Tensor: _stack}
-    return collate.collate(examples, collate_fn_map=rules)
+    return collate(examples, _stack_sparse)
 
 
-def _stack(tensors: list[torch.Tensor], **options: Any) -> torch.Tensor:
+def _stack_sparse(tensors: list[torch.Tensor]) -> torch.Tensor:
     first = tensors[0]
-    if first.layout == torch.strided:
-        return collate.collate_tensor_fn(tensors, **options)
     is_a_row = first.layout != torch.sparse_coo and first.shape[:-1] == (1,)  # CSR has no vectors.
     return (torch.cat if is_a_row else torch.stack)([x.to_sparse_coo() for x in tensors])
 

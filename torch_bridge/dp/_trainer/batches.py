@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from transformers.trainer_pt_utils import find_batch_size
 
+from torch_bridge._compat import trainers
 from torch_bridge.dp._sampling.collate import Collate
 
 _PROBED_EXAMPLES = 32
@@ -37,7 +37,7 @@ class CollateInParts:
 
     def _part(self, examples: list[Any]) -> Any:
         batch = self._collate(examples)
-        if (rows := find_batch_size(batch)) != len(examples):
+        if (rows := trainers.find_batch_size(batch)) != len(examples):
             raise ValueError(
                 f"the data_collator must make one row for each example, but made {rows} of "
                 f"{len(examples)}; use one that pads, and neither joins nor repeats examples"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
+from torch_bridge._compat import trainers
 from torch_bridge._per_sample.for_engine import LossFn
 from torch_bridge.dp._trainer import sft
-from torch_bridge.dp._trainer.attributes import replacing
 
 
 @contextlib.contextmanager
@@ -25,9 +25,5 @@ def example_loss(trainer: Any) -> Iterator[LossFn]:
         with trainer.compute_loss_context_manager():
             return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
-    with replacing(
-        (trainer.args, "average_tokens_across_devices", False),
-        (trainer, "current_gradient_accumulation_steps", 1),
-        *sft.replacements(trainer),
-    ):
+    with trainers.as_the_only_part(trainer), sft.one_example_at_a_time(trainer):
         yield loss_fn

@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from accelerate.utils.memory import clear_device_cache
 from torch.utils.data import DataLoader
-from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import TrainOutput
 
+from torch_bridge._compat import accelerate, trainers
+from torch_bridge._compat.hooks import replacing
+from torch_bridge._compat.probes import unsupported
 from torch_bridge.dp._accounting import files
 from torch_bridge.dp._engine import PrivacyEngine
 from torch_bridge.dp._trainer import refusals
 from torch_bridge.dp._trainer.arguments import PrivacyArguments
-from torch_bridge.dp._trainer.attributes import replacing
 from torch_bridge.dp._trainer.generators import SecretGenerators
+from torch_bridge.dp._trainer.hook_calls import HookCalls
 from torch_bridge.dp._trainer.losses import example_loss
 from torch_bridge.dp._trainer.plan import Plan
 
@@ -53,7 +54,8 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
     def __init__(self, *args: Any, privacy: PrivacyArguments, **kwargs: Any) -> None:
         if not isinstance(privacy, PrivacyArguments):
             raise TypeError(f"privacy must be a PrivacyArguments, got {type(privacy).__name__}")
-        self.privacy = privacy
+        trainers.require_trainer_methods(transformers.Trainer)
+        self.privacy, self._hook_calls = privacy, HookCalls(PrivateTrainerMixin)
         self.privacy_engine = PrivacyEngine(
             accountant=privacy.accountant, seed=privacy.seed, secure_mode=privacy.secure_mode
         )
@@ -70,8 +72,12 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         """Trainer's `train`. The result's `training_loss` is NaN unless `log_training_loss`."""
         refusals.check_arguments(self.args, self.privacy.log_training_loss)
         refusals.check_trainer(self)
+        self._hook_calls.start(self)
         with contextlib.ExitStack() as self._until_train_ends:
+            self.add_callback(self._hook_calls)
+            self._until_train_ends.callback(self.pop_callback, self._hook_calls)
             result = super().train(*args, **kwargs)
+        self._hook_calls.require("_prepare_for_training")  # Even if no callback was called.
         return result if self.privacy.log_training_loss else result._replace(training_loss=math.nan)
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
@@ -81,12 +87,17 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         )
 
     def set_initial_training_values(self, args: Any, dataloader: DataLoader[Any]) -> Any:
+        self._hook_calls.note("set_initial_training_values")
         self._plan = Plan(self, dataloader)
         return super().set_initial_training_values(args, self._plan.step_counter())
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
     ) -> tuple[torch.nn.Module, DataLoader[Any]]:
+        self._hook_calls.note("_prepare_for_training")
+        self._hook_calls.require("set_initial_training_values")
+        if resume_from_checkpoint:
+            self._hook_calls.require("_load_from_checkpoint")
         self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
         self.create_optimizer()
         key = (self.args.process_index, self.state.global_step)
@@ -101,14 +112,20 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             hook = self.optimizer.original_optimizer.register_step_pre_hook(clip)
             self._until_train_ends.callback(hook.remove)
         # The model has its autocast, and needs no DDP, because the engine adds up the gradients.
-        with replacing((self.model, "_is_accelerate_prepared", True)):
+        private = self.optimizer
+        with replacing("accelerate", (self.model, accelerate.PREPARED, True)):
             super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        if self.optimizer is not private:
+            detail = "it replaced the private optimizer"
+            raise unsupported("transformers", "Trainer._prepare_for_training", detail)
         return self.model, self._plan.step_counter()
 
     def get_batch_samples(
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], None]:
         """Returns the next Poisson batch, as one part for each accumulation step."""
+        self._hook_calls.note("get_batch_samples")
+        self._hook_calls.require("_prepare_for_training")
         if self.state.global_step >= self.state.max_steps:
             # Trainer would take one more step after resuming a finished run.
             self.control.should_training_stop = True
@@ -119,7 +136,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             parts = next(self._batches)
         if self.privacy.log_training_loss:
             # Trainer adds up the parts' losses, and averages the sums over the processes.
-            rows = torch.tensor(float(sum(map(find_batch_size, parts))), device=device)
+            rows = torch.tensor(float(sum(map(trainers.find_batch_size, parts))), device=device)
             self._mean_rows = self.accelerator.reduce(rows, "mean").clamp(min=1e-9)
         return parts, None
 
@@ -127,19 +144,21 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         """Adds one part's clipped gradients. Returns zero unless `log_training_loss`."""
+        self._hook_calls.note("training_step")
+        self._hook_calls.require("get_batch_samples")
         model.train()
         self.optimizer.train()
         nothing = torch.zeros((), device=self.args.device)
-        if not find_batch_size(inputs):
+        if not trainers.find_batch_size(inputs):
             return nothing
         with (
-            replacing((self, "_computing_losses", True)),
+            replacing("torch_bridge", (self, "_computing_losses", True)),
             self._secret_generators(),
             example_loss(self) as loss_fn,
         ):
-            losses = self.optimizer.backward(loss_fn, self._prepare_inputs(inputs))
+            losses = self.optimizer.backward(loss_fn, trainers.on_device(self, inputs))
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
-            clear_device_cache()
+            trainers.clear_device_cache()
         if not self.privacy.log_training_loss:
             return nothing
         return losses.sum().to(nothing) / self._mean_rows
@@ -151,17 +170,19 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
 
     # Trainer calls these two before the step, when .grad is still empty.
     def _clip_grad_norm(self, model: torch.nn.Module) -> None:
-        return None
+        self._hook_calls.note("_clip_grad_norm")
 
     def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> None:
-        return None
+        self._hook_calls.note("_get_grad_norm")
 
     def floating_point_ops(self, inputs: Any) -> int:
         """The count is proportional to the batch's tokens, so it is zero unless asked for."""
+        self._hook_calls.note("floating_point_ops")
         return super().floating_point_ops(inputs) if self.privacy.log_training_loss else 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Adds `epsilon`, and leaves out the training figures that have no noise."""
+        self._hook_calls.note("log")
         if self._computing_losses:
             warnings.warn(
                 "compute_loss called log() on a training example, which has no noise, so "
@@ -180,6 +201,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Writes the budget, and then the weights that it paid for."""
+        self._hook_calls.note("save_model")
         if self.args.should_save:
             folder = Path(self.args.output_dir if output_dir is None else output_dir)
             folder.mkdir(parents=True, exist_ok=True)
@@ -187,6 +209,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         super().save_model(output_dir, _internal_call)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._hook_calls.note("_load_from_checkpoint")
         if not (path := Path(resume_from_checkpoint, _BUDGET_FILE)).is_file():
             raise ValueError(
                 f"cannot resume from {resume_from_checkpoint}: it has no {_BUDGET_FILE}, so its "

@@ -80,8 +80,9 @@ def check_bases(trainer_class: type, mixin: type) -> None:
             f"{trainer_class.__name__} would not be private; list {mixin.__name__} first among its "
             "base classes"
         )
+    known = transformers.Trainer, sft_class(trainer_class)
     for base in bases[position + 1 :]:
-        if "training_step" in vars(base) and base not in (transformers.Trainer, sft_class()):
+        if "training_step" in vars(base) and base not in known:
             raise TypeError(
                 f"{mixin.__name__} cannot honour {base.__name__}.training_step, because it runs "
                 "the backward pass itself; put the change in compute_loss"

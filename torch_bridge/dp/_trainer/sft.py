@@ -4,43 +4,60 @@ It has two obstacles: a fused language-model head that vmap cannot run, and metr
 from all processes and stores on the trainer.
 """
 
-import collections
+import contextlib
 import math
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers.trainer_utils import unwrap_peft_model
 
-from torch_bridge.dp._trainer.attributes import Replacement
+from torch_bridge._compat import trainers
+from torch_bridge._compat.hooks import member, replacing
+from torch_bridge._compat.probes import unsupported
 from torch_bridge.dp._trainer.batches import IGNORED_LABEL
 
 Forward = Callable[..., Any]
 
 
-def sft_class() -> Any:
-    """`SFTTrainer`, or None if the program has not imported it."""
-    return getattr(sys.modules.get("trl.trainer.sft_trainer"), "SFTTrainer", None)
+def sft_class(trainer_class: type) -> Any:
+    """`SFTTrainer` if it is among the base classes, and otherwise None."""
+    of_trl = [x for x in reversed(trainer_class.__mro__) if x.__module__.startswith("trl.")]
+    return next((x for x in of_trl if x.__name__ == "SFTTrainer"), None)
 
 
 def is_sft(trainer: Any) -> bool:
-    return isinstance(trainer, sft_class() or ())
+    return sft_class(type(trainer)) is not None
 
 
-def replacements(trainer: Any) -> list[Replacement]:
-    """The attributes to replace while the examples' losses are computed."""
-    if not is_sft(trainer):
-        return []
-    model = unwrap_peft_model(trainer.model)
-    own_loss = type(trainer).compute_loss is not sft_class().compute_loss
-    forward = _with_plain_head(model.forward, trainer.router_aux_loss_coef, own_loss)
-    return [
-        (model, "forward", forward),
-        (trainer.accelerator, "gather_for_metrics", lambda *_, **__: torch.tensor([math.nan])),
-        (trainer, "_metrics", collections.defaultdict(lambda: collections.defaultdict(list))),
-        (trainer, "_total_train_tokens", 0),
-    ]
+@contextlib.contextmanager
+def one_example_at_a_time(trainer: Any) -> Iterator[None]:
+    """Removes both obstacles, and then checks that TRL's loss has used what took their place."""
+    if not (kind := sft_class(type(trainer))):
+        yield
+        return
+    model, used = trainers.unwrap_peft_model(trainer.model), set[str]()
+    is_users_loss = getattr(trainer.compute_loss, "__func__", None) is not kind.compute_loss
+    aux_weight = member("trl", trainer, "router_aux_loss_coef")
+    plain_forward = _with_plain_head(model.forward, aux_weight, is_users_loss)
+
+    def forward(*inputs: Any, **options: Any) -> Any:
+        used.update(options)
+        return plain_forward(*inputs, **options)
+
+    def gather_nothing(*_: Any, **__: Any) -> torch.Tensor:
+        used.add("gather_for_metrics")
+        return torch.tensor([math.nan])
+
+    with (
+        replacing("transformers", (model, "forward", forward)),
+        replacing("accelerate", (trainer.accelerator, "gather_for_metrics", gather_nothing)),
+        trainers.discarding_metrics(trainer) as metrics,
+    ):
+        yield
+    unused = sorted({"fused_lm_head", "gather_for_metrics"} - used)
+    if not is_users_loss and (unused or not metrics):
+        detail = f"it does not use {unused[0]}" if unused else "it keeps its metrics elsewhere"
+        raise unsupported("trl", "SFTTrainer.compute_loss", detail)
 
 
 def _with_plain_head(forward: Forward, aux_weight: float, with_statistics: bool) -> Forward:
@@ -49,7 +66,7 @@ def _with_plain_head(forward: Forward, aux_weight: float, with_statistics: bool)
     TRL needs the entropy and the top token only for metrics. They cost passes over the logits, so
     they are computed only `with_statistics`, for a user's loss that might read them.
     """
-    from trl.trainer.utils import FusedCausalLMOutput
+    output_class = trainers.FusedCausalLMOutput
 
     def plain_forward(*inputs: Any, fused_lm_head: bool = False, **options: Any) -> Any:
         if not fused_lm_head:
@@ -71,7 +88,7 @@ def _with_plain_head(forward: Forward, aux_weight: float, with_statistics: bool)
         loss = -log_probs.sum() / (mask.sum().clamp(min=1) if count is None else count)
         if (aux_loss := getattr(outputs, "aux_loss", None)) is not None:
             loss = loss + aux_weight * aux_loss
-        return FusedCausalLMOutput(
+        return output_class(
             loss=loss,
             log_probs=log_probs,
             entropy=entropy,

@@ -1,0 +1,40 @@
+"""Steps out of all dispatch modes, for code that a mode's own handler calls."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from torch_bridge._compat.modes import DispatchMode, enter_mode, leave_mode
+from torch_bridge._compat.probes import expect, probe
+
+
+@probe("how dispatch modes are suspended")
+def _suspension() -> None:
+    seen = []
+
+    class Recorder(DispatchMode):
+        def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    x = torch.zeros(1, device="cpu")
+    enter_mode(mode := Recorder())
+    try:
+        with no_dispatch_modes():
+            x.neg()
+        x.abs()
+    finally:
+        leave_mode(mode)
+    expect(seen == [torch.ops.aten.abs.default], "a suspended mode still runs, or stays off")
+
+
+_torch = _suspension.names("torch.utils._python_dispatch")
+
+
+def require_suspension() -> None:
+    _suspension.require()
+
+
+def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
+    return _torch._disable_current_modes()

@@ -1,0 +1,34 @@
+"""How Lightning wraps an optimizer, and what its Trainer keeps private."""
+
+import sys
+import traceback
+from typing import Any
+
+from torch_bridge._compat.hooks import library_of, member
+from torch_bridge._compat.probes import unsupported
+
+STRATEGY = "_strategy"  # Lightning sets this on its wrapper, once it has made the wrapper.
+
+_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+
+
+def uses_distributed_sampler(trainer: Any) -> bool:
+    library = library_of(trainer, *_PACKAGES) or "lightning"
+    connector = member(library, trainer, "_accelerator_connector")
+    return member(library, connector, "use_distributed_sampler")
+
+
+def refuse_if_driving(optimizer: Any) -> None:
+    """Raises if a Trainer that holds `optimizer` is among the callers.
+
+    This is for an optimizer that no wrapper has told of a strategy. The call stack is then the
+    only sign that Lightning runs it.
+    """
+    for library, package in _PACKAGES.items():
+        if kind := getattr(sys.modules.get(package), "Trainer", None):
+            for frame, _ in traceback.walk_stack(sys._getframe()):
+                is_theirs = frame.f_globals.get("__name__") == kind.__module__
+                trainer = frame.f_locals.get("self") if is_theirs else None
+                if any(x is optimizer for x in getattr(trainer, "optimizers", ())):
+                    detail = f"it set no {STRATEGY}, so the Trainer's settings were not checked"
+                    raise unsupported(library, "its wrapper of optimizers", detail)

@@ -1,0 +1,49 @@
+"""Makes sure that Trainer really calls the methods that the mixin overrides."""
+
+from typing import Any
+
+import transformers
+
+from torch_bridge._compat.probes import unsupported
+
+_IN_EACH_STEP = ("get_batch_samples", "training_step", "floating_point_ops", "_get_grad_norm")
+
+
+class HookCalls(transformers.TrainerCallback):
+    """Each override notes its call, and Trainer's events check that those due have come."""
+
+    def __init__(self, mixin: type) -> None:
+        self._mixin, self._called, self._excused = mixin, set[str](), set[str]()
+
+    def start(self, trainer: Any) -> None:
+        """A user's own override need not call the mixin's, so that one is not waited for."""
+        self._called = set()
+        self._excused = {
+            name
+            for name, ours in vars(self._mixin).items()
+            if getattr(getattr(trainer, name, None), "__func__", None) is not ours
+        }
+
+    def note(self, name: str) -> None:
+        self._called.add(name)
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if name not in self._called | self._excused:
+                detail = f"it, or a subclass, did not call {name}, which a private trainer needs"
+                raise unsupported("transformers", "Trainer's loop", detail)
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.require("_prepare_for_training")
+
+    def on_pre_optimizer_step(self, args: Any, *_: Any, **__: Any) -> None:
+        due = [*_IN_EACH_STEP, *(["_clip_grad_norm"] if args.max_grad_norm > 0 else [])]
+        self.require(*due)
+        self._called -= set(due)
+
+    def on_log(self, *_: Any, **__: Any) -> None:
+        self.require("log")
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        self.require("save_model")
+        self._called.discard("save_model")
