@@ -1,5 +1,6 @@
 """A small private training run, for the engine's tests."""
 
+import contextlib
 import io
 
 import torch
@@ -74,6 +75,16 @@ class Run:
 def saved(run, **more):
     run.engine.save_checkpoint(path=(file := io.BytesIO()), **run.parts(**more))
     return io.BytesIO(file.getvalue())
+
+
+@contextlib.contextmanager
+def default_device(device):
+    """With "meta", a tensor that names no device has no values, and meets none on the CPU."""
+    torch.set_default_device(device)
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
 
 
 def no_gradient(model, batch):

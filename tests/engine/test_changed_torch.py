@@ -5,10 +5,8 @@ import types
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 
 from tests.engine.planting import refused_with_version
@@ -71,20 +69,6 @@ def test_a_grad_scaler_that_skips_the_step(monkeypatch):
     run.optimizer.backward(loss, next(iter(run.loader)))
     with refused_with_version("torch", "skipped a step"):
         torch.amp.GradScaler("cpu").step(run.optimizer)
-
-
-@pytest.fixture
-def shard():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    mesh = init_device_mesh("cpu", (1,))
-
-    def sharded(**options):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
-        return fsdp.fully_shard(model, mesh=mesh, **options)
-
-    yield sharded
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("name", ["_mp_policy", "_auto_reshard_after_forward"])

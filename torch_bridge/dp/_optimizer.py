@@ -139,7 +139,8 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         if accumulator.skips_step():
             return False
         if accumulator.pending is None and accumulator.sampler.may_be_empty():
-            self.backward(lambda _, x: x, torch.zeros(0))  # It was never called for this batch.
+            nothing = torch.zeros(0, device="cpu")
+            self.backward(lambda _, x: x, nothing)  # It was never called for this batch.
         if accumulator.pending is None:
             raise RuntimeError(f"there are no clipped gradients to step on; {_misuse.USE_BACKWARD}")
         pending = accumulator.complete()

@@ -11,7 +11,7 @@ from torch_bridge._compat.hooks import member
 from torch_bridge.dp._integrations.accelerate import refuse_other_parallelism
 from torch_bridge.dp._sampling import loader as sampling
 from torch_bridge.dp._sampling.loader import _PoissonSampler
-from torch_bridge.dp._sampling.loader_settings import settings_of
+from torch_bridge.dp._sampling.loader_settings import AnyDefaultDeviceLoader, settings_of
 from torch_bridge.dp._sampling.sampler import Position
 
 __all__ = ["PoissonLoader", "Position", "_PoissonSampler", "original_of"]  # Two are for pickles.
@@ -85,7 +85,7 @@ class PoissonLoader(sampling.PoissonLoader):
         refuse_other_parallelism(state := accelerate.state())
         if self._loader_of_parts is None:  # It is kept for its persistent workers.
             parts = _SplitBatches(self.batch_sampler)
-            self._loader_of_parts = data.DataLoader(
+            self._loader_of_parts = AnyDefaultDeviceLoader(
                 self.dataset, batch_sampler=parts, **settings_of(self)
             )
         self._loader_of_parts.batch_sampler.count = count

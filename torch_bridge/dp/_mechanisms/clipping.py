@@ -81,7 +81,9 @@ class ClippingSchedule:
         name = "a function" if callable(clipping) else clipping
         self.summary = {"clipping": (name, self.adaptive), "max_grad_norm": rule.clipping.bounds}
         if callable(clipping):
-            rule.exact_weights(torch.ones(2))  # It raises now if vmap cannot run the function.
+            # It raises now if vmap cannot run the function.
+            device = next(iter(trainable.values())).device
+            rule.exact_weights(torch.ones(2, device=device))
 
     def rule(self, bound: float, names: Sequence[str]) -> ClippingRule:
         if self._layer_bounds is None:

@@ -11,6 +11,7 @@ from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._accounting.mechanism_state import Segment
 from torch_bridge.dp._distributed import ranks
 from torch_bridge.dp._mechanisms.band_mf import BandMF
+from torch_bridge.dp._mechanisms.clipping import trainable_parameters
 from torch_bridge.dp._randomness import Purpose, TensorSpec
 from torch_bridge.dp._sampling.plan import Sampling
 
@@ -39,11 +40,12 @@ class IndependentNoise:
 class FunctionNoise(IndependentNoise):
     """A researcher's own noise, made from the engine's standard normal draws."""
 
-    def __init__(self, ledger: Ledger, function: NoiseFn) -> None:
+    def __init__(self, ledger: Ledger, function: NoiseFn, device: torch.device) -> None:
         super().__init__(ledger)
         self._function = function
         self.check()
-        self._apply(functools.partial(torch.randn, 2, 3, generator=torch.Generator()), (2, 3))
+        generator = torch.Generator(device)
+        self._apply(lambda: torch.randn(2, 3, generator=generator, device=device), (2, 3))
 
     def check(self) -> None:
         if not self._ledger.has_custom_accountant():
@@ -124,7 +126,8 @@ def make_noise(
     noise: BandMF | NoiseFn | None, sampling: Sampling, ledger: Ledger, module: torch.nn.Module
 ) -> IndependentNoise:
     if callable(noise):
-        return FunctionNoise(ledger, noise)
+        first = next(iter(trainable_parameters(module).values()))
+        return FunctionNoise(ledger, noise, first.device)
     if noise is None or noise.bands == 1:
         return IndependentNoise(ledger)
     # All ranks take the first one's strategy, so that they agree on when a segment ends.

@@ -65,7 +65,7 @@ class StepReleases:
 
     def _in_unit_interval(self, values: Any, low: float, high: float) -> torch.Tensor:
         """Returns one value for each unit, clamped and scaled to [0, 1], and leaves out NaNs."""
-        given = torch.as_tensor(values).detach().cpu().double()
+        given = torch.as_tensor(values, device="cpu").detach().double()
         sizes = self._batch.group_sizes
         allowed = {self._batch.examples, self._batch.examples if sizes is None else len(sizes)}
         if given.ndim != 1 or len(given) not in allowed:

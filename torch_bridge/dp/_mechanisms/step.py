@@ -102,7 +102,7 @@ class NoisyStep:
         if adaptive := self._adaptive:
             randomness = self.ledger.randomness
             gaussian = randomness.gaussian(Purpose.UNCLIPPED_COUNT, randomness.steps)
-            own = torch.as_tensor(pending.unclipped)
+            own = torch.as_tensor(pending.unclipped, device="cpu")
             count = noisy_total(own, adaptive.unclipped_num_std, gaussian, self._module).item()
             expected = self.sampling.expected_batch_size
             self.bound = adaptive.next_bound(pending.bound, count, expected)

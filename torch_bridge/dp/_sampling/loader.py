@@ -7,12 +7,12 @@ from torch.utils import data
 
 from torch_bridge.dp._randomness import Randomness
 from torch_bridge.dp._sampling.collate import Collate
-from torch_bridge.dp._sampling.loader_settings import settings_of
+from torch_bridge.dp._sampling.loader_settings import AnyDefaultDeviceLoader, settings_of
 from torch_bridge.dp._sampling.plan import Sampling
 from torch_bridge.dp._sampling.sampler import PoissonSampler
 
 
-class PoissonLoader(data.DataLoader[Any]):
+class PoissonLoader(AnyDefaultDeviceLoader):
     """Yields this rank's share of each Poisson batch."""
 
     batch_sampler: PoissonSampler

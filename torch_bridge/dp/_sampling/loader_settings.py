@@ -1,7 +1,8 @@
-"""What a data loader keeps when its sampling is replaced."""
+"""What the data loaders that take the place of the user's have in common."""
 
 from typing import Any
 
+import torch
 from torch.utils import data
 
 _KEPT_SETTINGS = (
@@ -15,6 +16,17 @@ _KEPT_SETTINGS = (
     "prefetch_factor",
     "persistent_workers",
 )
+
+
+class AnyDefaultDeviceLoader(data.DataLoader[Any]):
+    """torch draws the workers' seed on the default device, whichever one its generator is for."""
+
+    def __iter__(self) -> Any:
+        device = torch.device("cpu") if self.generator is None else self.generator.device
+        if torch.get_default_device().type == device.type:
+            return super().__iter__()
+        with device:
+            return super().__iter__()
 
 
 def settings_of(loader: data.DataLoader[Any], **changes: Any) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def check_padding(loader: DataLoader[Any], column: str) -> None:
     def added_to(name: str) -> torch.Tensor:
         """The columns that the longer example adds to the short one's row."""
         if not isinstance(beside, Mapping) or getattr(beside.get(name), "ndim", 0) != 2:
-            return torch.zeros(0)
+            return torch.zeros(0, device="cpu")
         return beside[name][0, alone[name].shape[1] :]
 
     if added_to("attention_mask").any():

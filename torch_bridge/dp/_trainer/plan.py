@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from torch_bridge.dp._integrations.loader import original_of
-from torch_bridge.dp._sampling.loader_settings import settings_of
+from torch_bridge.dp._sampling.loader_settings import AnyDefaultDeviceLoader, settings_of
 from torch_bridge.dp._sampling.plan import plan_sampling
 from torch_bridge.dp._trainer import sft
 from torch_bridge.dp._trainer.batches import CollateInParts, check_padding
@@ -45,7 +45,7 @@ class Plan:
         rounded = math.floor if args.dataloader_drop_last else math.ceil
         parts = rounded(self._units / self._batch_size) * args.gradient_accumulation_steps
         units: Any = range(self._units)
-        return DataLoader(units, batch_sampler=[[]] * parts, collate_fn=list)
+        return AnyDefaultDeviceLoader(units, batch_sampler=[[]] * parts, collate_fn=list)
 
     def make_private(self, steps: int) -> tuple[Any, DataLoader[Any]]:
         """Returns the private optimizer, and a loader that gives each batch as a list of parts."""
@@ -63,7 +63,7 @@ class Plan:
             sort_by=main_input if self._groups is None else None,  # A group's rows stay together.
         )
         # Each pass draws its workers' seed, which would shift a resumed run's other draws.
-        generator = torch.Generator().manual_seed(random.getrandbits(64))
+        generator = torch.Generator("cpu").manual_seed(random.getrandbits(64))
         settings = settings_of(self._loader, collate_fn=collate, generator=generator)
         loader = DataLoader(self._loader.dataset, self._batch_size, **settings)
         engine, budget = trainer.privacy_engine, {"noise_multiplier": privacy.noise_multiplier}

@@ -46,7 +46,7 @@ def one_example_at_a_time(trainer: Any) -> Iterator[None]:
 
     def gather_nothing(*_: Any, **__: Any) -> torch.Tensor:
         used.add("gather_for_metrics")
-        return torch.tensor([math.nan])
+        return torch.tensor([math.nan], device="cpu")
 
     with (
         replacing("transformers", (model, "forward", forward)),
