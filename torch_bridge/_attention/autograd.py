@@ -10,11 +10,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from torch_bridge._attention import operators, passes, steps
 from torch_bridge._attention.steps import Step, Tensors
-from torch_bridge._compat import functorch
+from torch_bridge._compat import functorch, graph
 
 _PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 # `xla` recomputes these operands of the backward pass, so its derivatives already cover them.
@@ -25,14 +24,14 @@ def run(step: Step, operands: Tensors) -> Sequence[torch.Tensor]:
     """Returns the results in the order of `steps.result_names`."""
     tensors = operands.values()
     if not torch.compiler.is_compiling():
-        if functorch.are_plain(tensors):
-            if not _may_be_differentiated(tensors):
+        if functorch.are_plain(tensors) and not graph.in_dual_level():
+            if not _needs_grad(tensors):
                 return tuple(passes.run(passes.plan_of(step, operands), operands).values())
-            if step.order == 0 and not step.transforms and forward_ad._current_level < 0:
+            if step.order == 0 and not step.transforms:
                 saved = dict(operands)
                 return _apply_plain(passes.plan_of(step, operands), saved, *tensors), saved["stats"]
         transform, level = functorch.innermost_transform()
-        if transform == "Grad":
+        if transform == "Grad" and functorch.can_step_out_of_grad():
             results = functorch.apply_in_grad(_GradPass, (step, " ".join(operands)), tensors)
             # The outer levels run in their own grad mode, and must not see past a `no_grad`.
             return results if torch.is_grad_enabled() else [x.detach() for x in results]
@@ -49,12 +48,12 @@ def _run_by_name(step: Step, operands: Tensors) -> Tensors:
     return dict(zip(steps.result_names(step, operands), run(step, operands), strict=True))
 
 
-def _may_be_differentiated(tensors: Iterable[torch.Tensor]) -> bool:
+def _needs_grad(tensors: Iterable[torch.Tensor]) -> bool:
     if torch.is_grad_enabled():
         for x in tensors:
             if x.requires_grad:
                 return True
-    return forward_ad._current_level >= 0
+    return False
 
 
 def _run_mapped(
@@ -168,7 +167,8 @@ class _PlainPass(torch.autograd.Function):
         # The saved tensors were plain, but a hook may have replaced them with a subclass.
         if (
             not torch.compiler.is_compiling()
-            and not _may_be_differentiated(operands.values())
+            and not _needs_grad(operands.values())
+            and not graph.in_dual_level()
             and functorch.are_plain((out_grad,))
             and _PLAIN_TYPES.issuperset(map(type, operands.values()))
         ):
@@ -178,8 +178,7 @@ class _PlainPass(torch.autograd.Function):
         return None, None, *[grads.get(f"{name}_grad") for name in names[:-2]]
 
 
-# The C++ apply, without the Python wrapper that Function.apply adds for torch.func.
-_apply_plain = super(torch.autograd.Function, _PlainPass).apply
+_apply_plain = graph.bare_apply(_PlainPass)
 
 
 class _GradPass(functorch.SingleLevelFunction):  # type: ignore[misc]

@@ -16,6 +16,7 @@ from jaxattn._backends.direct import DLTensor, pack_options
 from jaxattn._core.operands import Options, Sizes
 from torch_bridge._attention import process
 from torch_bridge._attention.steps import Tensors
+from torch_bridge._compat.native import current_stream, dlpack_describer, parallel_for
 
 _KEPT_SHAPES = 64  # All the layers of a step share one.
 
@@ -70,7 +71,7 @@ class CpuLauncher(Launcher):
 
     def _launch(self, inputs: Tensors, written: Tensors) -> None:
         # torch's OpenMP pool hangs in a child of a process that has used it.
-        pool = None if process.is_forked_child else _torch_parallel_for()
+        pool = None if process.is_forked_child else parallel_for()
         self._call(self._entry, inputs | written, len(inputs), torch.get_num_threads(), pool)
 
 
@@ -107,40 +108,11 @@ def _describe(tensors: Tensors) -> "ctypes.Array[DLTensor]":
 def _describer() -> Callable[..., None]:
     """Returns a function that runs torch's DLPack C exchange function on many tensors."""
     pointer = ctypes.c_void_p
-    open_capsule = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    table = open_capsule(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-    exchange = _ExchangeApi.from_address(table)
-    if exchange.major_version != 1:
-        raise RuntimeError(
-            f"the direct route reads DLPack 1, and torch has {exchange.major_version}; upgrade "
-            "jaxattn, or set JAXATTN_BRIDGE=jax"
-        )
     describe = ctypes.PYFUNCTYPE(None, pointer, ctypes.c_char_p, ctypes.c_int, pointer)(
         ("jaxattn_describe", native.load("cpu"))
     )
-    return functools.partial(describe, exchange.dltensor_from_py_object_no_sync)
-
-
-class _ExchangeApi(ctypes.Structure):
-    """The start of DLPackExchangeAPI in dlpack.h."""
-
-    _fields_ = (
-        ("major_version", ctypes.c_uint32),
-        ("minor_version", ctypes.c_uint32),
-        ("previous_version", ctypes.c_void_p),
-        ("owning_functions", ctypes.c_void_p * 3),
-        ("dltensor_from_py_object_no_sync", ctypes.c_void_p),
-    )
+    return functools.partial(describe, dlpack_describer())
 
 
 def _current_stream(query: torch.Tensor) -> int:
-    # Inductor and Triton use this function too; torch.cuda.current_stream takes microseconds.
-    return torch._C._cuda_getCurrentRawStream(query.get_device()) if query.is_cuda else 0
-
-
-@functools.cache
-def _torch_parallel_for() -> int | None:
-    """Returns the address of at::parallel_for in torch's stable C interface."""
-    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+    return current_stream(query.get_device()) if query.is_cuda else 0

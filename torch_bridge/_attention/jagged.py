@@ -6,6 +6,7 @@ import torch
 
 from torch_bridge._attention.entry import attention
 from torch_bridge._attention.packed import Sequences, attend_packed
+from torch_bridge._compat.nested import known_lengths, ragged_axis
 
 # These have a length or batch axis, which has no meaning across sequences of several lengths.
 _DENSE_ONLY = (
@@ -21,7 +22,7 @@ _DENSE_ONLY = (
 def attend_jagged(query: Any, key: Any, value: Any, **options: Any) -> Any:
     """Takes the keywords of scaled_dot_product_attention, and returns jagged results."""
     _check(query, key, value, options)
-    axis = query._ragged_idx
+    axis = ragged_axis(query)
     values = [x.values() for x in (query, key, value)]
     if axis < query.ndim - 2:  # The sequences are of one length, and a batch axis is ragged.
         results = attention(*values, **options)
@@ -49,13 +50,13 @@ def _check(query: Any, key: Any, value: Any, options: dict[str, Any]) -> None:
         if (
             x.ndim != query.ndim
             or x.shape[0] != query.shape[0]
-            or x._ragged_idx != query._ragged_idx
+            or ragged_axis(x) != ragged_axis(query)
         ):
             raise ValueError(
                 f"{name} must have query's rank, batch size and ragged axis: got {tuple(x.shape)} "
                 f"beside {tuple(query.shape)}"
             )
-    axis = query._ragged_idx
+    axis = ragged_axis(query)
     if axis == query.ndim - 1:
         raise ValueError(f"the head dim cannot be ragged, got query of shape {tuple(query.shape)}")
     for name, x in [("value", value), *[("query", query)] * (axis < query.ndim - 2)]:
@@ -72,22 +73,22 @@ def _check(query: Any, key: Any, value: Any, options: dict[str, Any]) -> None:
 
 def _share_offsets(x: Any, y: Any) -> bool:
     """torch's ragged size stands for the `lengths` tensor if there is one, or else the offsets."""
-    same_size = x.shape[x._ragged_idx] == y.shape[y._ragged_idx]
+    same_size = x.shape[ragged_axis(x)] == y.shape[ragged_axis(y)]
     return bool(same_size) and (x.lengths() is None or x.offsets() is y.offsets())
 
 
 def _sequences_of(x: Any) -> Sequences:
-    return Sequences(x.offsets(), x.lengths(), x._maybe_max_seqlen)
+    return Sequences(x.offsets(), x.lengths(), known_lengths(x)[1])
 
 
 def _jagged_like(query: Any, values: torch.Tensor) -> torch.Tensor:
     """Shares the query's offsets, so that torch lets the result be added to the layer's input."""
-    axis = query._ragged_idx
+    axis, (shortest, longest) = ragged_axis(query), known_lengths(query)
     nested = torch.nested.nested_tensor_from_jagged(
         values.transpose(0, axis - 1),
         query.offsets(),
         query.lengths(),
-        min_seqlen=query._maybe_min_seqlen,
-        max_seqlen=query._maybe_max_seqlen,
+        min_seqlen=shortest,
+        max_seqlen=longest,
     )
     return nested if axis == 1 else nested.transpose(1, axis)

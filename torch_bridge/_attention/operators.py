@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from torch_bridge._attention import passes, steps
 from torch_bridge._attention.steps import Step, Tensors
+from torch_bridge._compat import graph
 
 # Decomposed exports name these operators, so their schema and JSON may only gain optional parts.
 # Both run a pass, but only the second promises the direct route, which a CUDA graph can capture.
@@ -37,7 +37,7 @@ def _goes_direct(step: Step, operands: Tensors) -> bool:
 def _run_pass(operands: list[torch.Tensor], names: str, step: str) -> list[torch.Tensor]:
     # An operator cannot have a forward-mode rule, so torch would silently drop the tangents.
     # Forward mode is off when an autograd.Function, which has that rule, calls the operator.
-    if forward_ad._current_level >= 0 and forward_ad._is_fwd_grad_enabled():
+    if graph.in_dual_level() and graph.is_forward_grad_enabled():
         raise NotImplementedError(
             "forward mode cannot enter a decomposed export or a graph that was compiled without "
             "it; differentiate the original function, and compile the result"

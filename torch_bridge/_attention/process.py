@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import jax
 import torch
-from jax._src import xla_bridge
+
+from torch_bridge._compat import jax_runtime
 
 # By default JAX reserves three quarters of a GPU's memory as it starts, which torch would lack.
 if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM")) for name in os.environ):
@@ -14,23 +15,29 @@ if not any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM")) for name in
 
 # A forked child has none of its parent's threads, so it would hang on an inherited thread pool.
 is_forked_child = False
-_inherited_jax = False
+_has_used_jax = False  # JAX's own record is private, so this does not rely on it alone.
+_inherited_jax: bool | Exception = False
 
 
 def _note_fork() -> None:
     global is_forked_child, _inherited_jax
-    is_forked_child, _inherited_jax = True, bool(xla_bridge._backends)
+    is_forked_child, _inherited_jax = True, _has_used_jax or jax_runtime.has_started()
 
 
 os.register_at_fork(after_in_child=_note_fork)
 
 
 def refuse_inherited_jax() -> None:
+    """Called before each use of JAX."""
+    global _has_used_jax
+    if isinstance(_inherited_jax, Exception):
+        raise _inherited_jax
     if _inherited_jax:
         raise RuntimeError(
             "this call needs JAX, which cannot run in a forked child of a process that has used "
             "it; use the 'spawn' or 'forkserver' start method"
         )
+    _has_used_jax = True
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import torch
 import torch.utils.checkpoint
 
 from torch_bridge._cleanup import SharedOverride
-from torch_bridge._compat.probes import expect, probe, unsupported
+from torch_bridge._compat.probes import expect, first_failure, probe, sample, unsupported
 
 Steps = Generator[None, None, None]  # It yields once, while the first forward pass runs.
 
@@ -53,8 +53,8 @@ class Interceptor(Protocol):
 
 def failure() -> str | None:
     """Returns why some checkpoints would get past an `Interception`, or None."""
-    if not _is_intercepted.holds:
-        return _is_intercepted.failure()
+    if reason := first_failure(_non_reentrant, _reentrant):
+        return reason
     if _COMPOSABLE in sys.modules and _generator_name() not in vars(sys.modules[_COMPOSABLE]):
         return str(unsupported("torch", _SUBJECT, "the composable one starts in another way"))
     return None
@@ -64,42 +64,49 @@ class Interception:
     """Sends every thread's checkpoints to an interceptor, from `acquire` until `release`."""
 
     def __init__(self, interceptor: Interceptor) -> None:
-        self._interceptor = interceptor
-        self._override = SharedOverride(_read, _write, self._replacements)
+        self._overrides = {
+            _non_reentrant: _generator_override(interceptor.non_reentrant),
+            _reentrant: _apply_override(interceptor.reentrant),
+        }
 
     def acquire(self, user: object) -> None:
-        if _is_intercepted.holds:
-            self._override.acquire(user)
+        for kind, override in self._overrides.items():
+            if kind.holds:
+                override.acquire(user)
 
     def release(self, user: object) -> None:
-        self._override.release(user)
-
-    def _replacements(self, originals: tuple[Any, Any]) -> tuple[Any, Any]:
-        describe, apply = _describer(originals[0]), _TORCH.CheckpointFunction.apply
-
-        def generator(*args: Any, **kwargs: Any) -> Steps:
-            return self._interceptor.non_reentrant(describe(*args, **kwargs))
-
-        return generator, staticmethod(functools.partial(self._interceptor.reentrant, apply))
+        for override in self._overrides.values():
+            override.release(user)
 
 
 def _generator_name() -> str:
     return next((name for name in _GENERATORS if hasattr(_TORCH, name)), _GENERATORS[0])
 
 
-def _read() -> tuple[Any, Any]:
-    return getattr(_TORCH, _generator_name()), vars(_TORCH.CheckpointFunction).get("apply")
+def _generator_override(intercept: Callable[[Checkpoint], Steps]) -> SharedOverride:
+    def write(generator: Any) -> None:
+        for module in (_TORCH, sys.modules.get(_COMPOSABLE)):
+            if hasattr(module, name := _generator_name()):
+                setattr(module, name, generator)
+
+    def replace(original: Any) -> Any:
+        describe = _describer(original)
+        return lambda *args, **kwargs: intercept(describe(*args, **kwargs))
+
+    return SharedOverride(lambda: getattr(_TORCH, _generator_name()), write, replace)
 
 
-def _write(functions: tuple[Any, Any]) -> None:
-    (generator, apply), name = functions, _generator_name()
-    for module in (_TORCH, sys.modules.get(_COMPOSABLE)):
-        if hasattr(module, name):
-            setattr(module, name, generator)
-    if apply is not None:
-        _TORCH.CheckpointFunction.apply = apply
-    elif "apply" in vars(_TORCH.CheckpointFunction):
-        del _TORCH.CheckpointFunction.apply  # torch's own is inherited.
+def _apply_override(intercept: Callable[..., Any]) -> SharedOverride:
+    def write(apply: Any) -> None:
+        if apply is not None:
+            _TORCH.CheckpointFunction.apply = apply
+        elif "apply" in vars(_TORCH.CheckpointFunction):
+            del _TORCH.CheckpointFunction.apply  # torch's own is inherited.
+
+    def replace(_: Any) -> Any:
+        return staticmethod(functools.partial(intercept, _TORCH.CheckpointFunction.apply))
+
+    return SharedOverride(lambda: vars(_TORCH.CheckpointFunction).get("apply"), write, replace)
 
 
 @functools.lru_cache(1)
@@ -132,37 +139,39 @@ def _describer(generator: Any) -> Callable[..., Checkpoint]:
     return with_options_first if is_variadic else with_options_last
 
 
-@probe(_SUBJECT)
-def _is_intercepted() -> None:
-    """Both kinds must reach the interceptor, and recompute with its function and its inputs."""
-    x = torch.ones(2, device="cpu", requires_grad=True)
-    seen: list[Any] = []
+def _power(x: torch.Tensor, exponent: int = 2) -> torch.Tensor:
+    return x**exponent
 
-    def function(y: torch.Tensor, power: int = 2) -> torch.Tensor:
-        return y**power
 
-    def recompute(y: torch.Tensor, **keywords: Any) -> None:
-        function(2 * y, **keywords)
-
-    class Substitute:
-        def non_reentrant(self, checkpoint: Checkpoint) -> Steps:
-            if checkpoint.function is not function:  # It is another thread's.
-                return checkpoint.start(checkpoint.function, checkpoint.args)
-            options = checkpoint.preserves_rng_state, checkpoint.has_contexts
-            seen.append((*map(id, checkpoint.args), checkpoint.kwargs, *options))
-            return checkpoint.start(recompute, (5 * x,))
-
-        def reentrant(self, apply: Any, *arguments: Any) -> Any:
-            return arguments if arguments[0] is function else apply(*arguments)
-
-    interception = Interception(Substitute())
-    run = functools.partial(_TORCH.checkpoint, function, x, preserve_rng_state=False)
-    interception.acquire(x)
+def _checkpoint_under(override: SharedOverride, x: torch.Tensor, **options: Any) -> Any:
+    override.acquire(override)
     try:
-        out, arguments = run(power=3, use_reentrant=False), run(use_reentrant=True)
+        return _TORCH.checkpoint(_power, x, preserve_rng_state=False, **options)
     finally:
-        interception.release(x)
-    expect(seen == [(id(x), {"power": 3}, False, False)], "one gets past our hook")
-    expect(type(arguments) is tuple and arguments[1] is False, "a reentrant one gets past our hook")
+        override.release(override)
+
+
+@probe(_SUBJECT)
+def _non_reentrant() -> None:
+    """It must reach the interceptor, and recompute with that one's function and inputs."""
+    x, seen = sample(2).requires_grad_(), []
+
+    def intercept(checkpoint: Checkpoint) -> Steps:
+        if checkpoint.function is not _power:  # It is another thread's.
+            return checkpoint.start(checkpoint.function, checkpoint.args)
+        options = checkpoint.preserves_rng_state, checkpoint.has_contexts
+        seen.append((*map(id, checkpoint.args), checkpoint.kwargs, *options))
+        return checkpoint.start(lambda y, **named: _power(2 * y, **named), (5 * x,))
+
+    out = _checkpoint_under(_generator_override(intercept), x, exponent=3, use_reentrant=False)
+    expect(seen == [(id(x), {"exponent": 3}, False, False)], "one gets past our hook")
     (grad,) = torch.autograd.grad(out.sum(), x)
-    expect(grad.tolist() == [3 * 10**2] * 2, "it does not recompute with the function it is given")
+    expect(grad.tolist() == [0, 3 * 10**2], "it does not recompute with the function it is given")
+
+
+@probe(_SUBJECT)
+def _reentrant() -> None:
+    x = sample(2).requires_grad_()
+    override = _apply_override(lambda apply, *given: given if given[0] is _power else apply(*given))
+    seen = _checkpoint_under(override, x, use_reentrant=True)
+    expect(type(seen) is tuple and seen == (_power, False, x), "a reentrant one gets past our hook")

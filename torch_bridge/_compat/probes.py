@@ -4,11 +4,10 @@ A probe is a small function that uses some names and checks their effect:
 
     @probe("a tensor's version counter")
     def _versions() -> None:
-        x = torch.zeros(1, device="cpu")
-        expect(x.add_(1)._version == 1, "a write does not raise the version")
+        expect((x := sample(2))._version < x.add_(1)._version, "a write leaves it as it was")
 
 Code with a slower way asks `_versions.holds`. Code without one calls `_versions.require()`, or
-takes its names from `_versions.names(module)`. Nothing runs at import.
+gets its names through `_versions.function` and `_versions.names`. Nothing runs at import.
 """
 
 import functools
@@ -18,6 +17,8 @@ import threading
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
+
+import torch
 
 
 class UnsupportedVersionError(RuntimeError):
@@ -39,6 +40,12 @@ def expect(condition: Any, otherwise: str) -> None:
         raise AssertionError(otherwise)
 
 
+def sample(*shape: int) -> torch.Tensor:
+    """Returns 0, 1, 2, ... in this shape, whatever torch's default dtype and device are."""
+    count = torch.Size(shape).numel()
+    return torch.arange(count, dtype=torch.float32, device="cpu").view(shape).clone().detach()
+
+
 class Probe:
     """Runs a check once, and remembers the outcome.
 
@@ -51,6 +58,7 @@ class Probe:
     def __init__(self, check: Callable[[], None], subject: str, library: str) -> None:
         self._check, self._subject, self._library = check, subject, library
         self._lock, self._failure = threading.Lock(), ""
+        self._functions: list[tuple[Any, Any, Any]] = []  # Each with its target and its fallback.
 
     def failure(self) -> str | None:
         """Returns None, or else what is wrong, with the library's version and the cure."""
@@ -60,6 +68,24 @@ class Probe:
         if not self.holds:
             raise UnsupportedVersionError(self._failure)
 
+    def function(
+        self, target: str | Callable[..., Any], otherwise: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """Returns a function that calls `target`, which may be a dotted name, if the check passes.
+
+        If not, it calls `otherwise`, or raises. Once the check has run, it adds no Python frame.
+        """
+
+        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+            raise UnsupportedVersionError(self._failure)
+
+        def before_the_check(*args: Any, **kwargs: Any) -> Any:
+            return (_resolved(target) if self.holds else fallback)(*args, **kwargs)
+
+        function, fallback = functools.partial(before_the_check), otherwise or refuse
+        self._functions.append((function, target, fallback))
+        return function
+
     def names(self, module: str) -> Any:
         """Returns a stand-in for a module, whose names can be read only if the check passes."""
         stand_in = types.ModuleType(module)
@@ -68,7 +94,7 @@ class Probe:
             if name.startswith("__"):
                 raise AttributeError(name)
             self.require()
-            value = getattr(pkgutil.resolve_name(module), name)
+            value = getattr(_resolved(module), name)
             if "holds" in vars(self):  # Or the check itself is asking, and may yet fail.
                 setattr(stand_in, name, value)
             return value
@@ -94,17 +120,30 @@ class Probe:
                 return
             try:
                 self._check()
+                chosen = [_resolved(target) for _, target, _ in self._functions]
             except UnsupportedVersionError as error:  # Of a probe that this one builds on.
                 self._failure = str(error)
             except Exception as error:
                 detail = (str(error).strip() or type(error).__name__).partition("\n")[0]
                 self._failure = str(unsupported(self._library, self._subject, detail[:200]))
+            if self._failure:
+                chosen = [fallback for _, _, fallback in self._functions]
+            for (function, _, _), callee in zip(self._functions, chosen, strict=False):
+                function.__setstate__((callee, (), None, None))  # Callers hold this very object.
             self.holds = not self._failure
+
+
+def _resolved(target: Any) -> Any:
+    return pkgutil.resolve_name(target) if isinstance(target, str) else target
 
 
 def probe(subject: str, library: str = "torch") -> Callable[[Callable[[], None]], Probe]:
     """Makes a function a `Probe`. `subject` continues the sentence "torch has changed ..."."""
     return functools.partial(Probe, subject=subject, library=library)
+
+
+def first_failure(*probes: Probe) -> str | None:
+    return next(filter(None, map(Probe.failure, probes)), None)
 
 
 def find(path: str) -> Any:
@@ -113,7 +152,7 @@ def find(path: str) -> Any:
     If it is gone, the result is a class that raises when it is called, so the import goes on.
     """
     try:
-        return pkgutil.resolve_name(path)
+        return _resolved(path)
     except (ImportError, AttributeError):
 
         class Missing:

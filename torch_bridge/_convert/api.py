@@ -11,7 +11,14 @@ from torch import nn
 from jaxattn._backends import selection
 from jaxattn._backends.native import UnavailableError
 from jaxattn._core.options import Implementation, check_implementation
-from torch_bridge._convert import detection, intercept, transformers_models
+from torch_bridge._compat import attention_configs
+from torch_bridge._convert import (
+    detection,
+    intercept,
+    mode,
+    transformers_models,
+    transformers_probe,
+)
 from torch_bridge._convert.transformers_models import Part
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -109,6 +116,7 @@ class _Registration:
     __module__ = "torch_bridge._convert"  # The name that pickled models hold must never change.
 
     def __init__(self, implementation: str | None, config: Any = None, original: str = "") -> None:
+        transformers_probe.HOOKS.require()
         from torch_bridge._convert import transformers_attention  # transformers is optional.
 
         self.arguments = implementation, config, original
@@ -157,10 +165,10 @@ def _calls_torch(module: nn.Module) -> bool:
 def _obstacle(module: nn.Module) -> str | None:
     if "forward" in vars(module):
         return "its forward was replaced on the instance"
-    selected = getattr(getattr(module, "config", None), "_attn_implementation", None)
-    if selected == "eager" and detection.mentions(module, "_attn_implementation"):
+    selected = attention_configs.selected(getattr(module, "config", None))
+    if selected == "eager" and detection.mentions(module, attention_configs.SELECTOR):
         return "its config selects eager attention; load it with attn_implementation='sdpa'"
-    return None
+    return mode.obstacle()
 
 
 def _describe_what_is_left(

@@ -1,12 +1,14 @@
 """A mask made of causality, a window, padding and packing, kept as options of the kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from torch_bridge._compat import pytree
+from torch_bridge._compat import modes, pytree, tensors
+from torch_bridge._compat.probes import first_failure
 
 NO_LIMIT = 2**31
 
@@ -84,10 +86,10 @@ def as_tensor(band: Band, dense: Callable[[], Any], dtype: torch.dtype, device: 
         mask = band.padding.expand(band.shape)
     elif _is_recording():
         mask = dense()  # The compiler removes this if nothing reads it.
+    elif not _can_be_lazy():
+        return dense()
     else:
-        mask = torch.Tensor._make_wrapper_subclass(
-            _LazyMask, band.shape, dtype=dtype, device=device
-        )
+        mask = tensors.without_data(_LazyMask, band.shape, dtype, device)
         mask.make_dense, mask.dense = dense, None
     mask.jaxattn_band = band
     return mask
@@ -97,7 +99,7 @@ def band_of(mask: Any) -> Band | None:
     """Returns the band that `mask` carries, unless the model has since written into the mask."""
     if type(mask) is _LazyMask and mask.dense is not None:
         dense = torch.func.debug_unwrap(mask.dense)
-        if dense.is_inference() or dense._version != mask.dense_version:
+        if dense.is_inference() or tensors.version_of(dense) != mask.dense_version:
             return None
     return getattr(mask, "jaxattn_band", None)
 
@@ -107,8 +109,7 @@ def densified(mask: Any) -> Any:
         return mask
     if mask.dense is None:
         mask.dense = mask.make_dense()
-        dense = torch.func.debug_unwrap(mask.dense)
-        mask.dense_version = None if dense.is_inference() else dense._version
+        mask.dense_version = tensors.version_of(mask.dense)
     return mask.dense
 
 
@@ -127,14 +128,14 @@ class _LazyMask(torch.Tensor):
 
     make_dense: Callable[[], torch.Tensor]
     dense: torch.Tensor | None
-    dense_version: int | None
+    dense_version: int
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.detach or func is torch.Tensor.contiguous:
             return args[0]  # Checkpoints and generate call these.
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with modes.no_subclass_handlers():
                 return func(*args, **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
@@ -142,6 +143,12 @@ class _LazyMask(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = pytree.tree_map(densified, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+@functools.cache
+def _can_be_lazy() -> bool:
+    needed = tensors.WITHOUT_DATA, tensors.VERSIONS, modes.FUNCTION_MODES, pytree.TREES
+    return first_failure(*needed) is None
 
 
 def _is_recording() -> bool:

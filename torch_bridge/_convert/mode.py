@@ -13,14 +13,22 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode
 
 from torch_bridge._attention.api import scaled_dot_product_attention
-from torch_bridge._compat import pytree
+from torch_bridge._compat import graph, pytree
+from torch_bridge._compat.modes import FUNCTION_MODES, function_modes, no_function_handlers
+from torch_bridge._compat.probes import first_failure
 from torch_bridge._convert.multihead import multi_head_attention_forward
 
 _SDPA, _MULTIHEAD = F.scaled_dot_product_attention, F.multi_head_attention_forward
 _BACKWARD = (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward)
+
+
+def obstacle() -> str | None:
+    """Returns why attention cannot be redirected on this torch, or None."""
+    needed = FUNCTION_MODES, graph.HOOKS, graph.NODE_NUMBERS, graph.FORWARD_MODE, pytree.TREES
+    return first_failure(*needed)
 
 
 def run_fused(implementation: Any, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -32,7 +40,7 @@ def run_fused(implementation: Any, forward: Callable[..., Any], args: Any, kwarg
     if outer and outer[-1].implementation == implementation and outer[-1].is_on:
         return forward(*args, **kwargs)  # Each further mode would slow every operation.
     mode = _EagerMode(implementation)
-    if (hooks := _saved_tensor_hooks()) is not None:
+    if (hooks := graph.saved_tensor_hooks()) is not None:
         forward = _within_outer_checkpoint(hooks, forward, mode)
     with mode:
         result = forward(*args, **kwargs)
@@ -47,7 +55,7 @@ class _EagerMode(TorchFunctionMode):
         super().__init__()
         self.implementation, self.is_on = implementation, True
         self.state = _autograd_state()
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = graph.next_node_number()
         # After an attention that may be recomputed, we track every tensor that is computed. The
         # module's return value is not enough: it may pass tensors on in attributes or objects.
         self._results: list[weakref.ref[torch.Tensor]] | None = None
@@ -72,13 +80,13 @@ class _EagerMode(TorchFunctionMode):
         if self._results is None:
             return
         tensors = [*_tensors_in(outputs), *(x for ref in self._results if (x := ref()) is not None)]
-        with torch._C.DisableTorchFunction():  # An outer mode would take this for the model's code.
+        with no_function_handlers():  # An outer mode would take this for the model's code.
             pending = [node for x in tensors for node in _nodes_of(x)]
-        created, seen = range(self._first_node, torch.autograd._get_sequence_nr()), set()
+        created, seen = range(self._first_node, graph.next_node_number()), set()
         hook = functools.partial(_resume, self.implementation)
         while pending:
             node = pending.pop()
-            if node is not None and node not in seen and node._sequence_nr() in created:
+            if node is not None and node not in seen and graph.node_number(node) in created:
                 seen.add(node)
                 node.register_prehook(hook)
                 pending += (earlier for earlier, _ in node.next_functions)
@@ -145,15 +153,11 @@ def _within_outer_checkpoint(
 
 
 def _eager_modes() -> list[_EagerMode]:
-    return [mode for mode in _get_current_function_mode_stack() if type(mode) is _EagerMode]
-
-
-def _saved_tensor_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return [mode for mode in function_modes() if type(mode) is _EagerMode]
 
 
 def _autograd_state() -> tuple[Any, ...]:
-    return torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), _saved_tensor_hooks()
+    return torch.is_grad_enabled(), graph.is_forward_grad_enabled(), graph.saved_tensor_hooks()
 
 
 def _tensors_in(tree: Any) -> list[torch.Tensor]:

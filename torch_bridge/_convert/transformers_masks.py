@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionMaskInterface, PreTrainedModel, masking_utils
 
+from torch_bridge._compat.attention_configs import supports_sdpa
 from torch_bridge._convert.band import NO_LIMIT, Band, as_tensor
 from torch_bridge._convert.transformers_models import originals
 
@@ -76,7 +77,7 @@ def _declares_sdpa(config_class: type) -> bool:
     """Whether the models of this config declare support for sdpa, whose masks are boolean."""
     if config_class not in _declared:
         models = [x for x in _subclasses(PreTrainedModel) if x.config_class is config_class]
-        _declared[config_class] = bool(models) and all(x._supports_sdpa for x in models)
+        _declared[config_class] = bool(models) and all(map(supports_sdpa, models))
     return _declared[config_class]
 
 

@@ -12,7 +12,9 @@ from typing import Any
 
 from torch import nn
 
-from torch_bridge._convert import detection
+from torch_bridge._compat import attention_configs
+from torch_bridge._compat.attention_configs import supports_other_attention, supports_sdpa
+from torch_bridge._convert import detection, transformers_probe
 
 NAME = "jaxattn"
 _OLDEST, _FIRST_UNKNOWN = (5, 17), (6, 0)
@@ -63,7 +65,7 @@ class Part:
 
     @property
     def current(self) -> str:
-        return self.config._attn_implementation or "eager"
+        return attention_configs.selected(self.config) or "eager"
 
     @property
     def is_converted(self) -> bool:
@@ -76,16 +78,16 @@ class Part:
         if name != "sdpa":
             return name
         owners = [*self.attention.values(), *filter(is_model, self.holders)]
-        declared = all(owner is not None and owner._supports_sdpa for owner in owners)
+        declared = all(owner is not None and supports_sdpa(owner) for owner in owners)
         passed = {name for module in self.attention for name in detection.keywords_passed(module)}
         return "sdpa" if declared and _EAGER_ONLY.isdisjoint(passed) else "eager"
 
     def select(self, name: str) -> None:
-        self.config._attn_implementation = {"": name}  # A plain string would reach sub-configs.
+        attention_configs.select(self.config, name)
 
     def obstacle(self) -> str | None:
         """Why this part must keep its own attention."""
-        if reason := _unsupported_version():
+        if reason := _unsupported_version() or transformers_probe.HOOKS.failure():
             return reason
         original = self.original
         if original not in ("eager", "sdpa", "flex_attention") and "flash" not in original:
@@ -95,9 +97,9 @@ class Part:
         for module, owner in self.attention.items():
             if owner is None:
                 return "it is not within a transformers model, which would make its masks"
-            if not (owner._supports_sdpa or owner._supports_attention_backend):
+            if not (supports_sdpa(owner) or supports_other_attention(owner)):
                 return f"{type(owner).__name__} supports only eager attention"
-            if not owner._can_set_attn_implementation():
+            if not attention_configs.can_switch(owner):
                 return f"{type(owner).__name__} cannot switch its attention"
             if unknown := sorted(detection.keywords_passed(module) - _SERVED):
                 return f"jaxattn cannot honour its argument {unknown[0]!r}"
@@ -107,6 +109,15 @@ class Part:
 def is_model(module: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")  # Any such model has imported this.
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def _is_config(config: Any) -> bool:
+    """A model's own config counts even without the attribute, so that the probe can say why."""
+    if (configs := sys.modules.get("transformers.configuration_utils")) is None:
+        return False
+    return hasattr(config, attention_configs.SELECTOR) or isinstance(
+        config, configs.PreTrainedConfig
+    )
 
 
 def _unsupported_version() -> str | None:
@@ -121,7 +132,7 @@ def parts_of(model: nn.Module) -> list[Part]:
     parts: dict[int, Part] = {}
     for module, owner in _with_owners(model, None, set()):
         config = getattr(module, "config", None)
-        if "transformers" in sys.modules and hasattr(config, "_attn_implementation"):
+        if _is_config(config):
             part = parts.setdefault(id(config), Part(config))
             part.holders.append(module)
             if not is_model(module) and detection.uses_transformers_interface(module):

@@ -6,6 +6,7 @@ are off. So checkpoints are intercepted while a loss runs. Those of other thread
 
 import dataclasses
 import functools
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, cast
@@ -100,8 +101,8 @@ class Recomputation:
 class _RefusingCheckpoints(TorchFunctionMode):
     """Sends a loss to the loop if it checkpoints, on a torch where we cannot intercept that.
 
-    Any checkpoint that is not reentrant installs saved-tensor hooks, however it starts. The loop
-    guards both passes, so it needs no interception.
+    However a checkpoint starts, it runs from torch's module, or installs saved-tensor hooks. The
+    loop guards both passes, so it needs no interception.
     """
 
     def __init__(self, reason: str) -> None:
@@ -110,6 +111,8 @@ class _RefusingCheckpoints(TorchFunctionMode):
 
     @runs_users_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        callers = (frame.f_globals for frame, _ in traceback.walk_stack(None))
+        self._has_seen |= any(x is vars(torch.utils.checkpoint) for x in callers)
         self._has_seen |= graph.saved_tensor_hooks() != self._outer_hooks
         self.raise_if_seen()
         return func(*args, **(kwargs or {}))
