@@ -1,6 +1,10 @@
 import copy
 
+import pytest
 import torch
+
+HAS_TORCHSCRIPT = all(hasattr(torch.jit, name) for name in ("trace", "script", "load"))
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 
 
 def assert_as_accurate(ours, plain, exact, dtype=None):

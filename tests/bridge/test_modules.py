@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from tests.bridge.models import Direct, assert_converts, helper, images, outputs_and_grads, tiny_vit
-from tests.bridge.support import assert_same_grads, loop_grads
+from tests.bridge.support import HAS_TORCHSCRIPT, assert_same_grads, loop_grads
 from tests.support import run_python
 from torch_bridge import convert, per_sample_grads
 
@@ -182,6 +182,8 @@ def test_a_diffusers_unets_backward_and_trace(calls, tmp_path):
 
     converted = assert_converts(model, *inputs())
     assert calls == ["cpu"] * 16  # Four blocks, self- and cross-attention, two passes.
+    if not HAS_TORCHSCRIPT:
+        return
     torch.jit.trace(converted, inputs()).save(tmp_path / "unet.pt")
     new, loaded = inputs(), torch.jit.load(tmp_path / "unet.pt")
     assert str(loaded.inlined_graph).count("jaxattn::attention") == 8

@@ -92,7 +92,8 @@ def test_a_ranks_jax_keeps_to_its_gpu(monkeypatch, distributed, chosen, expected
 
 
 def test_xlas_lack_of_memory_is_torchs_error():
-    query, value = torch.zeros(2**22, 1, 1, 1), torch.zeros(1, 1, 1, 2**24)
+    # 300 TB. With powers of two of this size, the compiler of jax 0.12 divides by zero.
+    query, value = torch.zeros(5_000_000, 1, 1, 1), torch.zeros(1, 1, 1, 15_000_001)
     with pytest.raises(torch.OutOfMemoryError, match="XLA ran out of memory"):
         torch.func.vmap(lambda q: ours(q, q, value[0], implementation="xla"))(query)
 

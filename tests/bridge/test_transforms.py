@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from jaxattn._core.operands import Options
 from tests.bridge.attention import Attend, ours, plain, results, tensors_of
+from tests.bridge.support import HAS_TORCHSCRIPT, needs_torchscript
 from tests.support import run_python
 from torch_bridge._attention import steps
 
@@ -239,7 +240,8 @@ STORE = """
 import sys, torch
 from tests.bridge.attention import Attend, tensors_of
 tensors = tuple(tensors_of(3))
-torch.jit.trace(Attend(), tensors).save(sys.argv[1] + "/traced.pt")  # The very first call.
+if hasattr(torch.jit, "trace"):
+    torch.jit.trace(Attend(), tensors).save(sys.argv[1] + "/traced.pt")  # The very first call.
 any_size = torch.export.Dim.DYNAMIC
 shapes = [{0: any_size, 2: any_size}] * 3 + [{1: any_size, 2: any_size}]
 exported = torch.export.export(Attend(), tensors, dynamic_shapes=shapes)
@@ -255,13 +257,15 @@ def test_traces_and_exports_from_another_process_run_on_new_shapes(tmp_path):
         torch.export.load(tmp_path / f"{name}.pt2").module() for name in ("exported", "decomposed")
     ]
     tensors = tensors_of(5, 9, 12)
-    for loaded in (torch.jit.load(tmp_path / "traced.pt"), *exports):
+    traces = [torch.jit.load(tmp_path / "traced.pt")] if HAS_TORCHSCRIPT else []
+    for loaded in (*traces, *exports):
         for _ in range(3):  # TorchScript optimises after two runs.
             torch.testing.assert_close(
                 results(loaded, tensors), results(Attend(), tensors), rtol=0, atol=0
             )
 
 
+@needs_torchscript
 def test_a_trace_draws_new_dropout_masks():
     x = torch.randn(2, 9, 8)
     traced = torch.jit.trace(

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.bridge.support import loop_grads
+from tests.bridge.support import loop_grads, needs_torchscript
 from tests.per_sample.support import assert_like_the_loop, loss, plain, two_layers
 from torch_bridge import convert, per_sample_grads
 
@@ -80,7 +80,9 @@ def assert_refused(model, examples):
     assert model.second.weight.data_ptr() == address
 
 
-@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[needs_torchscript] * (x == "torchscript")) for x in WRITES]
+)
 @pytest.mark.parametrize(
     ("examples", "trained", "in_a_loop"), [(1, True, False), (3, False, False), (3, True, True)]
 )

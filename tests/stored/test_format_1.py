@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from tests.bridge.attention import plain, results
+from tests.bridge.support import needs_torchscript
 from tests.stored import programs
 from tests.stored.support import ADDITIONS, FOLDER
 from tests.support import assert_close, run_python
@@ -20,7 +21,9 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.mark.parametrize("name", ["traced.pt", "exported.pt2", "decomposed.pt2"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("traced.pt", marks=needs_torchscript), "exported.pt2", "decomposed.pt2"]
+)
 def test_a_trace_or_export_runs_and_differentiates_on_new_shapes(name):
     path = FOLDER / name
     loaded = torch.jit.load(path) if name == "traced.pt" else torch.export.load(path).module()
@@ -36,9 +39,11 @@ models = torch.load(sys.argv[1], weights_only=False)  # Nothing of ours has been
 from tests.stored import programs
 stock = programs.unconverted_models()
 stock.load_state_dict(models.state_dict())
+from torch_bridge._attention import direct
+launches, run = [], direct.Launcher.run
+direct.Launcher.run = lambda *arguments: launches.append(run(*arguments))
 torch.testing.assert_close(programs.run_models(models), programs.run_models(stock))
-traced = torch.jit.trace(lambda: programs.run_models(models.requires_grad_(False)), ())
-print(str(traced.graph).count("jaxattn::attention"))
+print(len(launches))
 """
 
 
