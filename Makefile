@@ -8,7 +8,12 @@ export PYTHONPATH := $(CURDIR)
 GPU_PACKAGES := $(shell nvidia-smi -L >/dev/null 2>&1 \
 	&& echo "'jax[cuda13]==0.10.2' 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc==13.0.*'")
 CXX_SOURCES = $(shell find benchmarks common_ffi cpu_ffi cuda_ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
-JAX_TESTS := tests $(addprefix --ignore=tests/,bridge compat per_sample proofs engine frameworks project stored)
+TORCH_TESTS := $(addprefix tests/,bridge compat per_sample proofs engine frameworks)
+JAX_TESTS := tests $(addprefix --ignore=,$(TORCH_TESTS) tests/project tests/stored)
+NEWEST_TESTS := $(TORCH_TESTS) tests/stored tests/project/test_demo.py \
+	tests/project/test_docs.py::test_a_pages_snippets_run_and_print_what_they_say \
+	$(addprefix tests/attention/test_,$(addsuffix .py,dropout fallback flax sharding vmap)) \
+	$(addprefix tests/clipping/test_,$(addsuffix .py,calls factors modules))
 QUICK_TESTS := tests/attention/test_dropout.py tests/bridge/test_attention.py \
 	tests/bridge/test_models.py tests/clipping/test_calls.py tests/cuda/test_emulated_wgmma.py \
 	$(addprefix tests/per_sample/test_,$(addsuffix .py,layers loop bound checkpointing factored_grads)) \
@@ -28,14 +33,15 @@ fetch_cuda_plugin = version=$$($(1) -c 'import jaxlib.version as v; print(v.__ve
 
 .PHONY: build libraries cuda-plugin demo docs test test-all test-quick lint format
 .PHONY: bench bench-bridge bench-clipping
-.PHONY: sanitize test-proofs test-transformers test-newest-jax test-oldest-torch gpu-check clean
+.PHONY: sanitize test-proofs test-transformers gpu-check clean
+.PHONY: newest-wheel test-newest test-newest-jax test-oldest-torch
 
 $(VENV)/demo-ready: requirements-demo.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-demo.txt $(GPU_PACKAGES)
 	touch $@
 
-$(VENV)/ready: requirements-dev.txt $(VENV)/demo-ready
+$(VENV)/ready: requirements-dev.txt requirements-tests.txt $(VENV)/demo-ready
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt $(GPU_PACKAGES)
 	$(BIN)/python -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0  # For CuTe's headers.
 	touch $@
@@ -107,25 +113,44 @@ sanitize: $(VENV)/ready
 		tests/attention/test_conformance.py tests/attention/test_properties.py tests/native \
 		--ignore=tests/native/test_vector_widths.py $(ARGS)
 
-# The JAX tests on the newest jax, with the libraries that were built against the oldest.
-NEWEST_PYTHON ?= python3.12
-test-newest-jax: build
-	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install --quiet --upgrade jax flax hypothesis pytest pytest-xdist \
-		$$(sed -n 's/; sys_platform.*//p' requirements-dev.txt)
-	.venv-newest/bin/python -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
-	$(call fetch_cuda_plugin,.venv-newest/bin/python)
-	.venv-newest/bin/python -m pytest -n auto $(JAX_TESTS) $(ARGS)
+# The newest torch and jax, with a wheel that is built from the sdist and installed beside them.
+# The variable selects 3.12 where pyenv provides it, and has no effect elsewhere.
+NEWEST_PYTHON ?= PYENV_VERSION=3.12 python3.12
+NEWEST_VENV ?= build/newest-venv
+NEWEST := $(abspath $(NEWEST_VENV))/bin/python
+
+$(NEWEST_VENV)/ready: requirements-newest.txt requirements-tests.txt
+	$(NEWEST_PYTHON) -m venv --clear $(NEWEST_VENV)
+	$(NEWEST) -m pip install --quiet -r requirements-newest.txt
+	$(NEWEST) -m pip install --quiet --no-deps nvidia-cutlass==4.2.0.0
+	touch $@
+
+# The tests run in a copy of the checkout that lacks the two packages, so that they and their
+# subprocesses can import only the wheel's.
+newest-wheel test-newest test-newest-jax: export PYTHONPATH :=
+newest-wheel: $(NEWEST_VENV)/ready
+	rm -rf build/newest && mkdir -p build/newest/build build/cuda-plugin
+	cp -R benchmarks common_ffi cpu_ffi cuda_ffi docs examples tests README.md pyproject.toml build/newest
+	ln -s ../../cuda-plugin build/newest/build/cuda-plugin
+	cd build/newest && $(NEWEST) -m build --outdir dist "$(CURDIR)" >build.log || { cat build.log; false; }
+	$(NEWEST) -m pip install --quiet --force-reinstall --no-deps build/newest/dist/*.whl
+
+test-newest: newest-wheel
+	cd build/newest && $(NEWEST) -m pytest -n auto --maxprocesses 8 --dist worksteal \
+		$(NEWEST_TESTS) $(ARGS)
+
+test-newest-jax: newest-wheel
+	$(call fetch_cuda_plugin,$(NEWEST))
+	cd build/newest && $(NEWEST) -m pytest -n auto --dist worksteal $(JAX_TESTS) $(ARGS)
 
 # The torch tests on the oldest torch that pyproject.toml declares.
 OLDEST_TORCH = $(shell sed -n 's/^torch = \["torch>=\([0-9.]*\)"\]$$/\1/p' pyproject.toml)
 test-oldest-torch: build
 	$(PYTHON) -m venv .venv-oldest
 	sed 's/^torch==.*/torch==$(OLDEST_TORCH)/' requirements-demo.txt > .venv-oldest/requirements-demo.txt
-	cp requirements-dev.txt .venv-oldest
+	cp requirements-dev.txt requirements-tests.txt .venv-oldest
 	.venv-oldest/bin/python -m pip install --quiet -r .venv-oldest/requirements-dev.txt
-	.venv-oldest/bin/python -m pytest -n auto --maxprocesses 8 \
-		tests/bridge tests/per_sample tests/engine tests/frameworks $(ARGS)
+	.venv-oldest/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(TORCH_TESTS) $(ARGS)
 
 # For a machine with a GPU and no network: it uses the Python that is there and installs nothing.
 REPORT ?= build/gpu-report.md

@@ -14,13 +14,19 @@ concurrency:
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { half: pinned, python: "3.11" }
+          - { half: newest, python: "3.12" }
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: requirements-*.txt
-      - run: .ci/run
+      - run: .ci/run ${{ matrix.half }}
