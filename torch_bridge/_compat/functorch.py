@@ -211,11 +211,15 @@ def _end_transform() -> None:
 
 @probe("its dispatch keys")
 def _keys() -> None:
-    x, seen = sample(2), []
-    torch.vmap(lambda y: seen.extend([_are_plain([y]), _are_plain([x])]) or y)(x)
-    unusual = [x.to("meta"), x.to(torch.complex64).conj().imag]
+    def within_vmap(y: torch.Tensor) -> torch.Tensor:
+        expect(not _are_plain([x]), "a transform has none")
+        return y
+
+    x = sample(2)
     expect(_are_plain([x]), "an ordinary tensor looks unusual")
-    expect(not any([*seen, *(_are_plain([y]) for y in unusual)]), "an unusual tensor looks plain")
+    unusual = [x.to("meta"), x.to(torch.complex64).conj().imag]
+    expect(not any(_are_plain([y]) for y in unusual), "an unusual tensor looks plain")
+    torch.vmap(within_vmap)(x)
 
 
 _C = _keys.names("torch._C")

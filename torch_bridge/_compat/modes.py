@@ -49,7 +49,7 @@ def _dispatch_modes() -> None:
     seen = []
 
     class Mode(DispatchMode):
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
             seen.append(func)
             return func(*args)
 

@@ -32,7 +32,7 @@ def CALLED_BY_MODELS() -> None:
 def is_random(func: Any) -> bool:
     """Whether torch's operator of the same name draws random numbers."""
     operator = getattr(torch.ops.aten, getattr(func, "__name__", ""), None)
-    overloads = getattr(operator, "overloads", tuple)()
+    overloads: Any = getattr(operator, "overloads", tuple)()
     return any(torch.Tag.nondeterministic_seeded in getattr(operator, x).tags for x in overloads)
 
 

@@ -36,9 +36,12 @@ stamp_of: Callable[[torch.Tensor], tuple[int, int]] = VERSIONS.function(_stamp_o
 
 @probe("how it identifies a tensor's storage")
 def _storages() -> None:
-    x, y, mapped = sample(2), sample(2), []
-    torch.vmap(lambda z: mapped.append(storage_of(z)) or z)(x)
-    expect(mapped == [storage_of(x)] == [storage_of(x[1:])], "a view seems to have its own")
+    def check_view(view: torch.Tensor) -> torch.Tensor:
+        expect(storage_of(view) == storage_of(x), "a view seems to have its own")
+        return view
+
+    x, y = sample(2), sample(2)
+    torch.vmap(check_view)(check_view(x[1:]))
     expect(len({storage_of(x), storage_of(y), None}) == 3, "two tensors seem to share one")
 
 
@@ -82,7 +85,7 @@ def users_of(storage: torch.UntypedStorage) -> int:
 def WITHOUT_DATA() -> None:
     class Empty(torch.Tensor):
         @classmethod
-        def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
             return sample(1)
 
     x = without_data(Empty, (2, 3), torch.bool, torch.device("cpu"))
