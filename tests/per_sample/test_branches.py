@@ -323,7 +323,7 @@ def test_a_random_choice_among_chosen_rows_takes_the_loop(choose):
     ],
 )
 def test_an_index_by_the_examples_integer_gives_a_view(function):
-    with pytest.warns(UserWarning, match="indexes a tensor by an example's integer"):
+    with pytest.warns(UserWarning, match="may or may not share its memory"):
         assert_like_the_loop(with_mask(function), nn.Linear(3, 6), masked_batch())
 
 

@@ -28,6 +28,13 @@ def reversing(m, x):
     return m.second(hidden)
 
 
+def unseen(m, x):
+    hidden = m.first(x)
+    with torch._C.DisableTorchFunction():  # As in a C++ extension.
+        hidden = hidden.tanh()
+    return m.second(hidden)
+
+
 def penalised(m, x):
     (slope,) = torch.autograd.grad(plain(m, x.requires_grad_()).sum(), x, create_graph=True)
     return slope
@@ -88,9 +95,10 @@ UNVECTORISABLE = {
     "it reads grad_fn": lambda: two_layers(
         lambda m, x: m.first(x) * (2 if m.first(x).grad_fn else 1)
     ),
-    "torch.embedding": lambda: two_layers(
-        lambda m, x: torch.embedding(m.first.weight, (x > 0).long(), 0)
+    "torch.Tensor.as_strided, which depends on a tensor's memory": lambda: two_layers(
+        lambda m, x: m.first.weight.as_strided((2,), (1,)).sum() * x
     ),
+    "it computes where Python cannot see it": lambda: two_layers(unseen),
     "under a further": lambda: two_layers(lambda m, x: torch.vmap(m.first)(x)),
     "a further torch.func transform": lambda: two_layers(
         lambda m, x: torch.func.jvp(m.first, (x,), (x,))[1]

@@ -9,6 +9,8 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.utils.checkpoint
 
+from torch_bridge._compat.probes import UnsupportedVersionError
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OURS = ("jaxattn.", *(f"torch_bridge.{x}." for x in ("_per_sample", "_factors", "_attention")))
@@ -31,17 +33,6 @@ SHARED_WRITE = (
     "it writes an example's values into a tensor that all examples share; use the out-of-place "
     "operation, and return metrics with has_aux"
 )
-# Words in an error of vmap's: what the loss does, and the cure.
-_LIMITS_OF_VMAP = {
-    "data-dependent control flow": DATA_DEPENDENT_BRANCH,
-    ".item()": READ_INTO_PYTHON,
-    "dynamic shape": DATA_DEPENDENT_SHAPE,
-    "inplace arithmetic": SHARED_WRITE,
-    "inplace randomness": "it fills a tensor with random numbers in place; use torch.randn_like",
-    "Cannot access data pointer": (
-        "it reads a tensor's memory, as NumPy and custom kernels do; use torch operations"
-    ),
-}
 
 
 class NeedsLoopError(NotImplementedError):
@@ -60,10 +51,13 @@ class Refusals:
     """Remembers why a microbatch was given up, because the loss may catch the error."""
 
     def __init__(self) -> None:
-        self.first: NeedsLoopError | None = None
+        self.first: Exception | None = None
+
+    def note(self, error: Exception) -> None:
+        self.first = self.first or error
 
     def refuse(self, error: NeedsLoopError) -> NoReturn:
-        self.first = self.first or error
+        self.note(error)
         raise error
 
 
@@ -91,22 +85,21 @@ def reason_for_loop(error: Exception, outer: BaseException | None) -> str | None
         return None
     frames = list(traceback.walk_tb(error.__traceback__))
     message = str(error).strip().partition("\n")[0]
+    if isinstance(error, UnsupportedVersionError):
+        return message
     if isinstance(error, NeedsLoopError):
         return message + _place(frames)
     if "setup_context" in message or "does not have vmap support" in str(error):
         return _describe_function(frames) + _place(frames)
     if isinstance(error, torch.utils.checkpoint.CheckpointError):
         return "a checkpoint runs other operations when it is recomputed; make both runs alike"
-    for words, reason in _LIMITS_OF_VMAP.items():
-        if words in message:
-            return reason + _place(frames)
     last_of_ours = [frame for frame, _ in frames if _module_of(frame).startswith(_OURS)][-1]
     if last_of_ours.f_code not in _RUNNING_USERS_CODE:
         return None
     # If the loss itself is at fault, the loop raises the error again and this is never shown.
     return (
-        f"vmap cannot run one of its operations ({type(error).__name__}: {message[:300]}); "
-        f"write that step in another way{_place(frames)}"
+        f"one of its operations fails among several examples ({type(error).__name__}: "
+        f"{message[:300]}); write that step in another way{_place(frames)}"
     )
 
 

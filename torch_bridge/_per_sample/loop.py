@@ -31,7 +31,7 @@ def run(
         objective.guard.on_operands = reads.note  # Only the guard sees into TorchScript.
         # Here any code can hold the data, hooks and TorchScript too, so both passes are guarded.
         enter_mode(objective.guard)
-        enter_mode(Watch(objective.guard, reads, keeps_reentrant))
+        enter_mode(Watch(objective.guard, reads, objective.remarks, keeps_reentrant))
         loss, aux = objective.loss(batch)
         aux = stack_aux(aux, 1, lambda x: x[None])
         objective.thread.disable_autocast()

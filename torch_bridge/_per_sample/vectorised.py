@@ -4,6 +4,8 @@ Every use of a parameter gets a stride-0 copy per example, so its gradient is pe
 construction. `layers` only replaces some uses by ones whose gradients are cheaper to store.
 """
 
+import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +13,11 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from torch_bridge._cleanup import with_cleanup
-from torch_bridge._compat import functorch
+from torch_bridge._compat import functorch, pytree
 from torch_bridge._compat.modes import enter_mode, leave_mode
 from torch_bridge._compat.modules import backward_hooks
 from torch_bridge._factors.gradients import Gradients
-from torch_bridge._per_sample.batch import sparse
+from torch_bridge._per_sample.batch import nests, sparse
 from torch_bridge._per_sample.batch.auxiliary import Aux, stack_aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
 from torch_bridge._per_sample.fallback import (
@@ -25,9 +27,8 @@ from torch_bridge._per_sample.fallback import (
     is_fatal,
     runs_users_code,
 )
-from torch_bridge._per_sample.guards.watch import (
-    Reads,
-)
+from torch_bridge._per_sample.guards import escapes
+from torch_bridge._per_sample.guards.watch import Reads
 from torch_bridge._per_sample.layers import experts
 from torch_bridge._per_sample.layers.standard import Layers
 from torch_bridge._per_sample.objective import Objective
@@ -47,6 +48,7 @@ def run(
     count = len(indices_of(rows))
     found = {name: Gradients(p, count, in_pieces) for name, p in objective.parameters.items()}
     scratch, refusals = ScratchTensors(count), Refusals()
+    made: list[list[weakref.ref[torch.Tensor]]] = []
 
     def passes() -> tuple[torch.Tensor, Aux]:
         inputs, depth = examples.tensors(rows), functorch.transform_depth()
@@ -63,6 +65,7 @@ def run(
         batch, draws = examples.mapped(tensors, refusals.refuse), Draws(tensors, objective.devices)
         agreement = Agreement(layers, draws, count, refusals)
         enter_mode(mode := MappedMode(objective, reads, agreement, scratch))
+        made.extend([list(map(weakref.ref, tensors)), mode.results])
         try:
             loss, aux = objective.loss(batch)
         except Exception as error:
@@ -71,7 +74,7 @@ def run(
         leave_mode(mode)
         if refusals.first:
             raise refusals.first
-        mode.selections.check()
+        mode.finish([loss, *pytree.tree_leaves(nests.opened(aux))])
         losses = layers.of_all_examples(loss)
         aux = stack_aux(aux, count, layers.of_all_examples)
         functorch.unwind_to(depth)
@@ -85,6 +88,7 @@ def run(
     def clean_up() -> None:
         refusals.first = None  # Its traceback would keep the activations.
         scratch.restore()
+        escapes.mark_survivors(itertools.chain(*made))
 
     losses, aux = with_cleanup(lambda: objective.borrow(passes), clean_up)
     if scratch.any_outlives_the_loss():

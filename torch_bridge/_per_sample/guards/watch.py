@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from torch_bridge._attention.entry import attention
-from torch_bridge._compat import functorch, modes
+from torch_bridge._compat import composites, functorch, modes
+from torch_bridge._per_sample import repairs
 from torch_bridge._per_sample.fallback import NeedsLoopError, ParameterWriteError, runs_users_code
+from torch_bridge._per_sample.guards import pitfalls
 from torch_bridge._per_sample.guards.writes import WriteGuard, same_bits
 
 _T: Any = torch.Tensor
@@ -20,17 +20,6 @@ DESCRIBING = frozenset(
         *(getattr(_T, x).__get__ for x in ("shape", "dtype", "device", "ndim", "is_nested")),
         *(getattr(_T, x).__get__ for x in ("is_cuda", "is_cpu", "is_meta")),
         *(_T.size, _T.dim, _T.numel, _T.is_floating_point, _T.__len__, torch.is_floating_point),
-    }
-)
-# The most frequent functions that write to no argument but `out`. This list only saves time: any
-# other function is checked by what it does.
-READING = frozenset(
-    {
-        *(_T.add, _T.sub, _T.mul, _T.div, _T.neg, _T.pow, _T.__pow__, _T.matmul, _T.mean, _T.sum),
-        *(_T.view, _T.reshape, _T.transpose, _T.permute, _T.unsqueeze, _T.expand, _T.split),
-        *(_T.to, _T.float, _T.contiguous, _T.__getitem__, _T.detach),
-        *(torch.cat, torch.rsqrt, torch.tanh, torch.pow, torch.einsum, F.linear, F.gelu),
-        *(F.layer_norm, F.rms_norm, F.conv1d, F.conv2d, attention),
     }
 )
 # These hand a tensor's memory to code that runs no torch operator.
@@ -70,14 +59,24 @@ class Reads:
 
 
 class Watch(TorchFunctionMode):
-    """Sees the writes to a parameter that run no operator, and so get past the `WriteGuard`."""
+    """The loop's mode. It also sees the writes that run no operator, and so pass the guard."""
 
     recomputation: Any = None  # Under vmap, the microbatch's `checkpoints.Recomputation`.
 
-    def __init__(self, guard: WriteGuard, reads: Reads, keeps_reentrant: bool = False) -> None:
-        """With `keeps_reentrant`, a reentrant checkpoint is not run as the other kind."""
+    def __init__(
+        self,
+        guard: WriteGuard,
+        reads: Reads,
+        remarks: dict[str, None],
+        keeps_reentrant: bool = False,
+    ) -> None:
+        """`remarks` gains the warnings about the loss.
+
+        With `keeps_reentrant`, a reentrant checkpoint is not run as the other kind.
+        """
         super().__init__()
         self.guard, self.reads, self.keeps_reentrant = guard, reads, keeps_reentrant
+        self.remarks = remarks
 
     @runs_users_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,7 +85,25 @@ class Watch(TorchFunctionMode):
             self.reads.note(operands_of(args, kwargs), func)
         if func in BYPASSING_THE_GUARD and self.skips(func, args):
             return None
-        return func(*args, **kwargs)
+        if func is composites.COND:
+            return self.run_in_parts(func, args, kwargs)
+        if composites.takes_functions(func) and torch.is_grad_enabled():
+            args = [pitfalls.refusing_captures(func, x) if callable(x) else x for x in args]
+        if "weight" in kwargs:
+            pitfalls.note_class_weights(func, args, kwargs, self.remarks)
+        return repairs.call(func, args, kwargs)
+
+    @runs_users_code
+    def run_in_parts(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Runs a function that is made of other calls, so that this mode sees each of those."""
+        modes.enter_mode(self)
+        try:
+            if func is composites.COND:
+                condition, if_true, if_false, operands = args
+                return (if_true if condition else if_false)(*operands)
+            return composites.body_of(func)(*args, **kwargs)
+        finally:
+            modes.remove_mode(self)
 
     def skips(self, func: Any, args: Any) -> bool:
         """Guards a call in `BYPASSING_THE_GUARD`, and tells whether it can be left out."""

@@ -81,15 +81,19 @@ class WriteGuard(modes.DispatchMode):
         kwargs = kwargs or {}
         if self.on_operands:
             self.on_operands(args)
-        targets = {}
+        targets, listed = {}, list[Any]()
         for position, keyword in operators.written_arguments(func):
             given = args[position] if position < len(args) else kwargs.get(keyword)
+            listed += given if isinstance(given, list | tuple) else ()
             for x in given if isinstance(given, list | tuple) else (given,):
                 if name := self.owner_of(x):
                     targets[id(x)] = name, x
                 elif self.covers(x):
                     self.back_up(x)
         if not targets or torch.Tag.inplace_view in func.tags:  # `restore` checks the latter.
+            # An operator on lists raises their versions in its kernel, which has no effect below a
+            # mode. Autograd would then miss a write into a view.
+            torch.autograd.graph.increment_version([x for x in listed if x is not None])
             return func(*args, **kwargs)
         return self._try_on_copies(func, args, kwargs, targets)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_bridge._compat import functorch, operators
+from torch_bridge._compat import functorch
 from torch_bridge._per_sample.fallback import runs_users_code
 
 # Every expert gets this many rows of zeros. MKL rounds a product of up to three rows differently,
@@ -95,11 +95,11 @@ def is_rows_by_experts(x: Any, weights: Any, offs: Any = None, bias: Any = None,
 
 
 @runs_users_code
-def _grouped_mm(func: Any, *args: Any, **options: Any) -> torch.Tensor:
+def grouped_mm(func: Any, *args: Any, **options: Any) -> Any:
     """For weights that are no parameter. Those that differ by example count as further experts."""
     is_known = len(args) == 2 and is_rows_by_experts(*args, **options)
     if not is_known or not len(args[0]) or not (found := _of_all_examples(*args, options["offs"])):
-        return func(*args, **options)
+        return NotImplemented
     level, (x, weights, offsets) = found
     expert, (count, experts) = expert_of_rows(offsets, x.shape[1]), offsets.shape
     if functorch.is_mapped(args[1]):
@@ -118,12 +118,12 @@ def _grouped_mm(func: Any, *args: Any, **options: Any) -> torch.Tensor:
 
 
 @runs_users_code
-def _histc(
+def histc(
     func: Any, input: Any, bins: int = 100, min: float = 0, max: float = 0, **rest: Any
 ) -> Any:
     """Routers count each expert's tokens with it."""
     if rest or not min < max or not (found := _of_all_examples(input)):
-        return func(input, bins, min, max, **rest)
+        return NotImplemented
     level, (x,) = found
     values = x.detach().reshape(len(x), -1)
     values = values if x.is_floating_point() else values.long()
@@ -133,10 +133,3 @@ def _histc(
     counts = torch.zeros((len(x), bins), dtype=torch.long, device=x.device)
     counts.scatter_add_(1, index.long().clamp(0, bins - 1), is_within.long())
     return functorch.wrap(counts.to(x.dtype), level)
-
-
-_T: Any = torch.Tensor
-RULES: dict[Any, Callable[..., Any]] = {
-    operators.grouped_mm: _grouped_mm,
-    **dict.fromkeys((torch.histc, _T.histc), _histc),
-}

@@ -52,15 +52,15 @@ def prepare_bitsandbytes(modules: Iterable[torch.nn.Module]) -> None:
     kinds = library.Linear4bit, library.Linear8bitLt
     for module in modules:
         if isinstance(module, kinds) and not any(p.requires_grad for p in module.parameters()):
-            vars(module)["forward"] = functools.partial(_bitsandbytes, module, module.forward)
+            vars(module)["forward"] = functools.partial(bitsandbytes_layer, module, module.forward)
             # Otherwise a CPU in eval mode would rewrite the weight, for inference only.
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
 @runs_users_code
-def _bitsandbytes(module: Any, forward: Forward, x: torch.Tensor) -> torch.Tensor:
+def bitsandbytes_layer(module: Any, forward: Forward, x: torch.Tensor) -> torch.Tensor:
     if has_torch_function((x,)):  # The modes see the layer as one operation.
-        return handle_torch_function(_bitsandbytes, (x,), module, forward, x)
+        return handle_torch_function(bitsandbytes_layer, (x,), module, forward, x)
     level, bias = functorch.lone_vmap_level(), module.bias
     stored_bias = None if bias is None else bias.data
     try:

@@ -21,7 +21,12 @@ from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 from torch_bridge._per_sample.layers import quantised, taps
 from torch_bridge._per_sample.layers.deferred import Deferred
 from torch_bridge._per_sample.layers.row_sums import RowSums
-from torch_bridge._per_sample.layers.weight import ABSENT, Weight, is_autocasting, swaps_last_axes
+from torch_bridge._per_sample.layers.weight import (
+    ABSENT,
+    Weight,
+    as_autocast_would,
+    swaps_last_axes,
+)
 
 
 class Layers:
@@ -81,6 +86,14 @@ class Layers:
     def mapped(self, examples: torch.Tensor) -> torch.Tensor:
         """Steps back into the vmap: the inverse of `of_all_examples`."""
         return functorch.wrap(examples, self._level)
+
+    def is_mapped_within(self, x: Any) -> bool:
+        """Whether `x` differs by example, also if further transforms have wrapped it."""
+        while isinstance(x, torch.Tensor) and functorch.unwrap(x, self._level) is None:
+            if (inner := torch.func.debug_unwrap(x, recurse=False)) is x:
+                return False
+            x = inner
+        return isinstance(x, torch.Tensor)
 
     def follow(self, x: Deferred) -> None:
         """Adds `x` to the tensors that the rules recognise, for as long as it exists."""
@@ -146,9 +159,7 @@ class Layers:
             return self._sparse_linear(x.part, weight, bias)
         if not x.ndim:
             raise ValueError("a linear layer's input must have an axis")
-        if x.dtype is torch.float32 and is_autocasting(x):  # Keep the input in 16 bits, not 32.
-            x = self.per_example(x).to(torch.get_autocast_dtype(x.device.type))
-        row_sums = self.row_sums
+        x, row_sums = as_autocast_would(self.per_example(x)), self.row_sums
 
         def record(x: torch.Tensor, out_grad: torch.Tensor) -> None:
             out_grad = _as_rows(out_grad)
@@ -254,7 +265,9 @@ class Layers:
                 patches = _patches(images, kernel.value.shape[2:], stride, padding, dilation)
                 kernel.add_product(out_grad, patches.reshape(len(x), -1, kernel.value[0].numel()))
 
-        return self._run(forward, record, input, kernel, offset)
+        return self._run(
+            forward, record, as_autocast_would(self.per_example(input)), kernel, offset
+        )
 
     @runs_users_code
     def _run(

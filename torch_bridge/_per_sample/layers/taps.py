@@ -14,6 +14,8 @@ from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 Record = Callable[[torch.Tensor, torch.Tensor], None]
 Unpack = Callable[[], torch.Tensor]
 
+_INPUT_CHANGED = "it changes a layer's input in place; change a copy"
+
 
 @runs_users_code
 def pack(x: torch.Tensor) -> Unpack | None:
@@ -22,7 +24,24 @@ def pack(x: torch.Tensor) -> Unpack | None:
     Called before the layer runs, this lets a recomputation stop before its last layer.
     """
     hooks = graph.saved_tensor_hooks()
-    return functools.partial(hooks[1], hooks[0](x.detach())) if hooks else None
+    if not hooks:
+        return None
+    counter = functorch.outside_vmap(_version_counter_of, x)
+    return functools.partial(_unpack, hooks[1], hooks[0](x.detach()), counter, version_of(counter))
+
+
+def _version_counter_of(x: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor that shares the version of `x`, but does not keep its memory."""
+    counter = x.detach()
+    counter.data = x.new_empty(0)
+    return counter
+
+
+@runs_users_code
+def _unpack(hook: Any, packed: Any, counter: torch.Tensor, version: int) -> torch.Tensor:
+    if version_of(counter) != version:  # torch does not check this for a tensor that a hook keeps.
+        raise NeedsLoopError(_INPUT_CHANGED)
+    return hook(packed)
 
 
 class Taps:
@@ -67,7 +86,7 @@ class Taps:
             if grad is None:
                 continue
             if version_of(x) != version:
-                raise NeedsLoopError("it changes a layer's input in place; change a copy")
+                raise NeedsLoopError(_INPUT_CHANGED)
             record(x.detach(), grad if grad.shape == shape else grad.reshape(shape))
 
 

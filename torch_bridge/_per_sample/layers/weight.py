@@ -6,6 +6,8 @@ import torch
 
 from torch_bridge._factors.gradients import Gradients, Lookups
 
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
 
 class Weight(NamedTuple):
     """A parameter or its transpose, and where its examples' gradients are collected."""
@@ -40,8 +42,12 @@ def swaps_last_axes(func: Any, axes: tuple[int, ...], rank: int) -> bool:
 
 
 def is_autocasting(x: torch.Tensor) -> bool:
-    return (
-        torch.is_autocast_enabled("cuda")
-        if x.is_cuda
-        else x.is_cpu and torch.is_autocast_enabled("cpu")
-    )
+    kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
+def as_autocast_would(x: Any) -> Any:
+    """Returns a product's operand as autocast hands it to the product."""
+    if isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST_DTYPES and is_autocasting(x):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x

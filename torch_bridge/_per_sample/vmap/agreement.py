@@ -25,7 +25,7 @@ class Agreement:
     """`count` is the number of examples in the microbatch."""
 
     def __init__(self, layers: Layers, draws: Draws, count: int, refusals: Refusals) -> None:
-        self.layers, self.draws, self._refusals = layers, draws, refusals
+        self.layers, self.draws, self.refusals = layers, draws, refusals
         self.count = count
 
     @runs_users_code
@@ -38,14 +38,14 @@ class Agreement:
         values = list(map(repr, examples.tolist()))  # As text, NaN equals itself.
         if len(set(values)) > 1:
             if x.is_floating_point() or x.is_complex():  # These rarely fall into a few groups.
-                self._refusals.refuse(NeedsLoopError(reason))
+                self.refusals.refuse(NeedsLoopError(reason))
             self.split(values, reason)
         return examples[0]
 
     def require_not_random(self, sources: Iterable[Any]) -> None:
         is_first_run = not self.layers.taps.is_recomputing
         if self.count > 1 and is_first_run and self.draws.may_be_random(sources):
-            self._refusals.refuse(NeedsLoopError(_RANDOM_BRANCH))
+            self.refusals.refuse(NeedsLoopError(_RANDOM_BRANCH))
 
     def split(self, keys: Sequence[Hashable], reason: str) -> NoReturn:
         """Gives up the microbatch, so that the examples of each key run by themselves."""
@@ -53,5 +53,5 @@ class Agreement:
         for i, key in enumerate(keys):
             groups.setdefault(key, []).append(i)
         if len(groups) == 1 or 2 < len(groups) == len(keys):  # Groups would gain nothing.
-            self._refusals.refuse(NeedsLoopError(reason))
-        self._refusals.refuse(DisagreementError(reason, list(groups.values())))
+            self.refusals.refuse(NeedsLoopError(reason))
+        self.refusals.refuse(DisagreementError(reason, list(groups.values())))

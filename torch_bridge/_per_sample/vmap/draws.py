@@ -14,7 +14,6 @@ import torch
 from torch_bridge._compat import functorch
 from torch_bridge._compat.operators import is_random
 from torch_bridge._compat.tensors import version_of
-from torch_bridge._per_sample.fallback import runs_users_code
 
 _T: Any = torch.Tensor
 _LESS = (_T.lt, _T.__lt__, torch.lt)
@@ -29,7 +28,7 @@ class Draws:
 
     def __init__(self, inputs: Iterable[torch.Tensor], devices: Iterable[torch.device]) -> None:
         self._generators = default_generators(devices)
-        self._states = [generator.get_state() for generator in self._generators]
+        self._states = self.generator_states()
         self.used_another_generator = False
         # By id: the tensor, its version, and whether it is a result of `torch.rand`.
         self._notes: dict[int, tuple[weakref.ref[torch.Tensor], int, bool]] = {}
@@ -40,14 +39,17 @@ class Draws:
     def may_be_random(self, tensors: Iterable[Any]) -> bool:
         if self._are_from_inputs(tensors):
             return False
-        states = (generator.get_state() for generator in self._generators)
-        return self.used_another_generator or not all(map(torch.equal, states, self._states))
+        return self.used_another_generator or self.has_drawn_since(self._states)
 
-    @runs_users_code
-    def rand(self, func: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Runs `torch.rand`, and notes its result for `is_never_true`."""
-        self._note(result := func(*args, **kwargs), is_uniform=True)
-        return result
+    def generator_states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    def has_drawn_since(self, states: list[torch.Tensor]) -> bool:
+        return not all(map(torch.equal, self.generator_states(), states))
+
+    def note_uniform(self, x: torch.Tensor) -> None:
+        """Notes a result of `torch.rand`, for `is_never_true`."""
+        self._note(x, is_uniform=True)
 
     def is_never_true(self, func: Any, args: Sequence[Any]) -> bool:
         """Whether this is `torch.rand(...) < 0`, which is how models run LayerDrop at rate 0."""
@@ -65,7 +67,8 @@ class Draws:
                 self._note(x, is_uniform=False)
 
     def _are_from_inputs(self, tensors: Iterable[Any]) -> bool:
-        return all(self._is_noted(x, False) for x in tensors if _may_differ(x))
+        # vmap maps every draw, so a tensor that all examples share is never random.
+        return all(self._is_noted(x, False) for x in tensors if differs_by_example(x))
 
     def _note(self, x: torch.Tensor, is_uniform: bool) -> None:
         if functorch.is_mapped(x):
@@ -77,8 +80,7 @@ class Draws:
         return note is not None and note[0]() is x and note[1:] == (version_of(x), is_uniform)
 
 
-def _may_differ(x: Any) -> bool:
-    """vmap maps every draw, so a tensor that all examples share is never random."""
+def differs_by_example(x: Any) -> bool:
     return functorch.is_mapped(x) or getattr(type(x), "is_ragged", False)
 
 

@@ -1,158 +1,255 @@
-"""The mode under which a loss runs vectorised. It sends each torch call to the rule for it."""
+"""The mode under which a loss runs vectorised. It sends each torch call its way."""
 
-import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from torch_bridge._compat import functorch
-from torch_bridge._compat.operators import is_random
+from torch_bridge._compat import composites, functorch, graph, operators
+from torch_bridge._convert import band
 from torch_bridge._per_sample.batch import sparse
-from torch_bridge._per_sample.fallback import runs_users_code
+from torch_bridge._per_sample.fallback import NeedsLoopError, is_fatal, runs_users_code
+from torch_bridge._per_sample.guards import escapes, pitfalls
 from torch_bridge._per_sample.guards.watch import (
     BYPASSING_THE_GUARD,
     DESCRIBING,
-    READING,
     Reads,
     Watch,
     operands_of,
 )
 from torch_bridge._per_sample.layers import experts
+from torch_bridge._per_sample.layers.deferred import Deferred
 from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.vmap import batching, branches, corrections
+from torch_bridge._per_sample.vmap import calls, indexing
 from torch_bridge._per_sample.vmap.agreement import Agreement
+from torch_bridge._per_sample.vmap.aliases import Aliases
 from torch_bridge._per_sample.vmap.checkpoints import Recomputation
-from torch_bridge._per_sample.vmap.indices import Selections, is_misread
-from torch_bridge._per_sample.vmap.scratch import ScratchTensors, writes_in_place
+from torch_bridge._per_sample.vmap.draws import differs_by_example
+from torch_bridge._per_sample.vmap.scratch import ScratchTensors
+from torch_bridge._per_sample.vmap.slow_way import SlowWay
+from torch_bridge._per_sample.vmap.table import TABLE, Entry, Result
 
 _T: Any = torch.Tensor
-# Unless they get a parameter or an input, these need no rule and no guard.
-_ORDINARY = READING | {F.dropout, F.silu, F.relu}
-_ORDINARY_WITHOUT_LISTS = READING - {torch.cat, torch.einsum, _T.__getitem__}
-_UNUSUAL_KEYWORDS = frozenset({"out", "memory_format"})
+_BASIC_INDEX = Entry(Result.VIEW, None, False)
+_WRITING = (Result.WRITTEN, Result.NEW_BUT_MAY_WRITE)
+_PLAIN_TYPES = frozenset({_T, torch.nn.Parameter, Deferred})  # `per_example` computes the last.
+# A lazy mask becomes dense, and calls again with the mode on. An escaped tensor raises.
+_HANDLING_FIRST = frozenset({band._LazyMask, escapes.Escaped})
 _SPARSE_FACTS = {
     _T.layout.__get__: lambda layout: layout,
     _T.is_sparse.__get__: lambda layout: layout == torch.sparse_coo,
     _T.is_sparse_csr.__get__: lambda layout: layout == torch.sparse_csr,
 }
+# These mean the parameter itself, and not its per-example copy.
+_ON_THE_PARAMETER = frozenset(
+    {
+        *(getattr(_T, x).__get__ for x in ("data", "grad", "is_leaf", "layout", "requires_grad")),
+        *(_T.detach, torch.detach, _T.requires_grad.__set__, _T.requires_grad_, _T.grad_fn.__get__),
+        *(_T.data_ptr, _T.untyped_storage, _T.stride, _T.is_contiguous),
+        operators.has_compatible_shallow_copy_type,
+    }
+)
+_UNSEEN = (
+    "it computes where Python cannot see it, as in TorchScript or a C++ extension; use the Python "
+    "code, or register the extension with torch.library"
+)
 
 
 class MappedMode(Watch):
-    """Finds parameters by identity, so also those that a closure or a plain list holds.
+    """Runs a call by a layer's rule, by its entry in the table, or else the slow way.
 
-    Every operation of the model passes here, so the common case must stay short.
+    It finds parameters by identity, so also those that a closure or a plain list holds. Every
+    operation of the model passes here, so the common case must stay short.
     """
 
     def __init__(
         self, objective: Objective, reads: Reads, agreement: Agreement, scratch: ScratchTensors
     ) -> None:
-        super().__init__(objective.guard, reads)
+        super().__init__(objective.guard, reads, objective.remarks)
         self._agreement, self._scratch = agreement, scratch
         self._layers, self._draws = agreement.layers, agreement.draws
         self.recomputation = Recomputation(self._layers, list(objective.parameters.values()))
-        self.selections = Selections()
+        self._aliases = Aliases()
+        self._slow_way = SlowWay(agreement, self._aliases, objective.slow_calls)
+        self.results: list[weakref.ref[torch.Tensor]] = []  # Of all calls so far.
         # Two sets of ids, which grow during the forward pass.
         self._parameters, self._inputs = self._layers.known, self._draws.followed
         self._inputs |= reads.awaited
+        self._next_node, self._hooks = graph.next_node_number(), graph.saved_tensor_hooks()
+
+    def finish(self, outputs: list[Any]) -> None:
+        """Checks the end of the first forward pass, which has returned these tensors."""
+        self._require_all_seen()
+        self._aliases.require_fresh(outputs)
 
     @runs_users_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in DESCRIBING:
             return func(*args, **kwargs) if kwargs else func(*args)
-        if not kwargs and func in _ORDINARY_WITHOUT_LISTS:
-            operands, kwargs, is_ordinary = args, {}, True
-        else:
-            operands, kwargs = operands_of(args, kwargs), kwargs or {}
-            is_ordinary = func in _ORDINARY and _UNUSUAL_KEYWORDS.isdisjoint(kwargs)
-            is_ordinary = is_ordinary and not (kwargs.get("inplace"))
-            is_ordinary = is_ordinary and not (func is _T.__getitem__ and is_misread(args[1]))
+        if graph.next_node_number() != self._next_node:
+            self._require_all_seen()
+        operands, kwargs = operands_of(args, kwargs), kwargs or {}
+        if types and not _HANDLING_FIRST.isdisjoint(types):
+            return NotImplemented
+        try:
+            if self._aliases.stale:
+                if func is _T.__setitem__:
+                    self._aliases.note_assignment(*args)
+                self._aliases.require_fresh(operands)
             if "generator" in kwargs and kwargs["generator"] is not None:
                 self._draws.used_another_generator = True
-            if func in BYPASSING_THE_GUARD and self.skips(func, args):
-                return None
-        ids = set(map(id, operands))
-        if not ids.isdisjoint(self._inputs):
-            return self._run_on_inputs(func, args, kwargs, operands)
-        if not ids.isdisjoint(self._parameters):
-            return self._run_on_parameters(func, args, kwargs, operands, is_ordinary)
-        if not is_ordinary:
-            return self._run(func, args, kwargs, operands)
-        try:  # This is `_call`, without the cost of calling it.
-            return func(*args, **kwargs)
-        except RuntimeError as error:
-            if not branches.can_recover(error):
-                raise
-        return branches.recover(self._agreement, func, args, kwargs)
+            ids, is_plain = set(map(id, operands)), not types or _PLAIN_TYPES.issuperset(types)
+            if not ids.isdisjoint(self._inputs):
+                result = self._run_on_inputs(func, args, kwargs, operands, is_plain)
+            elif not ids.isdisjoint(self._parameters):
+                result = self._run_on_parameters(func, args, kwargs, operands, is_plain)
+            else:
+                result = self._run(func, args, kwargs, operands, is_plain)
+        except Exception as error:
+            # One example's error must not reach the others, as it would if the loss caught it.
+            is_own = isinstance(error, NeedsLoopError) or any(map(differs_by_example, operands))
+            if is_own and not self._layers.taps.is_recomputing:
+                self._agreement.refusals.note(error)
+            raise
+        finally:
+            self._next_node = graph.next_node_number()
+        if type(result) is torch.Tensor:
+            self.results.append(weakref.ref(result))
+        elif isinstance(result, tuple):
+            self.results += [weakref.ref(x) for x in result if type(x) is torch.Tensor]
+        return result
+
+    def _require_all_seen(self) -> None:
+        """Code that no mode sees would run under vmap, unproved. Its autograd nodes show it."""
+        if graph.next_node_number() == self._next_node or self._layers.taps.is_recomputing:
+            return
+        hooks, self._hooks = self._hooks, graph.saved_tensor_hooks()
+        if self._hooks in (None, hooks):  # Or a checkpoint has just begun, with nodes of its own.
+            self._agreement.refusals.refuse(NeedsLoopError(_UNSEEN))
 
     @runs_users_code
-    def _run_on_inputs(self, func: Any, args: Any, kwargs: Any, operands: Any) -> Any:
+    def _run_on_inputs(
+        self, func: Any, args: Any, kwargs: Any, operands: Any, is_plain: bool
+    ) -> Any:
         """Runs a call on the batch, or on a tensor that `Draws` follows."""
         self.reads.note(operands, func)
         if self._draws.is_never_true(func, args):
             return torch.zeros(args[0].shape, dtype=torch.bool, device=args[0].device)
+        if func in _SPARSE_FACTS and isinstance(args[0], sparse.StandIn):
+            return _SPARSE_FACTS[func](args[0].part.layout)
         follows = self._draws.follows_results_of(func, operands)
         has_parameters = not self._parameters.isdisjoint(map(id, operands))
         run = self._run_on_parameters if has_parameters else self._run
-        result = run(func, args, kwargs, operands)
+        result = run(func, args, kwargs, operands, is_plain)
         if follows:
             self._draws.follow(args[0] if func is _T.__setitem__ else result)
         return result
 
     @runs_users_code
     def _run_on_parameters(
-        self, func: Any, args: Any, kwargs: Any, operands: Any, is_ordinary: bool = False
+        self, func: Any, args: Any, kwargs: Any, operands: Any, is_plain: bool
     ) -> Any:
         layers, rule = self._layers, experts.RULES.get(func)
         if rule and (result := rule(layers, func, *args, **kwargs)) is not NotImplemented:
             return result
-        if torch.is_grad_enabled() and func not in corrections.ON_THE_PARAMETER:
+        if func in BYPASSING_THE_GUARD and self.skips(func, args):
+            return None
+        if torch.is_grad_enabled() and func not in _ON_THE_PARAMETER and not _is_opened(func):
             args = layers.per_example(args)
             kwargs = {name: layers.per_example(x) for name, x in kwargs.items()}
-        if is_ordinary:
-            return self._call(func, args, kwargs)
-        return self._run(func, args, kwargs, operands)
+            operands = operands_of(args, kwargs)
+        return self._run(func, args, kwargs, operands, is_plain)
 
     @runs_users_code
-    def _run(self, func: Any, args: Any, kwargs: Any, operands: Any) -> Any:
-        if func is _T.__getitem__ and is_misread(args[1]):
-            return self.selections.get(self._call, *args)
-        if func in READING and _UNUSUAL_KEYWORDS.isdisjoint(kwargs):
-            return self._call(func, args, kwargs)
-        if rule := corrections.RULES.get(func):
-            return rule(func, *args, **kwargs)
-        if rule := branches.RULES.get(func):
-            return rule(self._agreement, func, *args, **kwargs)
-        if func is torch.rand and "out" not in kwargs:
-            return self._draws.rand(func, *args, **kwargs)
-        if func in _SPARSE_FACTS and isinstance(args[0], sparse.StandIn):
-            return _SPARSE_FACTS[func](args[0].part.layout)
-        # What remains may write to its operands.
-        if writes_in_place(func) and _writes_into_shared(func, args, kwargs):
-            self._scratch.make_mapped(args[0])
-        if func is _T.__setitem__:
-            self.selections.note_assignment(*args)
-            func = functools.partial(branches.assign, self._agreement)
-        elif rule := batching.RULES.get(func):
-            func = functools.partial(rule, func)
-        if any(map(self.guard.covers, operands)):
-            return self.guard.call(self._call, (func, args, kwargs), {})
-        return self._call(func, args, kwargs)
+    def _run(self, func: Any, args: Any, kwargs: Any, operands: Any, is_plain: bool) -> Any:
+        entry = TABLE.get(func) if is_plain else None
+        if func is _T.__getitem__ or func is _T.__setitem__:
+            if indexing.has_tensor_in_a_slice(args[1]):
+                args = args[0], indexing.with_plain_slices(self._slow_way, args[1]), *args[2:]
+            if entry and func is _T.__getitem__ and indexing.is_basic(args[1]):
+                entry = _BASIC_INDEX
+        if kwargs:
+            if kwargs.get("out") is not None:
+                entry = None
+            elif entry and kwargs.get("inplace"):
+                entry = entry._replace(result=Result.WRITTEN)
+            if "weight" in kwargs:
+                pitfalls.note_class_weights(func, args, kwargs, self.remarks)
+        if entry is not None and entry.result not in _WRITING:
+            return self._run_listed(entry, func, args, kwargs, operands)
+        if _is_opened(func):
+            return self.run_in_parts(func, args, kwargs)
+        if func in BYPASSING_THE_GUARD and self.skips(func, args):
+            return None
+        return self._run_writing(entry, func, args, kwargs, operands)
 
     @runs_users_code
-    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run_writing(
+        self, entry: Entry | None, func: Any, args: Any, kwargs: Any, operands: Any
+    ) -> Any:
+        """Runs a call that writes into an operand, or that the table lacks, and so may."""
+        written = calls.written_operands(func, args, kwargs)
+        if written and (operators.is_random(func) or any(map(differs_by_example, operands))):
+            for x in written if functorch.transform_depth() == 1 else ():
+                if not differs_by_example(x):
+                    self._scratch.make_mapped(x)
+        if entry is None:
+            result = self._guarded(operands, self._run_unlisted, func, args, kwargs)
+        else:
+            result = self._guarded(operands, self._run_listed, entry, func, args, kwargs, operands)
+        for x in written:
+            self._aliases.note_write(x)
+        return result
+
+    @runs_users_code
+    def _guarded(self, operands: Any, run: Callable[..., Any], *args: Any) -> Any:
+        is_covered = any(map(self.guard.covers, operands))
+        return self.guard.call(run, args, {}) if is_covered else run(*args)
+
+    @runs_users_code
+    def _run_listed(self, entry: Entry, func: Any, args: Any, kwargs: Any, operands: Any) -> Any:
+        kind, rule, takes_runner = entry
         try:
-            return func(*args, **kwargs)
-        except RuntimeError as error:
-            if not branches.can_recover(error):
+            if rule is None or not any(map(functorch.is_mapped, operands)):
+                result = func(*args, **kwargs)
+            elif takes_runner:
+                result = rule(self._slow_way, func, *args, **kwargs)
+            else:
+                result = rule(func, *args, **kwargs)
+        except (RuntimeError, LookupError, TypeError, ValueError, AttributeError) as error:
+            if isinstance(error, NeedsLoopError) or is_fatal(error):
                 raise
-        return branches.recover(self._agreement, func, args, kwargs)
+            result = NotImplemented  # If the call itself is at fault, it raises there too.
+        if result is NotImplemented:
+            return self._run_unlisted(func, args, kwargs)
+        if kind is Result.VIEW:
+            self._aliases.link(operands[0], result, is_certain=True)
+        elif kind is Result.VIEW_OR_COPY:
+            self._aliases.link(operands[0], result, not functorch.is_mapped(operands[0]))
+        elif func is torch.rand:
+            self._draws.note_uniform(result)
+        return result
+
+    @runs_users_code
+    def _run_unlisted(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if functorch.transform_depth() == 1:
+            result = self._slow_way.run(func, args, kwargs)
+            if func is _T.__getitem__:
+                self._aliases.note_selection(args[0], args[1], result)
+            return result
+        if composites.indexes_a_mask(func, args):
+            return func(*args, **kwargs)
+        if any(map(self._layers.is_mapped_within, operands_of(args, kwargs))):
+            raise NeedsLoopError(
+                f"it calls {calls.name_of(func)} under a further torch.func transform; call it "
+                "outside of that"
+            )
+        return func(*args, **kwargs)
 
 
-def _writes_into_shared(func: Any, args: Any, kwargs: Any) -> bool:
-    """Whether an in-place call gives each example its own values in a tensor that all share."""
-    if not args or not isinstance(args[0], torch.Tensor) or functorch.is_mapped(args[0]):
-        return False
-    if functorch.transform_depth() != 1:
-        return False
-    return is_random(func) or any(map(functorch.is_mapped, operands_of(args, kwargs)))
+def _is_opened(func: Any) -> bool:
+    if func is F.multi_head_attention_forward:
+        return composites.multi_head_attention_opens.holds
+    return func is composites.COND

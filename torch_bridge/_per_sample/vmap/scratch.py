@@ -4,25 +4,13 @@ vmap refuses that, because all examples share such a tensor. Before the write, t
 gets a mapped copy as its contents, so that every variable which refers to it sees the change.
 """
 
-import functools
 import weakref
-from typing import Any
 
 import torch
 
 from torch_bridge._compat import functorch
 from torch_bridge._compat.tensors import base_of, swap_contents, users_of
 from torch_bridge._per_sample.fallback import SHARED_WRITE, NeedsLoopError
-
-_IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
-_WRITING = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
-
-
-@functools.lru_cache(1024)
-def writes_in_place(func: Any) -> bool:
-    """Whether `func` changes its first argument, by torch's naming convention."""
-    name = getattr(func, "__name__", "")
-    return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
 
 
 class ScratchTensors:

@@ -1,0 +1,74 @@
+"""torch's functions that are made of other calls: in Python, or from the user's own functions."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from torch_bridge._compat.probes import expect, find, probe
+
+COND = find("torch.ops.higher_order.cond")
+AUTOGRAD_FUNCTION_CALL = find("torch._functorch.autograd_function.custom_function_call")
+_HigherOrderOperator = find("torch._ops.HigherOrderOperator")
+
+_HANDLER_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+def takes_functions(func: Any) -> bool:
+    """Whether this is an operator such as `while_loop`, whose arguments include functions."""
+    return isinstance(func, _HigherOrderOperator) and func is not AUTOGRAD_FUNCTION_CALL
+
+
+def indexes_a_mask(func: Any, args: Any) -> bool:
+    """Whether this is `x[i, j]` on integers, as transformers' mask functions run it under vmap."""
+    is_index = func is AUTOGRAD_FUNCTION_CALL and args[0].__name__ == "ModIndex"
+    return is_index and args[0].__module__.startswith("torch.") and not args[1].is_floating_point()
+
+
+@functools.cache
+def body_of(function: Any) -> Callable[..., Any]:
+    """Returns a Python function of torch's that does not hand itself to a mode.
+
+    A mode is off while it handles a call. With the body, it can turn itself on and see the parts.
+    """
+    scope = function.__globals__ | dict.fromkeys(_HANDLER_TESTS, lambda *_: False)
+    body = types.FunctionType(function.__code__, scope, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+@probe("how its multi-head attention meets a mode")
+def multi_head_attention_opens() -> None:
+    class Recording(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            calls.append(func)
+            return func(*args, **kwargs or {})
+
+    calls: list[Any] = []
+    x, weight = torch.ones(1, 1, 1, device="cpu"), torch.ones(3, 1, device="cpu")
+    arguments = x, x, x, 1, 1, weight, None, None, None, False, 0.0, weight[:1], None
+    with Recording():
+        body_of(F.multi_head_attention_forward)(*arguments)
+    expect(F.multi_head_attention_forward not in calls and F.linear in calls, "it stays whole")
+
+
+@functools.lru_cache(1024)
+def schemas_of(func: Any) -> list[Any]:
+    """Returns the schemas of an operator, or of torch's operator of a function's name."""
+    if hasattr(func, "_schema"):
+        return [func._schema]
+    name = getattr(func, "__name__", "")
+    packet = func if hasattr(func, "overloads") else getattr(torch.ops.aten, name, None)
+    names = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
+    return [getattr(packet, x)._schema for x in names]
+
+
+def may_return_a_view(func: Any) -> bool:
+    aliases = (x.alias_info for schema in schemas_of(func) for x in schema.returns)
+    return any(alias and not alias.is_write for alias in aliases)

@@ -1,0 +1,39 @@
+"""Gives a clear error for a tensor that a loss has stored somewhere, when it is used later.
+
+Under vmap, one tensor stands for all the examples of a microbatch. Outside of it, that means
+nothing, and within the next microbatch it would pass for the values of other examples.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from torch_bridge._compat import functorch, modes
+from torch_bridge._per_sample.guards.watch import DESCRIBING
+
+_ESCAPED = (
+    "this tensor was computed within a per-sample loss, and kept by a side effect such as "
+    "self.log, a metric's update or appending to a list. The loss runs once for many examples, so "
+    "its tensors have no meaning outside. Return (loss, value) from it with has_aux=True, and log "
+    "the result"
+)
+
+
+class Escaped(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__repr__:
+            return "<a tensor from within a per-sample loss; return it with has_aux=True>"
+        if func not in DESCRIBING:
+            raise RuntimeError(_ESCAPED)
+        with modes.no_subclass_handlers():
+            return func(*args, **kwargs or {})
+
+
+def mark_survivors(references: Iterable[weakref.ref[torch.Tensor]]) -> None:
+    """Call this after both passes, with the tensors that the loss was given or has computed."""
+    for reference in references:
+        if type(x := reference()) is torch.Tensor and functorch.is_mapped(x):
+            x.__class__ = Escaped

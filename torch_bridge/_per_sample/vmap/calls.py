@@ -1,0 +1,115 @@
+"""What can be told of any torch call before it runs, from its name and its schema."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.overrides import resolve_name
+
+from torch_bridge._compat import composites, functorch, operators, pytree
+from torch_bridge._per_sample.guards.watch import DESCRIBING
+
+_T: Any = torch.Tensor
+_IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
+_WRITING = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
+_SHAPED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
+_READING_NO_VALUES = DESCRIBING | {
+    *(_T.requires_grad.__get__, _T.layout.__get__, _T.is_complex, _T.is_contiguous)
+}
+_VIEW_ATTRIBUTES = {getattr(_T, x).__get__ for x in ("T", "mT", "H", "mH", "real", "imag", "data")}
+# These reach memory beyond their operand, or change what a tensor is rather than its values.
+_BEYOND_THE_VALUES = (
+    *("as_strided", "_reshape_alias", "resize", "set_", "storage", "data_ptr", "is_set_to"),
+    *("detach_", "share_memory_", "apply_", "map_", "map2_", "numpy", "__array__", "__dlpack__"),
+)
+_ABOUT_GRADIENTS = {
+    _T.grad_fn.__get__: "it reads grad_fn; test requires_grad instead",
+    _T.register_hook: "it sets a gradient hook; use an autograd.Function instead",
+    **dict.fromkeys(
+        (torch.autograd.grad, torch.autograd.backward, _T.backward),
+        "it takes gradients within itself; only a loss without that is vectorised",
+    ),
+}
+
+
+@functools.lru_cache(1024)
+def name_of(func: Any) -> str:
+    if func is composites.AUTOGRAD_FUNCTION_CALL:
+        return "torch.autograd.Function.apply"
+    if getattr(torch, _own_name(func), None) is func:  # `resolve_name` may choose a rare alias.
+        return f"torch.{_own_name(func)}"
+    name = resolve_name(func) or f"{getattr(func, '__module__', None) or 'torch'}.{_own_name(func)}"
+    return name.removesuffix(".__get__").removesuffix(".__set__")
+
+
+def _own_name(func: Any) -> str:
+    """Returns "add_" for the method, and also for the operator `aten.add_.Tensor`."""
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
+def reads_no_values(func: Any) -> bool:
+    return func in _READING_NO_VALUES
+
+
+@functools.lru_cache(1024)
+def why_only_the_loop_runs(func: Any) -> str | None:
+    """Returns why a call would mean something else on one example's view of a mapped tensor."""
+    name = _own_name(func)
+    if func in _ABOUT_GRADIENTS or reads_no_values(func):
+        return _ABOUT_GRADIENTS.get(func)
+    if name in ("__get__", "__set__", "__delete__") and func not in _VIEW_ATTRIBUTES:
+        return f"it uses {name_of(func)} of an example's tensor; compute with torch functions"
+    if name.startswith(_BEYOND_THE_VALUES):
+        return (
+            f"it calls {name_of(func)}, which depends on a tensor's memory; use unfold, view or "
+            "other operations on its values"
+        )
+    if composites.takes_functions(func):
+        return f"it calls the operator {name}, which runs functions of its own; write it in Python"
+    return None
+
+
+@functools.lru_cache(1024)
+def _writes_into_its_first(func: Any) -> bool:
+    name = _own_name(func)
+    return name in _WRITING or (name.endswith("_") and not name.endswith("__"))
+
+
+def written_operands(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """Returns the tensors that a call writes into, by torch's conventions or by its schema."""
+    found = [kwargs.get("out")]
+    if _writes_into_its_first(func) or kwargs.get("inplace"):
+        found.append(args[0] if args else next(iter(kwargs.values()), None))
+    elif not hides_writes(func):
+        for position, keyword in operators.written_arguments(func):
+            found.append(args[position] if position < len(args) else kwargs.get(keyword))
+    if len(found) == 1 and found[0] is None:
+        return []
+    return [x for x in pytree.tree_leaves(found) if isinstance(x, torch.Tensor)]
+
+
+def hides_writes(func: Any) -> bool:
+    """Whether a call may update running statistics without raising their version."""
+    return any(words in _own_name(func) for words in ("batch_norm", "instance_norm", "fake_quant"))
+
+
+def operands_that_decide_a_shape(func: Any, operands: list[Any]) -> list[Any]:
+    """Returns the operands on whose values the shape of the call's result depends."""
+    name = _own_name(func)
+    if name in _SHAPED_BY_VALUES or (name == "where" and len(operands) == 1):
+        return operands
+    if name == "one_hot" and operands[1:] in ([], [-1]):
+        return operands
+    others = [x for x in operands[1:] if isinstance(x, torch.Tensor)]
+    if name == "repeat_interleave":
+        return others if operands[1:] else operands
+    if name in ("__getitem__", "index", "masked_select"):
+        return [x for x in others if x.dtype in (torch.bool, torch.uint8)]
+    if name == "__setitem__":
+        return []
+    # An integer without axes may be a size, as in topk.
+    return [x for x in operands if is_mapped_integer(x)]
+
+
+def is_mapped_integer(x: Any) -> bool:
+    return functorch.is_mapped(x) and not (x.ndim or x.is_floating_point() or x.is_complex())

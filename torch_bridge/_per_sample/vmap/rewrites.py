@@ -1,0 +1,180 @@
+"""Rules that run a call under vmap, but only for some arguments, or in another form.
+
+A rule takes the torch function and its arguments, and returns NotImplemented for the slow way.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_bridge._compat import functorch
+from torch_bridge._per_sample.fallback import runs_users_code
+from torch_bridge._per_sample.layers.weight import as_autocast_would, is_autocasting
+
+Rule = Callable[..., Any]
+
+_T: Any = torch.Tensor
+
+
+def only_if(is_proved: Callable[..., Any], rule: Rule | None = None) -> Rule:
+    """Returns a rule for the arguments that `is_proved` accepts."""
+
+    @runs_users_code
+    def limited(func: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_proved(*args, **kwargs):
+            return NotImplemented
+        return rule(func, *args, **kwargs) if rule else func(*args, **kwargs)
+
+    return limited
+
+
+def tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+
+
+def have_axes(*args: Any, **kwargs: Any) -> bool:
+    """vmap gives a tensor without axes the examples' axis, which some of its rules then use."""
+    return all(x.ndim and x.numel() for x in tensors_in(args, kwargs))
+
+
+def have_one_dtype(*args: Any, **kwargs: Any) -> bool:
+    return len({x.dtype for x in tensors_in(args, kwargs)}) == 1
+
+
+@runs_users_code
+def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+    """A tensor without axes counts for less in type promotion, but under vmap it has one."""
+    if b is None:
+        return func(a, **kwargs) if have_one_dtype(a, **kwargs) else NotImplemented
+    if isinstance(b, _T) and isinstance(a, _T) and a.dtype != b.dtype and not (a.ndim and b.ndim):
+        dtype = torch.result_type(a, b)
+        a, b = a.to(dtype), b.to(dtype)
+    return func(a, b, *args, **kwargs)
+
+
+@runs_users_code
+def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
+    """torch does not round a factor without axes to 16 bits, where it might overflow."""
+    if isinstance(b, _T) and isinstance(a, _T) and a.dtype != b.dtype and a.ndim and not b.ndim:
+        dtype = torch.result_type(a, b)
+        if dtype in (torch.float16, torch.bfloat16):
+            return func(a.float(), b.float(), **kwargs).to(dtype)
+    return promoted(func, a, b, **kwargs)
+
+
+@runs_users_code
+def where(func: Any, *args: Any) -> Any:
+    if len(args) != 3:
+        return NotImplemented
+    a, condition, b = args if func is _T.where else (args[1], args[0], args[2])
+    return promoted(lambda a, b: torch.where(condition, a, b), a, b)
+
+
+@runs_users_code
+def lowered(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Casts a product's operands as autocast does. vmap may first take the product apart."""
+    args = tuple(map(as_autocast_would, args))
+    kwargs = {name: as_autocast_would(x) for name, x in kwargs.items()}
+    is_proved = have_axes(*args, **kwargs) and have_one_dtype(*args, **kwargs)
+    return func(*args, **kwargs) if is_proved else NotImplemented
+
+
+def by_copying(rule: Rule | None) -> Rule:
+    """Returns a rule for an in-place method, from the one for its twin that returns a copy."""
+
+    @runs_users_code
+    def in_place(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        twin = getattr(_T, func.__name__[:-1])
+        # The backward pass may need the values from before the write.
+        before = x.clone() if torch.is_grad_enabled() and x.is_floating_point() else x
+        result = rule(twin, before, *args, **kwargs) if rule else twin(before, *args, **kwargs)
+        if result is NotImplemented or (result.shape, result.dtype) != (x.shape, x.dtype):
+            return NotImplemented
+        return x.copy_(result)
+
+    return in_place
+
+
+@runs_users_code
+def masked_fill(func: Any, input: torch.Tensor, mask: torch.Tensor, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return func(input, mask, value)
+    if value.ndim or mask.dtype != torch.bool:
+        return NotImplemented
+    return torch.where(mask, value.to(input), input)
+
+
+@runs_users_code
+def masked_fill_in_place(func: Any, input: torch.Tensor, mask: torch.Tensor, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return func(input, mask, value)
+    result = masked_fill(func, input, mask, value)
+    return result if result is NotImplemented else input.copy_(result)
+
+
+@runs_users_code
+def masked_scatter(func: Any, input: torch.Tensor, mask: torch.Tensor, source: Any) -> Any:
+    """This is how a vision-language model puts an image's features among its tokens."""
+    input, mask = torch.broadcast_tensors(input, mask)
+    if not source.numel() and not torch.func.debug_unwrap(mask).any():  # There is no image.
+        return input.clone()
+    if not input.ndim or not source.numel() or source.dtype != input.dtype or not input.numel():
+        return NotImplemented
+    width = input.shape[-1]
+    if mask.stride(-1) == 0 and source.numel() % width == 0:  # The mask chooses whole rows.
+        mask, source = mask[..., :1], source.reshape(-1, width)
+    else:
+        source = source.reshape(-1, 1)
+    positions = (mask.flatten().cumsum(0) - 1) * mask.flatten()
+    return torch.where(mask, source[positions].view(input.shape), input)
+
+
+@runs_users_code
+def weight_norm(func: Any, v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> Any:
+    axes = [axis for axis in range(v.ndim) if axis != dim]
+    shape = tuple(size if axis == dim else 1 for axis, size in enumerate(v.shape))
+    if dim < -1 or not axes or g.shape != (shape if dim >= 0 else ()):
+        return NotImplemented
+    dtype = torch.promote_types(v.dtype, torch.float32)
+    if v.dtype != g.dtype or (v.dtype != dtype and is_autocasting(v)):
+        return NotImplemented
+    norms = torch.linalg.vector_norm(v, dim=axes, keepdim=True, dtype=dtype)
+    return (v * (g / norms)).to(v.dtype)
+
+
+def in_the_usual_format(*args: Any, memory_format: Any = None, **kwargs: Any) -> bool:
+    """vmap does not know the channels-last formats."""
+    return memory_format in (None, torch.contiguous_format, torch.preserve_format)
+
+
+@runs_users_code
+def contiguous(func: Any, x: torch.Tensor, **options: Any) -> Any:
+    """Returns a new object even where nothing is copied, because a loop might have made a copy."""
+    if not in_the_usual_format(**options):
+        return NotImplemented
+    if (result := func(x, **options)) is not x or (level := functorch.lone_vmap_level()) is None:
+        return result
+    examples = functorch.unwrap(x, level)
+    return x if examples is None else functorch.wrap(examples, level)
+
+
+def of_all_examples(func: Any, x: torch.Tensor) -> Any:
+    """Reads an autograd flag from the unwrapped tensor, because vmap's wrapper has none."""
+    return func(torch.func.debug_unwrap(x))
+
+
+@runs_users_code
+def set_requires_grad(func: Any, x: torch.Tensor, requires_grad: bool = True) -> Any:
+    """Sets the flag on the unwrapped tensor, as `enable_input_require_grads` and peft need."""
+    examples = torch.func.debug_unwrap(x)
+    if examples.requires_grad != requires_grad:
+        examples.requires_grad = requires_grad
+    return x if func is _T.requires_grad_ else None
+
+
+def data(func: Any, x: torch.Tensor) -> Any:
+    """vmap refuses `.data`. Unlike `detach`, it gives the result a version of its own."""
+    if (level := functorch.lone_vmap_level()) is None:
+        return NotImplemented
+    return functorch.wrap(functorch.outside_vmap(func, functorch.unwrap(x, level)), level)

@@ -1,0 +1,210 @@
+"""The one table of the calls that may run under vmap. Any other call takes the slow way.
+
+`tests/proofs` holds every entry against a loop over single examples, and fails for an entry that it
+has no case for. An entry with a rule holds only for the arguments that the rule accepts.
+"""
+
+import enum
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from torch_bridge._attention.entry import attention
+from torch_bridge._compat import functorch, operators
+from torch_bridge._per_sample.layers import grouped, quantised
+from torch_bridge._per_sample.vmap import branches, folding, indexing, rewrites
+from torch_bridge._per_sample.vmap.rewrites import have_axes, have_one_dtype, only_if
+
+_T: Any = torch.Tensor
+
+
+class Result(enum.Enum):
+    """How a call's result relates to its first operand."""
+
+    NEW = enum.auto()  # It has memory of its own, or is that very operand.
+    VIEW = enum.auto()
+    VIEW_OR_COPY = enum.auto()  # The operand's strides decide.
+    WRITTEN = enum.auto()
+    NEW_BUT_MAY_WRITE = enum.auto()  # Some options make the call update another operand.
+
+
+class Entry(NamedTuple):
+    """Without a rule, vmap runs the call as it is. A rule may return NotImplemented."""
+
+    result: Result
+    rule: Callable[..., Any] | None
+    takes_runner: bool  # Whether the rule's first argument is the microbatch's `Runner`.
+
+
+TABLE: dict[Any, Entry] = {}
+
+
+def _named(names: str) -> Iterator[Any]:
+    """Yields the function, the method or attribute, and the one in `F`, that has each name."""
+    for name in names.split():
+        module, _, name = name.rpartition(".")
+        module = "Tensor" if name.startswith("__") else module
+        places = {"": (torch, _T, F), "Tensor": (_T,), "F": (F,)}.get(module)
+        for place in places or (getattr(torch, module),):
+            found = getattr(place, name, None)
+            if callable(found):
+                yield found
+            elif place is _T and found is not None:
+                yield found.__get__
+
+
+def _add(
+    *calls: Any,
+    rule: Callable[..., Any] | None = None,
+    result: Result = Result.NEW,
+    takes_runner: bool = False,
+) -> None:
+    for names in calls:
+        for func in _named(names) if isinstance(names, str) else (names,):
+            TABLE[func] = Entry(result, rule, takes_runner)
+
+
+def _are_shared(*args: Any, **kwargs: Any) -> bool:
+    return not any(map(functorch.is_mapped, rewrites.tensors_in(args, kwargs)))
+
+
+def _takes_shared_values(target: Any, *args: Any, **kwargs: Any) -> bool:
+    return _are_shared(*args, **kwargs)
+
+
+def _is_out_of_place(*args: Any, inplace: bool = False, **kwargs: Any) -> bool:
+    return not inplace
+
+
+def _are_matrices(a: Any, b: Any) -> bool:
+    return a.ndim > 1 and b.ndim > 1
+
+
+def _adds_its_input(*args: Any, beta: Any = 1, **kwargs: Any) -> bool:
+    return beta != 0  # At zero, torch ignores a NaN in the input.
+
+
+def _reduces_an_axis_or_compares_two(*args: Any, **kwargs: Any) -> bool:
+    return len(rewrites.tensors_in(args, kwargs)) == 2 or have_axes(*args, **kwargs)
+
+
+def _repeats_alike(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -> bool:
+    return type(repeats) is int and have_axes(input)
+
+
+# Facts about a tensor. Those in `DESCRIBING` never reach the table.
+_add("Tensor.layout Tensor.is_sparse Tensor.is_sparse_csr Tensor.is_quantized Tensor.itemsize")
+_add("Tensor.is_mps Tensor.is_xpu Tensor.is_xla is_complex element_size nelement ndimension stride")
+_add("is_contiguous", rule=only_if(rewrites.in_the_usual_format))
+_add("requires_grad is_leaf", rule=rewrites.of_all_examples)
+_add("requires_grad_", _T.requires_grad.__set__, rule=rewrites.set_requires_grad)
+
+# Values that Python reads, and shapes that depend on values.
+_add("__bool__ is_nonzero", rule=branches.truth, takes_runner=True)
+_add("item tolist __int__ __float__ __index__", rule=branches.python_value, takes_runner=True)
+_add("nonzero argwhere", rule=branches.nonzero, takes_runner=True)
+
+# New tensors.
+_add("arange tensor as_tensor zeros ones full empty eye linspace", rule=only_if(_are_shared))
+_add(
+    "zeros_like ones_like full_like empty_like clone to", rule=only_if(rewrites.in_the_usual_format)
+)
+_add("new_zeros new_ones new_full new_empty")
+_add(
+    """Tensor.float Tensor.double Tensor.half Tensor.bfloat16 Tensor.long Tensor.int Tensor.bool
+    Tensor.type type_as""",
+    rule=only_if(rewrites.in_the_usual_format),
+)
+
+# Random numbers, which vmap draws for each example.
+_add("rand randn randint rand_like randn_like F.dropout")
+
+# Views.
+_add(
+    """view view_as expand expand_as broadcast_to permute movedim transpose swapaxes t T mT
+    unsqueeze unflatten narrow select split chunk tensor_split unbind Tensor.unfold diagonal detach
+    view_as_real view_as_complex real imag""",
+    result=Result.VIEW,
+)
+_add("squeeze", rule=only_if(have_axes), result=Result.VIEW)
+_add("atleast_2d", rule=only_if(lambda x: isinstance(x, _T)), result=Result.VIEW)
+_add("Tensor.data", rule=rewrites.data, result=Result.VIEW)
+_add("reshape reshape_as flatten", result=Result.VIEW_OR_COPY)
+_add("contiguous", rule=rewrites.contiguous, result=Result.VIEW_OR_COPY)
+_add("__getitem__", rule=indexing.select, takes_runner=True)  # The mode knows a basic index.
+
+# Elementwise functions.
+_add(
+    """abs neg sign sqrt rsqrt square reciprocal exp expm1 log log1p log2 sin cos acos tanh sigmoid
+    erf floor ceil round isnan isinf isfinite nan_to_num logical_not __invert__ relu F.gelu F.silu
+    F.softplus F.logsigmoid F.leaky_relu F.elu F.hardtanh F.relu6"""
+)
+_add("F.hardsigmoid F.hardswish F.mish", rule=only_if(_is_out_of_place))
+_add(
+    """add sub remainder pow maximum minimum eq ne lt le gt ge greater logical_and logical_or __eq__
+    __and__ __or__ __xor__ __rsub__ __rtruediv__ __pow__ __rpow__ __mod__""",
+    rule=rewrites.promoted,
+)
+_add("mul multiply div true_divide floor_divide __floordiv__", rule=rewrites.scaled)
+_add("clamp clip clamp_min clamp_max lerp addcmul polar", rule=only_if(have_one_dtype))
+_add("where", rule=rewrites.where)
+_add("masked_fill", rule=rewrites.masked_fill)
+_add("masked_scatter", rule=rewrites.masked_scatter)
+
+# Reductions, and other functions of whole axes.
+_add("sum mean")
+_add(
+    """prod amax amin argmax argmin all any var std logsumexp cumsum cummax diff sort argsort topk
+    flip roll tril triu repeat tile norm linalg.norm linalg.vector_norm F.normalize""",
+    rule=only_if(have_axes),
+)
+_add("max min", rule=only_if(_reduces_an_axis_or_compares_two, rewrites.promoted))
+_add("softmax log_softmax F.glu", rule=folding.along_an_axis)
+_add("cat concat concatenate stack")
+_add("repeat_interleave", rule=only_if(_repeats_alike))
+_add("F.pad", rule=folding.pad)
+
+# Lookups.
+_add("gather index_select scatter scatter_add index_add index_copy", rule=only_if(have_axes))
+_add("searchsorted bucketize", rule=only_if(have_axes))
+_add("F.embedding", rule=folding.embedding, result=Result.NEW_BUT_MAY_WRITE)
+_add("histc", rule=grouped.histc)
+
+# Products.
+_add("matmul __matmul__ mm bmm", rule=only_if(_are_matrices, rewrites.lowered))
+_add("addmm baddbmm", rule=only_if(_adds_its_input, rewrites.lowered))
+_add("F.linear F.conv1d F.conv2d F.conv3d", rule=rewrites.lowered)
+_add("F.conv_transpose1d F.conv_transpose2d", rule=rewrites.lowered)
+_add("einsum", rule=folding.einsum)
+_add("outer")
+_add("linalg.solve_triangular")
+_add(operators.grouped_mm, rule=grouped.grouped_mm)
+
+# Layers and losses.
+_add(attention, quantised.bitsandbytes_layer)  # These step out of vmap by themselves.
+_add("F.scaled_dot_product_attention", rule=folding.attention)
+_add("F.layer_norm F.rms_norm", rule=folding.over_the_last_axes)
+_add("F.group_norm", rule=folding.over_the_channels)
+_add("F.batch_norm", rule=folding.over_the_channels, result=Result.NEW_BUT_MAY_WRITE)
+_add(operators.weight_norm, rule=rewrites.weight_norm)
+_add("F.max_pool1d F.avg_pool1d F.adaptive_avg_pool1d", rule=folding.over_the_batch_axis(2, 3))
+_add("F.max_pool2d F.avg_pool2d F.adaptive_avg_pool2d", rule=folding.over_the_batch_axis(4))
+_add("F.unfold F.pixel_shuffle", rule=folding.over_the_batch_axis(4))
+_add("F.interpolate", rule=folding.over_the_batch_axis(3, 4, 5))
+_add("F.cross_entropy F.nll_loss", rule=folding.classification_loss)
+_add(
+    """F.mse_loss F.l1_loss F.smooth_l1_loss F.huber_loss F.kl_div F.binary_cross_entropy
+    F.binary_cross_entropy_with_logits""",
+    rule=folding.elementwise_loss,
+)
+
+# Writes.
+_add("add_ sub_ mul_ div_ copy_ zero_ relu_ __iand__ __ior__", result=Result.WRITTEN)
+_add("normal_ uniform_ bernoulli_ fill_", rule=only_if(_takes_shared_values), result=Result.WRITTEN)
+_add("masked_fill_", rule=rewrites.masked_fill_in_place, result=Result.WRITTEN)
+_add("__setitem__", rule=indexing.assign, result=Result.WRITTEN, takes_runner=True)
+for _name in "clamp tril triu scatter scatter_add index_add index_copy masked_scatter".split():  # noqa: SIM905
+    _rule = rewrites.by_copying(TABLE[getattr(_T, _name)].rule)
+    _add(f"Tensor.{_name}_", rule=_rule, result=Result.WRITTEN)
