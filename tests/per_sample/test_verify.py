@@ -1,6 +1,7 @@
 """`verify` finds a planted fault, raises no false alarm, and leaves everything as it was."""
 
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -11,12 +12,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.bridge.models import MODELS, model_loss
+from tests.per_sample.faults import scale_our_gradient
 from tests.per_sample.support import Function, loss, plain, text, two_layers
-from torch_bridge import convert, verify
+from torch_bridge import Verification, convert, verify
 from torch_bridge._convert import transformers_attention
-from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import vectorised
-from torch_bridge._per_sample.guards import verification
 
 BATCH = {"x": torch.linspace(-2, 1, 24).sin().view(6, 4)}
 
@@ -54,11 +54,8 @@ def test_attention_that_sees_the_future_is_found(monkeypatch, dtype):
 
 @pytest.mark.parametrize("factor", [1.02, torch.nan])
 def test_one_layers_wrong_gradient_is_found_behind_dropout(monkeypatch, factor):
-    def wrong(self, left, right, add=Gradients.add_product):
-        add(self, left * (factor if self.parameter is model.first.weight else 1), right)
-
     model = two_layers(lambda m, x: F.dropout(plain(m, x), 0.5))
-    monkeypatch.setattr(Gradients, "add_product", wrong)
+    scale_our_gradient(monkeypatch, model.first.weight, lambda: factor)
     with pytest.raises(RuntimeError, match=r"the sum for first\.weight|the norm of example"):
         verify(loss, model, BATCH)
 
@@ -180,16 +177,90 @@ def test_it_leaves_the_model_and_the_generators_as_found():
 def test_an_empty_batch_is_refused():
     with pytest.raises(ValueError, match="at least one example"):
         verify(loss, two_layers(plain), {"x": torch.zeros(0, 4)})
-    assert not verification.verify_if_affordable(loss, two_layers(plain), {"x": torch.zeros(0, 4)})
 
 
-def test_the_engines_check_skips_a_model_that_does_not_fit(monkeypatch):
-    def exhausting(model, batch):
-        calls.append(1)
-        raise torch.OutOfMemoryError
+def test_examples_without_a_gradient_are_passed_over(monkeypatch):
+    def masked(model, batch):
+        return loss(model, batch) * batch["counts"].sum()
 
-    calls = []
-    assert verification.verify_if_affordable(exhausting, two_layers(plain), BATCH)
-    monkeypatch.setattr(verification, "_MOST_ELEMENTS", 10)
-    assert verification.verify_if_affordable(exhausting, two_layers(plain), BATCH)
-    assert calls == [1]
+    model, batch = two_layers(plain), BATCH | {"counts": torch.tensor([0, 0, 0, 0, 0, 1])}
+    assert verify(masked, model, batch).notes == ()
+    (note,) = verify(masked, model, BATCH | {"counts": torch.zeros(6)}).notes
+    assert "every example's gradient is zero" in note
+    scale_our_gradient(monkeypatch, model.first.weight, lambda: 1.1)
+    with pytest.raises(RuntimeError, match=r"The gradient of first\.weight differs"):
+        verify(masked, model, batch)
+
+
+def test_an_example_that_the_loop_cannot_compute_hides_no_other(monkeypatch):
+    model, batch = two_layers(plain), {"x": BATCH["x"].index_fill(0, torch.tensor(1), torch.nan)}
+    found = verify(loss, model, batch)
+    assert found.error < 1e-5
+    assert found.notes == ("example 1 was left out, because the loop's own gradient is not finite",)
+    assert "not finite" in verify(loss, model, {"x": BATCH["x"] * torch.nan}).why_not_comparable
+    scale_our_gradient(monkeypatch, model.first.weight, lambda: 1.1)
+    with pytest.raises(RuntimeError, match=r"The gradient of first\.weight differs"):
+        verify(loss, model, batch)
+
+
+def drawing_in_vain(model, batch):
+    return loss(model, batch) + 0 * torch.rand(())
+
+
+def drawing(model, batch):
+    return loss(model, batch) * torch.rand(())
+
+
+FLAKY = {
+    "NaN": (lambda: itertools.repeat(torch.nan), "is not finite, though the loop's is"),
+    "NaN once": (lambda: itertools.chain([torch.nan], itertools.repeat(1)), "is not finite"),
+    "NaN later": (lambda: itertools.chain([1], itertools.repeat(torch.nan)), "is not finite"),
+    "wrong once": (lambda: itertools.chain([3], itertools.repeat(1)), "from run to run"),
+    "drifting": (lambda: itertools.count(2), "from run to run, unlike the loop's"),
+    "drawn": (lambda: iter(lambda: torch.rand(()).item() + 1, None), "from run to run"),
+}
+
+
+@pytest.mark.parametrize("kind", FLAKY)
+def test_a_result_that_is_unsteady_on_our_side_alone_is_a_mismatch(monkeypatch, kind):
+    model, (factors, words) = two_layers(plain), FLAKY[kind]
+    scale_our_gradient(monkeypatch, model.first.weight, factors().__next__)
+    with pytest.raises(RuntimeError, match=words):
+        verify(loss, model, BATCH)
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "factor"),
+    [(drawing_in_vain, 1.1), (drawing_in_vain, torch.nan), (drawing, torch.nan)],
+)
+def test_a_draw_does_not_excuse_what_it_cannot_cause(monkeypatch, loss_fn, factor):
+    model = two_layers(plain)
+    scale_our_gradient(monkeypatch, model.first.weight, lambda: factor)
+    with pytest.raises(RuntimeError, match="differ from those of a plain loop"):
+        verify(loss_fn, model, BATCH)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_rare_draw_is_no_mismatch(seed):
+    model = two_layers(plain)
+    torch.manual_seed(seed)
+    found = verify(lambda m, b: loss(m, b) * (torch.rand(()) > 0.1), model, BATCH)
+    assert not found.comparable or (found.error < 1e-5 and found.tolerance == 2e-3)
+
+
+def test_a_float16_loss_that_overflows_is_compared_at_a_lower_scale(monkeypatch):
+    def scaled(model, batch):
+        return loss(model, batch).float() * 2**20
+
+    model, batch = two_layers(plain).half(), {"x": BATCH["x"].half()}
+    assert verify(scaled, model, batch).error < 2e-2
+    scale_our_gradient(monkeypatch, model.first.weight, lambda: 1.2)
+    with pytest.raises(RuntimeError, match=r"first\.weight is off"):
+        verify(scaled, model, batch)
+
+
+def test_a_report_from_before_the_later_fields_still_prints():
+    old = object.__new__(Verification)  # As pickle makes it.
+    vars(old).update(error=0.0, tolerance=1.0, why_not_comparable=None, why_not_vectorised=None)
+    vars(old).update(dense_parameters=())
+    assert str(old).endswith("dense parameters: none\nslow calls: none")

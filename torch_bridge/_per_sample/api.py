@@ -15,6 +15,7 @@ from torch_bridge._factors.precision import in_full_precision
 from torch_bridge._factors.rules import ClippingRule
 from torch_bridge._per_sample.batch.auxiliary import Aux, join_aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
+from torch_bridge._per_sample.guards import zero_norms
 from torch_bridge._per_sample.objective import LossFn, Objective
 from torch_bridge._per_sample.routes import Routes
 
@@ -162,6 +163,7 @@ def clipped_grad_sum(
     rule = ClippingRule(check_clipping(clipping, max_grad_norm, list(objective.parameters)))
     routes = Routes(objective, examples, microbatch_size, in_pieces=True)
     grads, norms, losses, aux = _add_up(routes, Total(objective.parameters, rule), examples.count)
+    zero_norms.look(objective, examples, microbatch_size, norms)
     routes.warn("clipped_grad_sum")
     result = ClippedSum(grads, norms, losses)
     return (result, aux) if has_aux else result
@@ -199,6 +201,8 @@ def clip_and_sum(
     routes = Routes(objective, examples, microbatch_size, in_pieces=group_sizes is None)
     total = Total(objective.parameters, rule, sink, saturates_norms=loss_scale is not None)
     found = _add_up(routes, total, examples.count, group_sizes, 1 / (loss_scale or 1))
+    # A step may follow, so this look is worth a wait for the GPU.
+    zero_norms.look(objective, examples, microbatch_size, found[1], may_wait=True)
     routes.warn("clipped_grad_sum")
     return ClippedBatch(*found, rule.sensitivity)
 

@@ -3,7 +3,9 @@
 from torch_bridge._per_sample.api import Bounds, ClippedBatch, Tensors, clip_and_sum
 from torch_bridge._per_sample.batch.example_axis import ExampleAxis
 from torch_bridge._per_sample.batch.nests import opened
-from torch_bridge._per_sample.guards.verification import verify_if_affordable
+from torch_bridge._per_sample.fallback import is_out_of_memory
+from torch_bridge._per_sample.guards.comparison import RefusalError
+from torch_bridge._per_sample.guards.verification import check_batch
 from torch_bridge._per_sample.guards.watch import operands_of
 from torch_bridge._per_sample.objective import LossFn, check_model
 
@@ -12,10 +14,12 @@ __all__ = [
     "ClippedBatch",
     "ExampleAxis",
     "LossFn",
+    "RefusalError",
     "Tensors",
+    "check_batch",
     "check_model",
     "clip_and_sum",
+    "is_out_of_memory",
     "opened",
     "operands_of",
-    "verify_if_affordable",
 ]

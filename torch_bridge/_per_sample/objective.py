@@ -37,12 +37,13 @@ class Objective:
         model: nn.Module,
         has_aux: bool = False,
         mode: TorchFunctionMode | None = None,
+        scale: float = 1.0,
     ) -> None:
-        """Both passes run under `mode`, if one is given."""
+        """Both passes run under `mode`, if one is given. The loss is multiplied by `scale`."""
         if not callable(loss_fn):
             raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
-        self._loss_fn, self.model, self._mode = loss_fn, model, mode
-        self.has_aux = has_aux
+        self.loss_fn, self.model, self._mode = loss_fn, model, mode
+        self.has_aux, self._scale = has_aux, scale
         self.modules, everything = check_model(model)
         self.parameters = {name: p for name, p in everything.items() if p.requires_grad}
         self.names_by_id = {id(p): name for name, p in everything.items()}
@@ -58,22 +59,22 @@ class Objective:
     @runs_users_code
     def loss(self, batch: Any) -> tuple[torch.Tensor, Any]:
         """Returns the scalar loss, and the aux, which is None without `has_aux`."""
-        result = self._loss_fn(self.model, batch)
+        result = self.loss_fn(self.model, batch)
         if not self.has_aux:
-            return _as_scalar(result), None
+            return self._scaled(_as_scalar(result)), None
         if not isinstance(result, tuple | list) or len(result) != 2:
             kind = type(result).__name__
             kind += f" of {len(result)}" if isinstance(result, tuple | list) else ""
             raise TypeError(f"with has_aux, loss_fn must return a pair (loss, aux), got {kind}")
-        return _as_scalar(result[0]), result[1]
+        return self._scaled(_as_scalar(result[0])), result[1]
 
     def host_generators(self) -> generators.HostGenerators:
         held = self._state.attributes_of_type(generators.TYPES)
-        return generators.HostGenerators(generators.variables_of(self._loss_fn), held)
+        return generators.HostGenerators(generators.variables_of(self.loss_fn), held)
 
     def torch_generators(self) -> list[torch.Generator]:
         """Returns the generators that a module holds, or that the loss function itself names."""
-        variables = generators.variables_of(self._loss_fn).values()
+        variables = generators.variables_of(self.loss_fn).values()
         named = [x for x in variables if isinstance(x, torch.Generator)]
         return self._state.attributes_of_type(torch.Generator) + named
 
@@ -107,6 +108,9 @@ class Objective:
         if self.guard.changed:
             raise ParameterWriteError(self.guard.changed)
         return result
+
+    def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self._scale == 1 else loss * self._scale
 
     def _restore(self) -> None:
         self.thread.restore()

@@ -15,6 +15,7 @@ from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import fallback, loop, vectorised
 from torch_bridge._per_sample.batch.auxiliary import Aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
+from torch_bridge._per_sample.guards import lone_example
 from torch_bridge._per_sample.guards.watch import Reads
 from torch_bridge._per_sample.objective import Objective
 
@@ -91,10 +92,19 @@ class Routes:
             if result:
                 return None
         for i in indices_of(rows):
-            self._hand_over(
-                take, slice(i, i + 1), loop.run(self._objective, self._examples, i, self._reads)
-            )
+            self._hand_over(take, slice(i, i + 1), self._run_alone(i))
         return None
+
+    def _run_alone(self, row: int) -> _Result:
+        try:
+            return loop.run(self._objective, self._examples, row, self._reads)
+        except Exception as error:
+            self._explain(error, row)
+            raise
+
+    def _explain(self, error: Exception, row: int) -> None:
+        self._interrupts.raise_again()
+        lone_example.explain(error, self._objective, self._examples, row, self._size)
 
     def _hand_over(self, take: Take, rows: Rows, result: _Result) -> None:
         self._interrupts.raise_again()
@@ -112,6 +122,7 @@ class Routes:
             )
         except Exception as error:
             if (reason := fallback.reason_for_loop(error, outer)) is None:
+                self._explain(error, indices_of(rows)[0])  # A layer's rule may have met the fault.
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
             # A draw that all examples have shared may have decided the groups.

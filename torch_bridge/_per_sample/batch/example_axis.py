@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torch_bridge._compat import pytree
+from torch_bridge._per_sample.batch import cures
 
 _CONSTANTS = (type(None), str, bytes, numbers.Number, np.generic, torch.dtype, torch.device)
 
@@ -97,7 +98,7 @@ def check_leaf(x: Any, name: str) -> None:
         kind = "a nested tensor" if is_nested else type(x).__name__
         raise TypeError(
             f"{name} would reach every example whole; it must be a tensor, an array, a list with "
-            f"one item per example, a number, a string or None, got {kind}"
+            f"one item per example, a number, a string or None, got {kind}" + cures.for_an_object(x)
         )
 
 
@@ -105,16 +106,18 @@ def _refusal(batch: Any) -> ValueError:
     def is_leaf(x: Any) -> bool:
         return _is_list(x) and x is not batch and not _counts_as_fields(x)
 
-    shapes = {}
+    shapes, lists = {}, set()
     for path, x in pytree.tree_leaves_with_path(batch, is_leaf=is_leaf):
         name = f"batch{pytree.keystr(path)}"
         if not _is_list(x):
             check_leaf(x, name)
         if _is_array(x) or _is_list(x):
             shapes[name] = tuple(x.shape) if _is_array(x) else (len(x),)
+        if _is_list(x):
+            lists.add(name)
     return ValueError(
         f"batch's tensors and lists must share a leading example axis, got {shapes}; "
-        "let loss_fn close over what belongs to no example"
+        + cures.for_shapes(shapes, lists)
     )
 
 

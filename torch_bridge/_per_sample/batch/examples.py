@@ -76,6 +76,26 @@ class Examples:
         return pytree.tree_unflatten(leaves, self._structure)
 
 
+class Selection(Examples):
+    """Some examples of a batch. Each of `groups` counts as one, so the loss gets it whole."""
+
+    def __init__(self, examples: Examples, groups: list[list[int]]) -> None:
+        vars(self).update(vars(examples))
+        self._all, self._groups, self.count = examples, groups, len(groups)
+
+    def tensors(self, rows: Rows) -> list[torch.Tensor | sparse.Part]:
+        return self._all.tensors([row for i in indices_of(rows) for row in self._groups[i]])
+
+    def one_example(self, tensors: list[torch.Tensor], row: int) -> Any:
+        def own(position: int) -> Any:
+            items, rows = self._leaves[position], self._groups[row]
+            if isinstance(items, np.ndarray):
+                return items[rows]
+            return pytree.tree_map(_copy_of, type(items)(items[i] for i in rows))
+
+        return self._as_batch(tensors, own)
+
+
 def _copy_of(x: Any) -> Any:
     if isinstance(x, torch.Tensor):
         return x.detach().clone()

@@ -1,4 +1,4 @@
-"""What `verify` runs a loss under: no dropout, extra rounding noise, and watched generators."""
+"""The modes that make a loss repeatable, and that show how much rounding can change it."""
 
 from typing import Any
 
@@ -8,8 +8,6 @@ from torch.overrides import TorchFunctionMode
 
 from torch_bridge._attention.entry import attention
 from torch_bridge._per_sample.fallback import runs_users_code
-from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.vmap.draws import default_generators
 
 _DROPOUTS = (
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
@@ -53,6 +51,10 @@ class NoDropout(TorchFunctionMode):
             return result.clone()  # The model may change it in place, as it could dropout's.
         return result
 
+    @property
+    def may_overflow(self) -> bool:
+        return torch.float16 in self._dtypes
+
     def narrowest_dtype(self) -> torch.dtype:
         """Returns the least precise dtype that the loss has used. TF32 counts as float16."""
         order = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -89,22 +91,3 @@ class RoundingNoise(NoDropout):
         values = result.detach()
         noise = torch.sin(1e6 * torch.frexp(values.double()).mantissa).to(values.dtype)
         return result + self._size * noise * values
-
-
-class RandomState:
-    """The states of torch's generators, and of NumPy's and Python's, that a loss may draw from."""
-
-    def __init__(self, objective: Objective) -> None:
-        self._host = objective.host_generators()
-        self._generators = default_generators({p.device for p in objective.model.parameters()})
-        self._generators += objective.torch_generators()
-        self._states = [generator.get_state() for generator in self._generators]
-
-    def was_used(self) -> bool:
-        states = (generator.get_state() for generator in self._generators)
-        return bool(self._host.used()) or not all(map(torch.equal, states, self._states))
-
-    def rewind(self) -> None:
-        self._host.rewind()
-        for generator, state in zip(self._generators, self._states, strict=True):
-            generator.set_state(state)

@@ -1,0 +1,29 @@
+"""Notices a loss's random draws, and takes them back, so that a check changes no seeded run."""
+
+import torch
+
+from torch_bridge._per_sample.objective import Objective
+from torch_bridge._per_sample.vmap.draws import default_generators
+
+# How often a result must repeat before chance is ruled out. Two runs with the same odds then end
+# up on opposite sides every time in fewer than one of 30,000 cases.
+REPEATS = 8
+
+
+class RandomState:
+    """The states of torch's generators, and of NumPy's and Python's, that a loss may draw from."""
+
+    def __init__(self, objective: Objective) -> None:
+        self._host = objective.host_generators()
+        self._generators = default_generators({p.device for p in objective.model.parameters()})
+        self._generators += objective.torch_generators()
+        self._states = [generator.get_state() for generator in self._generators]
+
+    def was_used(self) -> bool:
+        states = (generator.get_state() for generator in self._generators)
+        return bool(self._host.used()) or not all(map(torch.equal, states, self._states))
+
+    def rewind(self) -> None:
+        self._host.rewind()
+        for generator, state in zip(self._generators, self._states, strict=True):
+            generator.set_state(state)

@@ -1,0 +1,54 @@
+"""Warns of a loss that has no gradient on one example, from the norms that a call has anyway."""
+
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+import torch
+
+from torch_bridge._cleanup import with_cleanup
+from torch_bridge._factors.arithmetic import hardware_of
+from torch_bridge._per_sample.batch.examples import Examples
+from torch_bridge._per_sample.guards import mixing
+from torch_bridge._per_sample.guards.random_state import RandomState
+from torch_bridge._per_sample.objective import Objective
+
+_MOST_LOOKS = 3  # A loss whose gradients are rightly zero must not pay for every call.
+
+
+@dataclasses.dataclass
+class _History:
+    looks_left: int = _MOST_LOOKS
+    last_norms: torch.Tensor | None = None  # On their way from a GPU.
+
+
+# By the model, and by the loss's code, because a lambda is a new object in every call.
+_histories = weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, _History]]()
+
+
+def look(
+    objective: Objective,
+    examples: Examples,
+    microbatch_size: int | None,
+    norms: torch.Tensor,
+    may_wait: bool = False,
+) -> None:
+    """Adds a remark to `objective`. Unless it `may_wait` for a GPU, that comes one call later."""
+    code = getattr(objective.loss_fn, "__code__", type(objective.loss_fn))
+    history = _histories.setdefault(objective.model, {}).setdefault(code, _History())
+    if not history.looks_left or not examples.count:
+        return
+    if hardware_of(norms).is_gpu and not may_wait:
+        # The last call's copy has arrived, because this call's clipping has waited for the GPU.
+        arrived, history.last_norms = history.last_norms, norms.to("cpu", non_blocking=True)
+        if arrived is None:
+            return
+        norms = arrived
+    if not mixing.are_negligible(norms.tolist()):
+        history.looks_left = 0
+        return
+    test = functools.partial(mixing.has_gradient_only_together, objective, examples)
+    if with_cleanup(lambda: test(microbatch_size), RandomState(objective).rewind):
+        objective.remarks[mixing.NO_GRADIENT] = None
+    history.looks_left -= 1
