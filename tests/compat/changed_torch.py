@@ -36,7 +36,7 @@ class Model(nn.Module):
         self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
 
     def forward(self, x):
-        x = self.first(x)
+        x = self.first(x)[:, None]
         return self.second(F.scaled_dot_product_attention(x, x, x)).sin()
 
 

@@ -55,7 +55,7 @@ def test_no_private_name_is_used_outside_the_compatibility_folder():
     trees = {
         path.relative_to(PACKAGE): ast.parse(path.read_text())
         for path in PACKAGE.rglob("*.py")
-        if "_compat" not in path.parts and "dp" not in path.parts
+        if "_compat" not in path.parts
     }
     own = {name for tree in trees.values() for name in names_defined_in(tree)}
     assert len(trees) > 50

@@ -17,6 +17,8 @@ SNIPPETS = {
 def test_a_pages_snippets_run_and_print_what_they_say(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(SNIPPETS[page])
+    if "import nnx" in code:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind the newest jax.
     exec(code, {})
     promised = re.findall(r"^print\(.*\)  # (.*)$", code, re.MULTILINE)
     assert promised
