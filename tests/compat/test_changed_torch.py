@@ -32,7 +32,7 @@ CHANGES = [
     ("torch._grouped_mm", DELETED, {}),
     ("torch._foreach_add_", "lambda totals, addends: None", {}),
     ("torch._dynamo.eval_frame.DynamoStance", DELETED, {}),
-    ("torch.autograd._get_sequence_nr", "lambda: 0", {"convert": "error"}),
+    ("torch.autograd._get_sequence_nr", "lambda: 0", LOOP | {"convert": "error"}),
     ("torch._C._storage_id", "id", NO_GRADIENTS),
     ("torch._C._push_on_torch_dispatch_stack", DELETED, NO_GRADIENTS),
     ("torch.nn.modules.batchnorm._NormBase", DELETED, NO_GRADIENTS),
@@ -66,6 +66,5 @@ def test_each_change_costs_speed_or_gives_an_error_with_the_version():
         (*change, {use: x for use, x in outcomes.items() if x != "right"})
         for change, outcomes in zip(changes, json.loads(result.stdout), strict=True)
     ]
-    allowed = CHANGES + [(*x[:2], NO_GRADIENTS) for x in CHANGES if x[2] is LOOP]
-    unexpected = [str(x) for x in found if x not in allowed]
+    unexpected = [str(x) for x in found if x not in CHANGES]
     assert not unexpected, "\n".join(unexpected)

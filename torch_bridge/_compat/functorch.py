@@ -179,8 +179,8 @@ def reason_against_vmap() -> str | None:
 
     Its probes run here, before the loss does, because a loss may catch their errors.
     """
-    needed = (_vmap, graph.HOOKS, modules.HOOKS, operators.CALLED_BY_MODELS, VIEWS, WITHOUT_DATA)
-    return first_failure(*needed)
+    of_autograd = graph.HOOKS, graph.NODE_NUMBERS, modules.HOOKS
+    return first_failure(_vmap, *of_autograd, operators.CALLED_BY_MODELS, VIEWS, WITHOUT_DATA)
 
 
 def start_vmap(examples: int) -> int:
