@@ -2,7 +2,6 @@
 
 import ast
 import collections
-import graphlib
 
 import pytest
 
@@ -29,18 +28,22 @@ def imports_in(root):
 
 
 def circle_in(imports, allowed=()):
-    """Returns a circle among the folders and modules that share a parent, or None."""
-    graph = collections.defaultdict(set)
+    """Returns a circle from a folder back to it, through its siblings, or None."""
+    graph, folders = collections.defaultdict(set), set()
     for importer, imported in imports:
+        folders.update(".".join(importer[:depth]) for depth in range(1, len(importer)))
         for depth, (own, other) in enumerate(zip(importer, imported, strict=False)):
             if own != other:
-                if ((parent := ".".join(importer[:depth])), own, other) not in allowed:
-                    graph[f"{parent}.{own}"].add(f"{parent}.{other}")
+                if (".".join(parent := importer[:depth]), own, other) not in allowed:
+                    graph[".".join((*parent, own))].add(".".join((*parent, other)))
                 break
-    try:
-        graphlib.TopologicalSorter(graph).prepare()
-    except graphlib.CycleError as error:
-        return " imports ".join(reversed(error.args[1]))
+    for folder in sorted(folders):
+        paths, seen = [[folder]], set()
+        for path in paths:  # It grows, so the search is breadth first.
+            if folder in graph[path[-1]]:
+                return " imports ".join([*path, folder])
+            paths += [[*path, x] for x in sorted(graph[path[-1]] - seen)]
+            seen |= graph[path[-1]]
     return None
 
 
