@@ -104,12 +104,9 @@ def test_a_wrong_loop_does_not_hide_a_smaller_fault_of_ours(monkeypatch):
         verify(loss, model, BATCH)
 
 
-def test_a_route_that_ignores_detach_is_not_acquitted(monkeypatch):
-    """Plain finite differences would agree with it."""
-
-    def forward(m, x):
-        hidden = m.first(x)
-        return m.second(hidden * (hidden if is_ours else hidden.detach()))
+@pytest.fixture
+def lost_in_our_route(monkeypatch):
+    """Makes a model with a step between its layers that only the loop runs."""
 
     def visit(*arguments, run=Trial._visit):
         is_ours.append(True)
@@ -118,34 +115,40 @@ def test_a_route_that_ignores_detach_is_not_acquitted(monkeypatch):
         finally:
             is_ours.clear()
 
+    def model_with(step):
+        return two_layers(lambda m, x: m.second(m.first(x) if is_ours else step(m.first(x))))
+
     is_ours = []
     monkeypatch.setattr(Trial, "_visit", visit)
+    return model_with
+
+
+def test_a_route_that_ignores_detach_is_not_acquitted(lost_in_our_route):
+    """Plain finite differences would agree with it."""
+    model = lost_in_our_route(lambda x: (x + x.detach()) / 2)
     with pytest.raises(RuntimeError, match="Finite differences agree with the loop") as caught:
-        verify(loss, two_layers(forward), BATCH)
+        verify(loss, model, BATCH)
     caught.match(r"2 of 4 parameters differ, .* first\.bias last, in a layer of type Linear")
 
 
 class Reverse(torch.autograd.Function):
-    """Its vmap rule loses its backward pass."""
-
     forward = staticmethod(lambda x: x.clone())
     setup_context = staticmethod(lambda *_: None)
     backward = staticmethod(lambda _, grad: -grad)
-    vmap = staticmethod(lambda _, axes, x: (x.clone(), axes[0]))
 
 
 class WrongForOne(Reverse):
     backward = staticmethod(lambda _, grad: -grad if len(grad) == 1 else grad)
 
 
-def test_a_custom_backward_pass_is_not_overruled():
-    model = two_layers(lambda m, x: m.second(Reverse.apply(m.first(x))))
+def test_a_custom_backward_pass_is_not_overruled(lost_in_our_route):
+    model = lost_in_our_route(Reverse.apply)
     with pytest.raises(RuntimeError, match="Reverse may change the gradient on purpose"):
         verify(loss, model, BATCH)
 
 
-def test_a_backward_pass_that_is_wrong_only_for_one_example_is():
-    model = two_layers(lambda m, x: m.second(WrongForOne.apply(m.first(x))))
+def test_a_backward_pass_that_is_wrong_only_for_one_example_is(lost_in_our_route):
+    model = lost_in_our_route(WrongForOne.apply)
     assert_the_loop_is_overruled(loss, model, BATCH, "reaches first.bias last")
 
 

@@ -95,7 +95,7 @@ class Diagnosis:
             self._opinion = (
                 "Finite differences agree with ours, but torch's own gradient on a larger batch "
                 f"agrees with the loop, and {', '.join(sorted(differences.custom_functions))} may "
-                "change the gradient on purpose; check that its vmap rule keeps its backward pass. "
+                "change the gradient on purpose. "
             )
         else:
             self.error = differences.error
