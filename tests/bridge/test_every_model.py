@@ -18,6 +18,7 @@ from tests.bridge.tiny_models import EXAMPLES, TOKENS, loss, output
 from tests.support import ROOT
 from torch_bridge import clipped_grad_sum
 from torch_bridge._convert.transformers_models import parts_of
+from torch_bridge._per_sample.vmap.slow_way import SlowWay
 
 dp = pytest.importorskip("torch_bridge.dp")  # It needs Opacus.
 
@@ -39,6 +40,14 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture
+def slow_calls(monkeypatch):
+    """The names of the calls that have run once for each example."""
+    names, create = {}, SlowWay.__init__
+    monkeypatch.setattr(SlowWay, "__init__", lambda *args: create(*args[:-1], names))
+    return names
 
 
 def build(kind, attention):
@@ -87,7 +96,9 @@ def assert_same(actual, expected, size):
 
 @pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
 @pytest.mark.parametrize("kind", sorted(tiny_models.CLASSES) if EVERY_TYPE else SPREAD)
-def test_a_private_model_computes_what_the_original_did(kind, attention, calls, record_property):
+def test_a_private_model_computes_what_the_original_did(
+    kind, attention, calls, slow_calls, record_property
+):
     model, batch = build(kind, attention)
     with torch.no_grad():
         expected_output, leak = output(model, batch), future_leak(model, batch)
@@ -115,11 +126,14 @@ def test_a_private_model_computes_what_the_original_did(kind, attention, calls, 
     # WavLM asks torch for the attention weights, which only torch's own code forms.
     assert calls or left or not has_attention or kind == "wavlm"
 
+    slow_calls.clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found = clipped_grad_sum(loss, model, batch, max_grad_norm=bound)
     slow = [str(x.message) for x in caught if re.search(SLOW_ROUTES, str(x.message))]
-    was_vectorised[kind] = was_vectorised.get(kind, True) and not slow
+    was_vectorised[kind] = was_vectorised.get(kind, True) and not slow and not slow_calls
+    record_property("slow calls", sorted(slow_calls))
+    assert not slow_calls or kind not in SPREAD
     assert not slow or f"`{kind}`" in (ROOT / "docs/per-sample.md").read_text(), slow
     torch.testing.assert_close(found.losses, losses, rtol=TOLERANCE, atol=TOLERANCE / 10)
     torch.testing.assert_close(found.norms.double(), norms, rtol=TOLERANCE, atol=0)

@@ -124,7 +124,7 @@ def _describe_function(frames: list[tuple[FrameType, int]]) -> str:
     function = classes[-1] if classes else None
     return (
         f"the autograd.Function {getattr(function, '__name__', '')} has no vmap rule; give it "
-        "setup_context and generate_vmap_rule = True"
+        "a setup_context method"
     )
 
 
