@@ -12,7 +12,7 @@ from torch_bridge._per_sample.api import (
     factored_grads,
     per_sample_grads,
 )
-from torch_bridge._per_sample.guards.verification import Verification, verify
+from torch_bridge._per_sample.verify.verification import Verification, verify
 
 __all__ = [
     "ClippedSum",

@@ -33,6 +33,7 @@ CHANGES = [
     ("torch._foreach_add_", "lambda totals, addends: None", {}),
     ("torch._dynamo.eval_frame.DynamoStance", DELETED, {}),
     ("torch.autograd._get_sequence_nr", "lambda: 0", LOOP | {"convert": "error"}),
+    ("torch._ops.HigherOrderOperator", "type('Other', (), {})", {}),
     ("torch._C._storage_id", "id", NO_GRADIENTS),
     ("torch._C._push_on_torch_dispatch_stack", DELETED, NO_GRADIENTS),
     ("torch.nn.modules.batchnorm._NormBase", DELETED, NO_GRADIENTS),

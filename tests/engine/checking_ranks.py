@@ -37,8 +37,6 @@ def train(kind, loss_fn, sizes):
             batch = next(x for x in run.loader if have_examples(x) == wanted)
             if len(batch["x"]):
                 run.optimizer.backward(loss_fn, batch)
-            if kind == "replicated":
-                run.optimizer._accumulator._first_batch.before_step()
             run.optimizer.step()
     except RuntimeError as caught:
         error = str(caught)

@@ -15,7 +15,7 @@ from tests.engine.runs import Run, examples, loss, no_gradient
 from tests.per_sample.faults import scale_our_gradient, spoil_the_loop
 from tests.support import run_python
 from torch_bridge._attention import autograd
-from torch_bridge._per_sample.guards import verification
+from torch_bridge._per_sample.verify import verification
 
 pytest.importorskip("opacus")  # Not on every GPU machine.
 

@@ -27,9 +27,7 @@ def test_a_trainer(tmp_path, monkeypatch, make):
 
     def train(device):
         private = {"noise_multiplier": 1.0, "log_training_loss": True}
-        run = make(
-            tmp_path, private=private, max_steps=2, bf16=False, activation_checkpointing=False
-        )
+        run = make(tmp_path, private=private, max_steps=2, bf16=False)
         run.data_collator = on_the_cpu(run.data_collator)
         # Accelerate makes a generator on the default device, and "meta" has none.
         run.get_train_dataloader = on_the_cpu(run.get_train_dataloader)

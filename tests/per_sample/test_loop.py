@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from tests.bridge.support import loop_grads
+from tests.bridge.support import loop_grads, needs_torchscript
 from tests.per_sample.support import (
     Function,
     assert_clipped_like,
@@ -103,7 +103,7 @@ UNVECTORISABLE = {
     "a further torch.func transform": lambda: two_layers(
         lambda m, x: torch.func.jvp(m.first, (x,), (x,))[1]
     ),
-    "where Python cannot see it": lambda: changed(
+    "where Python cannot see it, as in TorchScript": lambda: changed(
         lambda m: setattr(m, "second", torch.jit.script(m.second))
     ),
 }
@@ -123,7 +123,9 @@ def by_backward(model, x):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("reason", UNVECTORISABLE)
+@pytest.mark.parametrize(
+    "reason", [pytest.param(x, marks=[needs_torchscript] * ("Script" in x)) for x in UNVECTORISABLE]
+)
 def test_the_loop_takes_over_with_one_warning(reason):
     model, x = UNVECTORISABLE[reason](), torch.randn(5, 4)
     expected = by_backward(model, x)

@@ -18,8 +18,8 @@ from torch_bridge._factors import norms
 from torch_bridge._factors.clipping import Total
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import loop
-from torch_bridge._per_sample.guards import displacement, verification
-from torch_bridge._per_sample.guards.trial import Trial
+from torch_bridge._per_sample.verify import displacement, verification
+from torch_bridge._per_sample.verify.trial import Trial
 
 BATCH = {"x": torch.linspace(-2, 1, 24).sin().view(6, 4)}
 

@@ -10,9 +10,6 @@ from tests.support import ROOT
 # The only imports that run against the layers: a package, and two of its own parts.
 UPWARD = {
     ("jaxattn", "_backends", "_testing"),  # The self-check compares with the reference.
-    # verify runs both routes, and the other guards serve them.
-    *(("torch_bridge._per_sample", "guards", x) for x in ("loop", "objective", "routes", "vmap")),
-    ("torch_bridge._per_sample", "vmap", "objective"),
 }
 
 

@@ -83,7 +83,7 @@ def test_an_entry_gives_the_loops_dtypes_under_cudas_autocast(part, rng, exhaust
 @pytest.mark.parametrize("func", [F.softmax, F.log_softmax, F.group_norm], ids=name_of)
 def test_the_comparison_finds_what_plain_vmap_leaves_in_16_bits(func, rng, monkeypatch):
     assert compare_dtypes(func, rng, 20)
-    monkeypatch.setitem(TABLE, func, Entry(Result.NEW, None, False))
+    monkeypatch.setitem(TABLE, func, Entry(Result.NEW))
     with pytest.raises(AssertionError, match="float16"):
         compare_dtypes(func, rng, 20)
 

@@ -138,7 +138,7 @@ def test_an_index_never_reaches_another_example(name, index):
     ids=lambda x: name_of(x) if callable(x) else "",
 )
 def test_the_trials_find_an_entry_that_does_not_hold(func, result, monkeypatch):
-    monkeypatch.setitem(TABLE, func, Entry(result, None, False))
+    monkeypatch.setitem(TABLE, func, Entry(result))
     torch.manual_seed(0)
     next(trials := trials_of(func, random.Random(0)))
     with pytest.raises(AssertionError):  # noqa: PT012

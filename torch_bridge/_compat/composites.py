@@ -1,6 +1,7 @@
 """torch's functions that are made of other calls: in Python, or from the user's own functions."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +19,24 @@ _HigherOrderOperator = find("torch._ops.HigherOrderOperator")
 _HANDLER_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
-def takes_functions(func: Any) -> bool:
-    """Whether this is an operator such as `while_loop`, whose arguments include functions."""
+@probe("the operators that take functions")
+def _higher_order() -> None:
+    expect(isinstance(COND, _HigherOrderOperator), "cond is not one of them")
+
+
+def _is_higher_order(func: Any) -> bool:
     return isinstance(func, _HigherOrderOperator) and func is not AUTOGRAD_FUNCTION_CALL
+
+
+def _is_no_plain_function(func: Any) -> bool:
+    is_plain = inspect.isroutine(func) or inspect.isclass(func) or bool(_schemas_of(func))
+    return not is_plain and func is not AUTOGRAD_FUNCTION_CALL
+
+
+# Whether a call is of an operator such as `while_loop`, whose arguments include functions.
+takes_functions: Callable[[Any], bool] = _higher_order.function(
+    _is_higher_order, _is_no_plain_function
+)
 
 
 def indexes_a_mask(func: Any, args: Any) -> bool:
@@ -59,7 +75,7 @@ def multi_head_attention_opens() -> None:
 
 
 @functools.lru_cache(1024)
-def schemas_of(func: Any) -> list[Any]:
+def _schemas_of(func: Any) -> list[Any]:
     """Returns the schemas of an operator, or of torch's operator of a function's name."""
     if hasattr(func, "_schema"):
         return [func._schema]
@@ -69,6 +85,15 @@ def schemas_of(func: Any) -> list[Any]:
     return [getattr(packet, x)._schema for x in names]
 
 
-def may_return_a_view(func: Any) -> bool:
-    aliases = (x.alias_info for schema in schemas_of(func) for x in schema.returns)
+def _declares_a_view(func: Any) -> bool:
+    aliases = (x.alias_info for schema in _schemas_of(func) for x in schema.returns)
     return any(alias and not alias.is_write for alias in aliases)
+
+
+@probe("how operators declare their views")
+def _views() -> None:
+    found = list(map(_declares_a_view, (torch.ravel, torch.ops.aten.t.default, torch.neg)))
+    expect(found == [True, True, False], "their schemas cannot be read")
+
+
+may_return_a_view: Callable[[Any], bool] = _views.function(_declares_a_view, lambda _: True)

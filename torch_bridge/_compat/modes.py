@@ -88,6 +88,9 @@ class ThreadState:
 
     def __init__(self, device_types: Iterable[str]) -> None:
         self._function_modes = _functions._len_torch_function_stack()
+        # A recomputation enters the default device's mode again, which then forgets the earlier one.
+        on_the_stack = function_modes() if self._function_modes else []
+        self._devices = [(x, dict(vars(x))) for x in on_the_stack if hasattr(x, "old_device")]
         self._dispatch_modes = _dispatch._len_torch_dispatch_stack()
         self._transforms, self._grad = functorch.transform_depth(), torch.is_grad_enabled()
         kinds = filter(torch.amp.is_autocast_available, device_types)
@@ -102,6 +105,8 @@ class ThreadState:
             _functions._pop_torch_function_stack()
         while _dispatch._len_torch_dispatch_stack() > self._dispatch_modes:
             _dispatch._pop_torch_dispatch_stack(None)
+        for mode, attributes in self._devices:
+            vars(mode).update(attributes)
         functorch.unwind_to(self._transforms)
         torch.set_grad_enabled(self._grad)
         for kind, enabled in self._autocast.items():

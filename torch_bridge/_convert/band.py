@@ -89,7 +89,7 @@ def as_tensor(band: Band, dense: Callable[[], Any], dtype: torch.dtype, device: 
     elif not _can_be_lazy():
         return dense()
     else:
-        mask = tensors.without_data(_LazyMask, band.shape, dtype, device)
+        mask = tensors.without_data(LazyMask, band.shape, dtype, device)
         mask.make_dense, mask.dense = dense, None
     mask.jaxattn_band = band
     return mask
@@ -97,7 +97,7 @@ def as_tensor(band: Band, dense: Callable[[], Any], dtype: torch.dtype, device: 
 
 def band_of(mask: Any) -> Band | None:
     """Returns the band that `mask` carries, unless the model has since written into the mask."""
-    if type(mask) is _LazyMask and mask.dense is not None:
+    if type(mask) is LazyMask and mask.dense is not None:
         dense = torch.func.debug_unwrap(mask.dense)
         if dense.is_inference() or tensors.version_of(dense) != mask.dense_version:
             return None
@@ -105,7 +105,7 @@ def band_of(mask: Any) -> Band | None:
 
 
 def densified(mask: Any) -> Any:
-    if type(mask) is not _LazyMask:
+    if type(mask) is not LazyMask:
         return mask
     if mask.dense is None:
         mask.dense = mask.make_dense()
@@ -123,7 +123,7 @@ _METADATA = {
 }
 
 
-class _LazyMask(torch.Tensor):
+class LazyMask(torch.Tensor):
     """Holds no data, and becomes the dense mask for any operation that needs its values."""
 
     make_dense: Callable[[], torch.Tensor]

@@ -149,7 +149,8 @@ def _attributes(x: Any, names: Any) -> list[Any]:
     classes = x.__mro__ if is_class else type(x).__mro__
     scopes = [vars(cls) for cls in classes if not _is_in_library(cls.__module__)]
     if not is_class and type(x).__dictoffset__:
-        scopes.append(object.__getattribute__(x, "__dict__"))
+        with contextlib.suppress(AttributeError):  # A TypeVar has an offset, but no `__dict__`.
+            scopes.append(object.__getattribute__(x, "__dict__"))
     return [scope[name] for scope in scopes for name in names & scope.keys()]
 
 

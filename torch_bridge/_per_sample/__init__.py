@@ -2,4 +2,4 @@
 
 from jaxattn._core.moved import keep_importable
 
-keep_importable(__name__, {"verification": ("guards.verification", "Verification")})
+keep_importable(__name__, {"verification": ("verify.verification", "Verification")})

@@ -15,7 +15,7 @@ from torch_bridge._factors.precision import in_full_precision
 from torch_bridge._factors.rules import ClippingRule
 from torch_bridge._per_sample.batch.auxiliary import Aux, join_aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
-from torch_bridge._per_sample.guards import zero_norms
+from torch_bridge._per_sample.batch_of_one import zero_norms
 from torch_bridge._per_sample.objective import LossFn, Objective
 from torch_bridge._per_sample.routes import Routes
 

@@ -4,10 +4,10 @@ from torch_bridge._per_sample.api import Bounds, ClippedBatch, Tensors, clip_and
 from torch_bridge._per_sample.batch.example_axis import ExampleAxis
 from torch_bridge._per_sample.batch.nests import opened
 from torch_bridge._per_sample.fallback import is_out_of_memory
-from torch_bridge._per_sample.guards.comparison import RefusalError
-from torch_bridge._per_sample.guards.verification import check_batch
 from torch_bridge._per_sample.guards.watch import operands_of
 from torch_bridge._per_sample.objective import LossFn, check_model
+from torch_bridge._per_sample.verify.comparison import RefusalError
+from torch_bridge._per_sample.verify.verification import check_batch
 
 __all__ = [
     "Bounds",

@@ -15,7 +15,7 @@ from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import fallback, loop, vectorised
 from torch_bridge._per_sample.batch.auxiliary import Aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
-from torch_bridge._per_sample.guards import lone_example
+from torch_bridge._per_sample.batch_of_one import lone_example
 from torch_bridge._per_sample.guards.watch import Reads
 from torch_bridge._per_sample.objective import Objective
 

@@ -64,7 +64,8 @@ def run(
         reads.expect(tensors)
         batch, draws = examples.mapped(tensors, refusals.refuse), Draws(tensors, objective.devices)
         agreement = Agreement(layers, draws, count, refusals)
-        enter_mode(mode := MappedMode(objective, reads, agreement, scratch))
+        notes = objective.remarks, objective.slow_calls
+        enter_mode(mode := MappedMode(objective.guard, reads, *notes, agreement, scratch))
         made.extend([list(map(weakref.ref, tensors)), mode.results])
         try:
             loss, aux = objective.loss(batch)

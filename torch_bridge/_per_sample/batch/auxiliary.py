@@ -34,7 +34,8 @@ def stack_aux(aux: Any, count: int, stack: Callable[[torch.Tensor], torch.Tensor
             leaves.append([x] * count)
         elif isinstance(x, torch.Tensor | numbers.Number | np.ndarray | np.generic):
             # A copy, because it may be a buffer that is about to be restored.
-            leaves.append(stack(torch.as_tensor(x)).detach().clone())
+            tensor = x if isinstance(x, torch.Tensor) else torch.as_tensor(x, device="cpu")
+            leaves.append(stack(tensor).detach().clone())
         else:
             raise TypeError(
                 f"{name} must be a tensor, a number, a string or None, got {type(x).__name__}"

@@ -71,4 +71,6 @@ class StandIn(torch.Tensor):
 
 def _coalesced(indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     # Checked, because torch's sparse kernels trust the indices and users' are often unchecked.
-    return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=True)
+    return torch.sparse_coo_tensor(
+        indices, values, shape, device=values.device, is_coalesced=True, check_invariants=True
+    )

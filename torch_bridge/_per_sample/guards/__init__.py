@@ -1,1 +1,1 @@
-"""What a loss may change, and the check of its gradients."""
+"""Watches a loss while it runs: what it changes, what it reads, and what it keeps."""

@@ -4,6 +4,7 @@ Under vmap, one tensor stands for all the examples of a microbatch. Outside of i
 nothing, and within the next microbatch it would pass for the values of other examples.
 """
 
+import operator
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -34,6 +35,6 @@ class Escaped(torch.Tensor):
 
 def mark_survivors(references: Iterable[weakref.ref[torch.Tensor]]) -> None:
     """Call this after both passes, with the tensors that the loss was given or has computed."""
-    for reference in references:
-        if type(x := reference()) is torch.Tensor and functorch.is_mapped(x):
+    for x in map(operator.call, references):
+        if x is not None and type(x) is torch.Tensor and functorch.is_mapped(x):
             x.__class__ = Escaped

@@ -92,7 +92,8 @@ class ModelState:
 def _of_type(values: list[Any], kinds: set[type], wanted: type | tuple[type, ...]) -> list[Any]:
     """`kinds` has the types of `values`. Testing those is faster than testing each value."""
     kinds = {kind for kind in kinds if issubclass(kind, wanted)}
-    return [x for x in values if type(x) in kinds] if kinds else []
+    is_wanted = map(kinds.__contains__, map(type, values))
+    return list(itertools.compress(values, is_wanted)) if kinds else []
 
 
 def _same_objects(first: Iterable[Any], second: Iterable[Any]) -> bool:

@@ -25,6 +25,7 @@ from torch_bridge._per_sample.layers.weight import (
     ABSENT,
     Weight,
     as_autocast_would,
+    is_autocasting,
     swaps_last_axes,
 )
 
@@ -45,8 +46,9 @@ class Layers:
     ) -> None:
         """`values` has every parameter, detached, and `found` an entry for each trained one."""
         self._values, self._found, self._count = values, found, count
+        self.trained = [x.parameter for x in found.values()]
         self.row_sums = RowSums()
-        self.taps = taps.Taps(next(iter(found.values())).parameter)
+        self.taps = taps.Taps(self.trained[0])
         self._names = names_by_id
         self.known = set(self._names)  # The ids of the tensors that the rules recognise.
         self._transposes: dict[int, tuple[torch.Tensor, Weight]] = {}  # Held, to keep their ids.
@@ -159,7 +161,9 @@ class Layers:
             return self._sparse_linear(x.part, weight, bias)
         if not x.ndim:
             raise ValueError("a linear layer's input must have an axis")
-        x, row_sums = as_autocast_would(self.per_example(x)), self.row_sums
+        if is_autocasting(x):  # The input is then kept in 16 bits.
+            x = as_autocast_would(self.per_example(x))
+        row_sums = self.row_sums
 
         def record(x: torch.Tensor, out_grad: torch.Tensor) -> None:
             out_grad = _as_rows(out_grad)
@@ -284,7 +288,7 @@ class Layers:
         is_trained = weight.gradients or bias.gradients
         packed = taps.pack(examples) if is_trained else None
         if weight.subclass is None:
-            out = forward(examples)
+            out = functorch.outside_vmap(forward, examples)  # Each operator is faster there.
         else:
             out = quantised.run_on_subclass(forward, examples, weight.subclass)
         if is_trained:

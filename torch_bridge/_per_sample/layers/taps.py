@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from torch_bridge._compat import functorch, graph, modes
-from torch_bridge._compat.tensors import base_of, version_of
+from torch_bridge._compat.tensors import base_of, stamp_of, version_of
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 
 Record = Callable[[torch.Tensor, torch.Tensor], None]
@@ -54,7 +54,7 @@ class Taps:
         self.anchor = torch.zeros((), dtype=like.dtype, device=like.device, requires_grad=True)
         self.edges: list[GradientEdge] = []
         self.is_recomputing = False  # No gradient flows through a checkpoint's second run.
-        self._waiting: list[tuple[Record, torch.Tensor, int, torch.Size]] = []
+        self._waiting: list[tuple[Record, torch.Tensor, Any, torch.Size]] = []
 
     def tap(
         self,
@@ -77,15 +77,15 @@ class Taps:
             if base is None or (base.is_contiguous() and out.is_contiguous()):
                 source: Any = out if base is None else base
                 self.edges.append(GradientEdge(source.grad_fn, source.output_nr))
-                self._waiting.append((record, x, version_of(x), out.shape))
+                self._waiting.append((record, x, stamp_of(x), out.shape))
                 return out
         return functorch.outside_vmap(_apply_tap, out, self.anchor, (x, packed, record))
 
     def finish(self, edge_grads: Sequence[torch.Tensor | None]) -> None:
-        for (record, x, version, shape), grad in zip(self._waiting, edge_grads, strict=True):
+        for (record, x, stamp, shape), grad in zip(self._waiting, edge_grads, strict=True):
             if grad is None:
                 continue
-            if version_of(x) != version:
+            if stamp_of(x) != stamp:
                 raise NeedsLoopError(_INPUT_CHANGED)
             record(x.detach(), grad if grad.shape == shape else grad.reshape(shape))
 

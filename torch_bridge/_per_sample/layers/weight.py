@@ -48,6 +48,6 @@ def is_autocasting(x: torch.Tensor) -> bool:
 
 def as_autocast_would(x: Any) -> Any:
     """Returns a product's operand as autocast hands it to the product."""
-    if isinstance(x, torch.Tensor) and x.dtype in _AUTOCAST_DTYPES and is_autocasting(x):
+    if isinstance(x, torch.Tensor) and is_autocasting(x) and x.dtype in _AUTOCAST_DTYPES:
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x

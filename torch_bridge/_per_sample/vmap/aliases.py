@@ -44,9 +44,8 @@ class Aliases:
 
     def link(self, source: torch.Tensor, results: Any, is_certain: bool) -> None:
         reference = weakref.ref(source)
-        for x in results if isinstance(results, tuple | list) else (results,):
-            if x is not source:
-                self.links.append((reference, weakref.ref(x), is_certain))
+        for x in (results,) if isinstance(results, torch.Tensor) else results:
+            self.links.append((reference, weakref.ref(x), is_certain))
 
     def note_write(self, target: torch.Tensor) -> None:
         self._sort_links()

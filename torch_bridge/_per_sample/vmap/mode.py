@@ -19,9 +19,9 @@ from torch_bridge._per_sample.guards.watch import (
     Watch,
     operands_of,
 )
+from torch_bridge._per_sample.guards.writes import WriteGuard
 from torch_bridge._per_sample.layers import experts
 from torch_bridge._per_sample.layers.deferred import Deferred
-from torch_bridge._per_sample.objective import Objective
 from torch_bridge._per_sample.vmap import calls, indexing
 from torch_bridge._per_sample.vmap.agreement import Agreement
 from torch_bridge._per_sample.vmap.aliases import Aliases
@@ -32,11 +32,19 @@ from torch_bridge._per_sample.vmap.slow_way import SlowWay
 from torch_bridge._per_sample.vmap.table import TABLE, Entry, Result
 
 _T: Any = torch.Tensor
-_BASIC_INDEX = Entry(Result.VIEW, None, False)
+_GET_ITEM, _SET_ITEM = _T.__getitem__, _T.__setitem__
+_BASIC_INDEX = Entry(Result.VIEW, is_simple=True)
+_NEW, _VIEW, _VIEWING = Result.NEW, Result.VIEW, (Result.VIEW, Result.VIEW_OR_COPY)
+_JUST_TENSORS = (torch.Tensor,)
+# None of these holds a tensor.
+_SIMPLE_KEYWORDS = frozenset({"dim", "keepdim", "dtype", "device", "p", "training", "inplace"})
+_REFUSALS_OF_VMAP = (RuntimeError, LookupError, TypeError, ValueError, AttributeError)
+# vmap does not know the channels-last formats.
+_USUAL_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
 _WRITING = (Result.WRITTEN, Result.NEW_BUT_MAY_WRITE)
 _PLAIN_TYPES = frozenset({_T, torch.nn.Parameter, Deferred})  # `per_example` computes the last.
 # A lazy mask becomes dense, and calls again with the mode on. An escaped tensor raises.
-_HANDLING_FIRST = frozenset({band._LazyMask, escapes.Escaped})
+_HANDLING_FIRST = frozenset({band.LazyMask, escapes.Escaped})
 _SPARSE_FACTS = {
     _T.layout.__get__: lambda layout: layout,
     _T.is_sparse.__get__: lambda layout: layout == torch.sparse_coo,
@@ -65,14 +73,20 @@ class MappedMode(Watch):
     """
 
     def __init__(
-        self, objective: Objective, reads: Reads, agreement: Agreement, scratch: ScratchTensors
+        self,
+        guard: WriteGuard,
+        reads: Reads,
+        remarks: dict[str, None],
+        slow_calls: dict[str, None],
+        agreement: Agreement,
+        scratch: ScratchTensors,
     ) -> None:
-        super().__init__(objective.guard, reads, objective.remarks)
+        super().__init__(guard, reads, remarks)
         self._agreement, self._scratch = agreement, scratch
         self._layers, self._draws = agreement.layers, agreement.draws
-        self.recomputation = Recomputation(self._layers, list(objective.parameters.values()))
+        self.recomputation = Recomputation(self._layers, self._layers.trained)
         self._aliases = Aliases()
-        self._slow_way = SlowWay(agreement, self._aliases, objective.slow_calls)
+        self._slow_way = SlowWay(agreement, self._aliases, slow_calls)
         self.results: list[weakref.ref[torch.Tensor]] = []  # Of all calls so far.
         # Two sets of ids, which grow during the forward pass.
         self._parameters, self._inputs = self._layers.known, self._draws.followed
@@ -90,36 +104,69 @@ class MappedMode(Watch):
             return func(*args, **kwargs) if kwargs else func(*args)
         if graph.next_node_number() != self._next_node:
             self._require_all_seen()
-        operands, kwargs = operands_of(args, kwargs), kwargs or {}
+        is_view = func is _GET_ITEM and indexing.is_basic(args[1])
+        entry = _BASIC_INDEX if is_view else TABLE.get(func)
+        # Most calls are on activations alone. For those, this does what `_run_any` would.
+        if (
+            entry is not None
+            and entry.is_simple
+            and not self._aliases.stale
+            and (not types or types == _JUST_TENSORS)
+            and (not kwargs or (_SIMPLE_KEYWORDS.issuperset(kwargs) and not kwargs.get("inplace")))
+            and self._parameters.isdisjoint(ids := set(map(id, args)))
+            and self._inputs.isdisjoint(ids)
+        ):
+            kind, rule, _, _ = entry
+            try:
+                if rule is not None:
+                    result = rule(func, *args, **kwargs) if kwargs else rule(func, *args)
+                else:
+                    result = func(*args, **kwargs) if kwargs else func(*args)
+            except _REFUSALS_OF_VMAP:
+                result = NotImplemented
+            if type(result) is _T:
+                self._next_node = graph.next_node_number()
+                self.results.append(reference := weakref.ref(result))
+                if kind is not _NEW:
+                    is_certain = kind is _VIEW or not functorch.is_mapped(args[0])
+                    self._aliases.links.append((weakref.ref(args[0]), reference, is_certain))
+                return result
+            if result is NotImplemented:
+                result = self._run_any(func, types, args, kwargs or {})
+            elif kind is _VIEW:
+                self._aliases.link(args[0], result, is_certain=True)
+        else:
+            result = self._run_any(func, types, args, kwargs or {})
+        self._next_node = graph.next_node_number()
+        for x in result if isinstance(result, tuple) else (result,):
+            if type(x) is _T:
+                self.results.append(weakref.ref(x))
+        return result
+
+    @runs_users_code
+    def _run_any(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if types and not _HANDLING_FIRST.isdisjoint(types):
             return NotImplemented
+        operands = operands_of(args, kwargs)
         try:
             if self._aliases.stale:
-                if func is _T.__setitem__:
+                if func is _SET_ITEM:
                     self._aliases.note_assignment(*args)
                 self._aliases.require_fresh(operands)
             if "generator" in kwargs and kwargs["generator"] is not None:
                 self._draws.used_another_generator = True
             ids, is_plain = set(map(id, operands)), not types or _PLAIN_TYPES.issuperset(types)
             if not ids.isdisjoint(self._inputs):
-                result = self._run_on_inputs(func, args, kwargs, operands, is_plain)
-            elif not ids.isdisjoint(self._parameters):
-                result = self._run_on_parameters(func, args, kwargs, operands, is_plain)
-            else:
-                result = self._run(func, args, kwargs, operands, is_plain)
+                return self._run_on_inputs(func, args, kwargs, operands, is_plain)
+            if not ids.isdisjoint(self._parameters):
+                return self._run_on_parameters(func, args, kwargs, operands, is_plain)
+            return self._run(func, args, kwargs, operands, is_plain)
         except Exception as error:
             # One example's error must not reach the others, as it would if the loss caught it.
             is_own = isinstance(error, NeedsLoopError) or any(map(differs_by_example, operands))
             if is_own and not self._layers.taps.is_recomputing:
                 self._agreement.refusals.note(error)
             raise
-        finally:
-            self._next_node = graph.next_node_number()
-        if type(result) is torch.Tensor:
-            self.results.append(weakref.ref(result))
-        elif isinstance(result, tuple):
-            self.results += [weakref.ref(x) for x in result if type(x) is torch.Tensor]
-        return result
 
     def _require_all_seen(self) -> None:
         """Code that no mode sees would run under vmap, unproved. Its autograd nodes show it."""
@@ -144,7 +191,7 @@ class MappedMode(Watch):
         run = self._run_on_parameters if has_parameters else self._run
         result = run(func, args, kwargs, operands, is_plain)
         if follows:
-            self._draws.follow(args[0] if func is _T.__setitem__ else result)
+            self._draws.follow(args[0] if func is _SET_ITEM else result)
         return result
 
     @runs_users_code
@@ -165,13 +212,13 @@ class MappedMode(Watch):
     @runs_users_code
     def _run(self, func: Any, args: Any, kwargs: Any, operands: Any, is_plain: bool) -> Any:
         entry = TABLE.get(func) if is_plain else None
-        if func is _T.__getitem__ or func is _T.__setitem__:
+        if func is _GET_ITEM or func is _SET_ITEM:
             if indexing.has_tensor_in_a_slice(args[1]):
                 args = args[0], indexing.with_plain_slices(self._slow_way, args[1]), *args[2:]
-            if entry and func is _T.__getitem__ and indexing.is_basic(args[1]):
+            if entry and func is _GET_ITEM and indexing.is_basic(args[1]):
                 entry = _BASIC_INDEX
         if kwargs:
-            if kwargs.get("out") is not None:
+            if kwargs.get("out") is not None or kwargs.get("memory_format") not in _USUAL_FORMATS:
                 entry = None
             elif entry and kwargs.get("inplace"):
                 entry = entry._replace(result=Result.WRITTEN)
@@ -210,24 +257,24 @@ class MappedMode(Watch):
 
     @runs_users_code
     def _run_listed(self, entry: Entry, func: Any, args: Any, kwargs: Any, operands: Any) -> Any:
-        kind, rule, takes_runner = entry
+        rule = entry.rule
         try:
             if rule is None or not any(map(functorch.is_mapped, operands)):
                 result = func(*args, **kwargs)
-            elif takes_runner:
+            elif entry.takes_runner:
                 result = rule(self._slow_way, func, *args, **kwargs)
             else:
                 result = rule(func, *args, **kwargs)
-        except (RuntimeError, LookupError, TypeError, ValueError, AttributeError) as error:
+        except _REFUSALS_OF_VMAP as error:
             if isinstance(error, NeedsLoopError) or is_fatal(error):
                 raise
             result = NotImplemented  # If the call itself is at fault, it raises there too.
         if result is NotImplemented:
             return self._run_unlisted(func, args, kwargs)
-        if kind is Result.VIEW:
-            self._aliases.link(operands[0], result, is_certain=True)
-        elif kind is Result.VIEW_OR_COPY:
-            self._aliases.link(operands[0], result, not functorch.is_mapped(operands[0]))
+        if entry.result in _VIEWING:
+            # A tensor that all examples share has the strides that it has in a loop.
+            is_certain = entry.result is _VIEW or not functorch.is_mapped(operands[0])
+            self._aliases.link(operands[0], result, is_certain)
         elif func is torch.rand:
             self._draws.note_uniform(result)
         return result
@@ -236,7 +283,7 @@ class MappedMode(Watch):
     def _run_unlisted(self, func: Any, args: Any, kwargs: Any) -> Any:
         if functorch.transform_depth() == 1:
             result = self._slow_way.run(func, args, kwargs)
-            if func is _T.__getitem__:
+            if func is _GET_ITEM:
                 self._aliases.note_selection(args[0], args[1], result)
             return result
         if composites.indexes_a_mask(func, args):

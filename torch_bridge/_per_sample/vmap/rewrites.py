@@ -15,6 +15,7 @@ from torch_bridge._per_sample.layers.weight import as_autocast_would, is_autocas
 Rule = Callable[..., Any]
 
 _T: Any = torch.Tensor
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 def only_if(is_proved: Callable[..., Any], rule: Rule | None = None) -> Rule:
@@ -56,9 +57,10 @@ def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> 
 @runs_users_code
 def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
     """torch does not round a factor without axes to 16 bits, where it might overflow."""
-    if isinstance(b, _T) and isinstance(a, _T) and a.dtype != b.dtype and a.ndim and not b.ndim:
-        dtype = torch.result_type(a, b)
-        if dtype in (torch.float16, torch.bfloat16):
+    if isinstance(a, _T) and a.ndim and b is not None:
+        if not isinstance(b, _T) or b.ndim:
+            return func(a, b, **kwargs)
+        if a.dtype != b.dtype and (dtype := torch.result_type(a, b)) in _SIXTEEN_BITS:
             return func(a.float(), b.float(), **kwargs).to(dtype)
     return promoted(func, a, b, **kwargs)
 
@@ -143,16 +145,9 @@ def weight_norm(func: Any, v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> An
     return (v * (g / norms)).to(v.dtype)
 
 
-def in_the_usual_format(*args: Any, memory_format: Any = None, **kwargs: Any) -> bool:
-    """vmap does not know the channels-last formats."""
-    return memory_format in (None, torch.contiguous_format, torch.preserve_format)
-
-
 @runs_users_code
 def contiguous(func: Any, x: torch.Tensor, **options: Any) -> Any:
     """Returns a new object even where nothing is copied, because a loop might have made a copy."""
-    if not in_the_usual_format(**options):
-        return NotImplemented
     if (result := func(x, **options)) is not x or (level := functorch.lone_vmap_level()) is None:
         return result
     examples = functorch.unwrap(x, level)

@@ -34,11 +34,14 @@ class Entry(NamedTuple):
     """Without a rule, vmap runs the call as it is. A rule may return NotImplemented."""
 
     result: Result
-    rule: Callable[..., Any] | None
-    takes_runner: bool  # Whether the rule's first argument is the microbatch's `Runner`.
+    rule: Callable[..., Any] | None = None
+    takes_runner: bool = False  # Whether the rule's first argument is the microbatch's `Runner`.
+    # Whether it writes nothing, takes no list of tensors, and may be given only shared ones.
+    is_simple: bool = False
 
 
 TABLE: dict[Any, Entry] = {}
+_SIMPLE_RULES = (None, rewrites.promoted, rewrites.scaled, rewrites.contiguous)
 
 
 def _named(names: str) -> Iterator[Any]:
@@ -60,10 +63,12 @@ def _add(
     rule: Callable[..., Any] | None = None,
     result: Result = Result.NEW,
     takes_runner: bool = False,
+    is_simple: bool = True,
 ) -> None:
+    is_simple = is_simple and rule in _SIMPLE_RULES and result is not Result.WRITTEN
     for names in calls:
         for func in _named(names) if isinstance(names, str) else (names,):
-            TABLE[func] = Entry(result, rule, takes_runner)
+            TABLE[func] = Entry(result, rule, takes_runner, is_simple)
 
 
 def _are_shared(*args: Any, **kwargs: Any) -> bool:
@@ -97,7 +102,7 @@ def _repeats_alike(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -
 # Facts about a tensor. Those in `DESCRIBING` never reach the table.
 _add("Tensor.layout Tensor.is_sparse Tensor.is_sparse_csr Tensor.is_quantized Tensor.itemsize")
 _add("Tensor.is_mps Tensor.is_xpu Tensor.is_xla is_complex element_size nelement ndimension stride")
-_add("is_contiguous", rule=only_if(rewrites.in_the_usual_format))
+_add("is_contiguous")
 _add("requires_grad is_leaf", rule=rewrites.of_all_examples)
 _add("requires_grad_", _T.requires_grad.__set__, rule=rewrites.set_requires_grad)
 
@@ -108,18 +113,13 @@ _add("nonzero argwhere", rule=branches.nonzero, takes_runner=True)
 
 # New tensors.
 _add("arange tensor as_tensor zeros ones full empty eye linspace", rule=only_if(_are_shared))
-_add(
-    "zeros_like ones_like full_like empty_like clone to", rule=only_if(rewrites.in_the_usual_format)
-)
-_add("new_zeros new_ones new_full new_empty")
-_add(
-    """Tensor.float Tensor.double Tensor.half Tensor.bfloat16 Tensor.long Tensor.int Tensor.bool
-    Tensor.type type_as""",
-    rule=only_if(rewrites.in_the_usual_format),
-)
+_add("zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty clone")
+_add("Tensor.float Tensor.double Tensor.half Tensor.bfloat16 Tensor.long Tensor.int Tensor.bool")
+_add("to Tensor.type type_as")
 
 # Random numbers, which vmap draws for each example.
-_add("rand randn randint rand_like randn_like F.dropout")
+_add("rand randn randint rand_like randn_like", is_simple=False)
+_add("F.dropout")
 
 # Views.
 _add(
@@ -162,7 +162,7 @@ _add(
 )
 _add("max min", rule=only_if(_reduces_an_axis_or_compares_two, rewrites.promoted))
 _add("softmax log_softmax F.glu", rule=folding.along_an_axis)
-_add("cat concat concatenate stack")
+_add("cat concat concatenate stack", is_simple=False)
 _add("repeat_interleave", rule=only_if(_repeats_alike))
 _add("F.pad", rule=folding.pad)
 
@@ -183,7 +183,7 @@ _add("linalg.solve_triangular")
 _add(operators.grouped_mm, rule=grouped.grouped_mm)
 
 # Layers and losses.
-_add(attention, quantised.bitsandbytes_layer)  # These step out of vmap by themselves.
+_add(attention, quantised.bitsandbytes_layer, is_simple=False)  # These step out of vmap.
 _add("F.scaled_dot_product_attention", rule=folding.attention)
 _add("F.layer_norm F.rms_norm", rule=folding.over_the_last_axes)
 _add("F.group_norm", rule=folding.over_the_channels)

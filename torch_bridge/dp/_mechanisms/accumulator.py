@@ -68,6 +68,7 @@ class Accumulator:
     def complete(self) -> Pending:
         """Returns the whole batch's sums, once the other ranks have added their last parts."""
         assert self.pending
+        self._first_batch.before_step()
         for shards in self.shards.join_for_step() if self.shards else ():
             self.pending = self.pending.plus(shards)
         return self.pending

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from torch_bridge._per_sample.batch.examples import Examples
-from torch_bridge._per_sample.guards import ordinary
-from torch_bridge._per_sample.guards.probes import NoDropout, RoundingNoise
-from torch_bridge._per_sample.guards.random_state import REPEATS, RandomState
+from torch_bridge._per_sample.batch_of_one import ordinary
+from torch_bridge._per_sample.batch_of_one.probes import NoDropout, RoundingNoise
+from torch_bridge._per_sample.batch_of_one.random_state import REPEATS, RandomState
 from torch_bridge._per_sample.objective import Objective
 
 MOST_EXAMPLES = 128  # That are searched for one with a gradient.

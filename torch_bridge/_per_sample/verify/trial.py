@@ -16,12 +16,12 @@ from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import loop
 from torch_bridge._per_sample.batch.auxiliary import Aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, Selection, indices_of
-from torch_bridge._per_sample.guards.measurements import Measurement, Sketch
-from torch_bridge._per_sample.guards.ordinary import norm
-from torch_bridge._per_sample.guards.probes import NoDropout
+from torch_bridge._per_sample.batch_of_one.ordinary import norm
+from torch_bridge._per_sample.batch_of_one.probes import NoDropout
 from torch_bridge._per_sample.guards.watch import Reads
 from torch_bridge._per_sample.objective import Objective
 from torch_bridge._per_sample.routes import Routes, Take
+from torch_bridge._per_sample.verify.measurements import Measurement, Sketch
 
 _PARTS = 8
 

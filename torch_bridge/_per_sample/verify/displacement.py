@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_bridge._compat import pytree
-from torch_bridge._per_sample.guards.probes import NoDropout
+from torch_bridge._per_sample.batch_of_one.probes import NoDropout
 from torch_bridge._per_sample.guards.watch import DESCRIBING
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)

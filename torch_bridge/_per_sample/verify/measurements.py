@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from torch_bridge._factors.precision import in_full_precision
-from torch_bridge._per_sample.guards.ordinary import norm
+from torch_bridge._per_sample.batch_of_one.ordinary import norm
 
 # A gradient that is zero in exact arithmetic, as a key's bias has, holds only rounding errors. So
 # a relative error's denominator includes this fraction of the whole gradient's norm.

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from torch_bridge._convert import intercept, transformers_models
-from torch_bridge._per_sample.guards import ordinary
-from torch_bridge._per_sample.guards.finite_differences import FiniteDifferences, Side
-from torch_bridge._per_sample.guards.measurements import Measurement
-from torch_bridge._per_sample.guards.probes import NoDropout
-from torch_bridge._per_sample.guards.random_state import REPEATS
-from torch_bridge._per_sample.guards.trial import Trial
+from torch_bridge._per_sample.batch_of_one import ordinary
+from torch_bridge._per_sample.batch_of_one.probes import NoDropout
+from torch_bridge._per_sample.batch_of_one.random_state import REPEATS
 from torch_bridge._per_sample.guards.watch import DESCRIBING, operands_of
+from torch_bridge._per_sample.verify.finite_differences import FiniteDifferences, Side
+from torch_bridge._per_sample.verify.measurements import Measurement
+from torch_bridge._per_sample.verify.trial import Trial
 
 _REPORT = "report this to jaxattn"
 

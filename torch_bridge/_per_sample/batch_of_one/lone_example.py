@@ -10,9 +10,9 @@ import torch
 from torch_bridge._cleanup import with_cleanup
 from torch_bridge._per_sample import fallback
 from torch_bridge._per_sample.batch.examples import Examples
-from torch_bridge._per_sample.guards import ordinary
-from torch_bridge._per_sample.guards.probes import NoDropout
-from torch_bridge._per_sample.guards.random_state import RandomState
+from torch_bridge._per_sample.batch_of_one import ordinary
+from torch_bridge._per_sample.batch_of_one.probes import NoDropout
+from torch_bridge._per_sample.batch_of_one.random_state import RandomState
 from torch_bridge._per_sample.objective import Objective
 
 _RESHAPE = re.compile(r"shape '\[(\d+),")

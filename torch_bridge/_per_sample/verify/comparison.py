@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 
 from torch_bridge._per_sample import fallback
-from torch_bridge._per_sample.guards import ordinary
-from torch_bridge._per_sample.guards.diagnosis import Diagnosis
-from torch_bridge._per_sample.guards.measurements import Measurement
-from torch_bridge._per_sample.guards.probes import RoundingNoise
-from torch_bridge._per_sample.guards.random_state import REPEATS, RandomState
-from torch_bridge._per_sample.guards.trial import Trial
+from torch_bridge._per_sample.batch_of_one import ordinary
+from torch_bridge._per_sample.batch_of_one.probes import RoundingNoise
+from torch_bridge._per_sample.batch_of_one.random_state import REPEATS, RandomState
+from torch_bridge._per_sample.verify.diagnosis import Diagnosis
+from torch_bridge._per_sample.verify.measurements import Measurement
+from torch_bridge._per_sample.verify.trial import Trial
 
 # The tolerance, by the narrowest dtype that the loss computes in. TF32 counts as float16.
 _TOLERANCES = {torch.float64: 1e-8, torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 0.1}

@@ -11,19 +11,19 @@ import torch
 
 from torch_bridge._per_sample import fallback
 from torch_bridge._per_sample.batch.examples import Examples
-from torch_bridge._per_sample.guards import mixing
-from torch_bridge._per_sample.guards.comparison import (
+from torch_bridge._per_sample.batch_of_one import mixing
+from torch_bridge._per_sample.batch_of_one.random_state import RandomState
+from torch_bridge._per_sample.objective import LossFn, Objective
+from torch_bridge._per_sample.verify.comparison import (
     NOT_FINITE,
     RANDOM,
     RefusalError,
     Verdict,
     compare,
 )
-from torch_bridge._per_sample.guards.diagnosis import is_converted
-from torch_bridge._per_sample.guards.measurements import DIRECTIONS
-from torch_bridge._per_sample.guards.random_state import RandomState
-from torch_bridge._per_sample.guards.trial import Plan, Trial
-from torch_bridge._per_sample.objective import LossFn, Objective
+from torch_bridge._per_sample.verify.diagnosis import is_converted
+from torch_bridge._per_sample.verify.measurements import DIRECTIONS
+from torch_bridge._per_sample.verify.trial import Plan, Trial
 
 _MOST_ELEMENTS = 2**28  # The full check holds four copies of the trained parameters.
 _FULL = Plan(examples=4, is_frugal=False, unconverts=True)

@@ -8,11 +8,11 @@ import math
 import torch
 
 from torch_bridge._compat import graph
-from torch_bridge._per_sample.guards import ordinary
-from torch_bridge._per_sample.guards.displacement import Displaced
-from torch_bridge._per_sample.guards.measurements import Measurement
-from torch_bridge._per_sample.guards.ordinary import norm
-from torch_bridge._per_sample.guards.trial import Trial
+from torch_bridge._per_sample.batch_of_one import ordinary
+from torch_bridge._per_sample.batch_of_one.ordinary import norm
+from torch_bridge._per_sample.verify.displacement import Displaced
+from torch_bridge._per_sample.verify.measurements import Measurement
+from torch_bridge._per_sample.verify.trial import Trial
 
 _MOST_GROUPS = 8  # Of parameters that move together. Each costs at least eight forward passes.
 # Relative to the parameters. A step too long meets curvature or a kink, and one too short is lost

@@ -10,8 +10,8 @@ import torch
 from torch_bridge._cleanup import with_cleanup
 from torch_bridge._factors.arithmetic import hardware_of
 from torch_bridge._per_sample.batch.examples import Examples
-from torch_bridge._per_sample.guards import mixing
-from torch_bridge._per_sample.guards.random_state import RandomState
+from torch_bridge._per_sample.batch_of_one import mixing
+from torch_bridge._per_sample.batch_of_one.random_state import RandomState
 from torch_bridge._per_sample.objective import Objective
 
 _MOST_LOOKS = 3  # A loss whose gradients are rightly zero must not pay for every call.

@@ -1,0 +1,1 @@
+"""Checks the per-sample gradients against a plain loop, and explains a difference."""
