@@ -83,7 +83,7 @@ UNVECTORISABLE = {
         lambda m: m.second.register_full_backward_hook(doubled)
     ),
     "it takes gradients within itself": lambda: two_layers(penalised),
-    "the autograd.Function OldStyleGelu has no vmap rule; give it a setup_context": lambda: (
+    "the autograd.Function OldStyleGelu has no vmap rule; give it setup_context": lambda: (
         two_layers(lambda m, x: m.second(OldStyleGelu.apply(m.first(x))))
     ),
     "it branches on a value that may be random.*at test_loop.py": lambda: two_layers(

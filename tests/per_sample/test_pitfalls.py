@@ -54,6 +54,17 @@ def test_a_tensor_that_the_loss_has_kept_names_has_aux_when_it_is_used(keep, use
         use(kept[0])
 
 
+def test_a_kept_tensor_whose_shape_depends_on_data_names_has_aux_too():
+    def loss_fn(model, batch):
+        kept.append(batch[0][batch[0] > 0])
+        return model(batch[0]).sum()
+
+    kept = []
+    per_sample_grads(loss_fn, nn.Linear(3, 2), BATCH)
+    with pytest.raises(RuntimeError, match="has_aux=True"):
+        kept[0].sum()
+
+
 def test_a_running_total_never_carries_one_microbatch_into_the_next():
     def loss_fn(model, batch):
         totals["loss"] = totals["loss"] + model(batch[0]).sum()

@@ -51,6 +51,12 @@ def scaled_as_a_list(m, x, i):
     return h
 
 
+def overlapping(m, x, i):
+    h = m.layer(x)
+    torch._foreach_mul_([h, h[:, 1:]], 3.0)
+    return h
+
+
 def chunked_head(m, x, i):
     options = nn.LinearCrossEntropyOptions()
     return F.linear_cross_entropy(m.layer(x), m.w, i.abs().expand(2), options=options)
@@ -79,9 +85,21 @@ CALLS = {
     "foreach": (scaled_as_a_list, "torch._foreach_mul_"),
     "operator": (lambda m, x, i: torch.ops.aten.mul.Tensor(m.w, x), "aten.mul.Tensor"),
     "function": (lambda m, x, i: Doubled.apply(m.w * x), "torch.autograd.Function.apply"),
+    "keywords": (lambda m, x, i: torch.reshape(shape=(-1,), input=m.w * x), "torch.reshape"),
+    "no axes": (lambda m, x, i: m.w * (x > 0).all(dim=()), "torch.Tensor.all"),
+    "narrow integers": (
+        lambda m, x, i: m.w * (x > 0).byte() / 2 * ((x > 0).byte() / (i[0] + 300)),
+        "torch.Tensor.div",
+    ),
+    "own size": (
+        lambda m, x, i: m.w * F.interpolate(torch.ones(1, 1, 2).to(x.dtype), (i[0] * 0 + 4,))[0],
+        "torch.nn.functional.interpolate",
+    ),
     "sgn": (lambda m, x, i: m.w.sgn() * x + m.layer(x).sgn(), "torch.Tensor.sgn"),
     "as_strided": (lambda m, x, i: m.w.as_strided((2,), (1,)).sum() * x, None),
     "squeeze_": (lambda m, x, i: (m.w * x)[None].squeeze_()[1], None),
+    "t_": (lambda m, x, i: (m.w * x)[:, :2].t_(), None),
+    "foreach on overlapping views": (overlapping, None),
     "flatten": (written_through_flatten, None),
 }
 
@@ -102,6 +120,39 @@ def test_a_call_that_vmap_gets_wrong(name, route):
     if not route:
         assert (slow_call in found.slow_calls) if slow_call else found.why_loop
         assert bool(found.why_loop) == (slow_call is None)
+
+
+class Reversible(torch.autograd.Function):
+    """It recomputes its layer, and runs a backward pass of its own."""
+
+    @staticmethod
+    def forward(x, layer):
+        return layer(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.x, ctx.layer = inputs
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.layer(x := ctx.x.detach().requires_grad_()).backward(grad)
+        return x.grad, None
+
+
+def test_a_function_without_a_vmap_rule_takes_the_guarded_loop():
+    model, batch = two_layers(plain), {"x": torch.randn(3, 4)}
+    expected = loop_grads(loss, model, batch)
+    model.compute = lambda m, x: Reversible.apply(m.first(x).tanh(), m.second)
+    with pytest.warns(UserWarning, match="Reversible has no vmap rule"):
+        assert_like_the_loop(loss, model, batch, expected)
+    assert [p.grad for p in model.parameters()] == [None] * 4
+
+
+def test_a_random_size_takes_the_loop_even_if_the_examples_agree():
+    model = two_layers(lambda m, x: plain(m, x).topk(torch.randint(2, 3, (1,))).values)
+    with pytest.warns(UserWarning, match="branches on a value that may be random"):
+        per_sample_grads(loss, model, {"x": torch.randn(3, 4)})
 
 
 def test_verify_names_the_slow_calls_and_no_others():

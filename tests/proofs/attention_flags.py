@@ -45,7 +45,7 @@ if __name__ == "__main__":
     library = ctypes.CDLL(Path(torch.__file__).parent / "lib/libtorch_cpu.so")
     # The table's second entry is CUDA's function.
     choosers = (ctypes.c_void_p * 2).in_dll(library, "_ZN2at6native22_fused_sdp_choice_stubE")
-    torch.cuda.default_generators = torch.cuda.default_generators or (torch.Generator(),)
+    torch.cuda.get_rng_state = lambda _: torch.get_rng_state()
     for backend in (SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION):
         choose = ctypes.CFUNCTYPE(ctypes.c_int64)(backend.__int__)
         choosers[1] = ctypes.cast(choose, ctypes.c_void_p).value

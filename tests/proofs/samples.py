@@ -130,7 +130,7 @@ def _inner_calls(call, name):
 
 _OF_ONE_TENSOR = """layout is_sparse is_sparse_csr is_quantized itemsize is_mps is_xpu is_xla
     is_complex element_size nelement ndimension is_contiguous requires_grad is_leaf data detach
-    type"""
+    type cpu"""
 _OF_ONE_NUMBER = "__bool__ is_nonzero item tolist __int__ __float__ __index__"
 
 
@@ -147,6 +147,8 @@ def _own_arguments(name, dtype):
     positional = {
         **{name: [(x(2, 3),), (x(),)] for name in _OF_ONE_TENSOR.split()},
         **{name: [(x(),), (x(1, 1),), (x(2),)] for name in _OF_ONE_NUMBER.split()},
+        **{name: [(x(2, 3), ())] for name in ("all", "any", "amax", "sum", "mean", "var")},
+        "div": [(torch.ones(3, dtype=torch.uint8), torch.tensor(300))],
         "stride": [(x(5),), (x(5), 0)],
         "requires_grad": [(x(2, 3),), (x(2, 3), True)],
         "tensor": [([1.0, 2.0],)],

@@ -29,6 +29,8 @@ RANDOM = {
     torch.Tensor.uniform_: lambda x: x.clone().uniform_(),
     torch.Tensor.bernoulli_: lambda x: x.clone().bernoulli_(0.5),
     F.dropout: lambda x: F.dropout(x, 0.25) / 2,
+    F.dropout1d: lambda x: F.dropout1d(x.view(1, -1, 1), 0.25).view(-1) / 2,
+    F.dropout2d: lambda x: F.dropout2d(x.view(1, -1, 1, 1), 0.25).view(-1) / 2,
 }
 # tests/per_sample/test_quantised.py holds this one, on bitsandbytes' own layers.
 ELSEWHERE = {quantised.bitsandbytes_layer}

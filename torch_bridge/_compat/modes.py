@@ -88,7 +88,7 @@ class ThreadState:
 
     def __init__(self, device_types: Iterable[str]) -> None:
         self._function_modes = _functions._len_torch_function_stack()
-        # A recomputation enters the default device's mode again, which then forgets the earlier one.
+        # A recomputation enters the default device's mode again, which loses the earlier one.
         on_the_stack = function_modes() if self._function_modes else []
         self._devices = [(x, dict(vars(x))) for x in on_the_stack if hasattr(x, "old_device")]
         self._dispatch_modes = _dispatch._len_torch_dispatch_stack()

@@ -29,6 +29,12 @@ DATA_DEPENDENT_SHAPE = (
     "a shape depends on data and differs between examples, as with a boolean index; use a mask "
     "and torch.where"
 )
+ESCAPED = (
+    "this tensor was computed within a per-sample loss, and kept by a side effect such as "
+    "self.log, a metric's update, a list or a cache. The loss runs once for many examples, so its "
+    "tensors have no meaning outside. Return (loss, value) from it with has_aux=True, and fill a "
+    "cache from torch's factory functions alone"
+)
 SHARED_WRITE = (
     "it writes an example's values into a tensor that all examples share; use the out-of-place "
     "operation, and return metrics with has_aux"
@@ -118,14 +124,17 @@ def is_fatal(error: BaseException) -> bool:
     return isinstance(error, KeyboardInterrupt | ParameterWriteError) or is_out_of_memory(error)
 
 
+def lacks_a_vmap_rule(function: Any) -> str:
+    return (
+        f"the autograd.Function {getattr(function, '__name__', '')} has no vmap rule; give it "
+        "setup_context and generate_vmap_rule = True"
+    )
+
+
 def _describe_function(frames: list[tuple[FrameType, int]]) -> str:
     """Names the autograd.Function that vmap has refused."""
     classes = [frame.f_locals.get("cls") for frame, _ in frames if frame.f_code.co_name == "apply"]
-    function = classes[-1] if classes else None
-    return (
-        f"the autograd.Function {getattr(function, '__name__', '')} has no vmap rule; give it "
-        "a setup_context method"
-    )
+    return lacks_a_vmap_rule(classes[-1] if classes else None)
 
 
 def _place(frames: list[tuple[FrameType, int]]) -> str:

@@ -21,7 +21,7 @@ def call(func: Any, args: Any, kwargs: Any) -> Any:
 @functools.lru_cache(1024)
 def _is_batch_norm(func: Any) -> bool:
     name = getattr(func, "__name__", "")
-    return "batch_norm" in name or "instance_norm" in name
+    return ("batch_norm" in name or "instance_norm" in name) and "backward" not in name
 
 
 def _give_the_gradient_its_strides(out: torch.Tensor) -> None:

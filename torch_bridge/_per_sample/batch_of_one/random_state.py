@@ -1,9 +1,10 @@
 """Notices a loss's random draws, and takes them back, so that a check changes no seeded run."""
 
+from collections.abc import Iterable
+
 import torch
 
 from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.vmap.draws import default_generators
 
 # How often a result must repeat before chance is ruled out. Two runs with the same odds then end
 # up on opposite sides every time in fewer than one of 30,000 cases.
@@ -15,7 +16,7 @@ class RandomState:
 
     def __init__(self, objective: Objective) -> None:
         self._host = objective.host_generators()
-        self._generators = default_generators({p.device for p in objective.model.parameters()})
+        self._generators = _default_generators({p.device for p in objective.model.parameters()})
         self._generators += objective.torch_generators()
         self._states = [generator.get_state() for generator in self._generators]
 
@@ -27,3 +28,9 @@ class RandomState:
         self._host.rewind()
         for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
+
+
+def _default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """Returns the CPU's, and that of each GPU among `devices`."""
+    gpus = [torch.cuda.default_generators[x.index] for x in devices if x.type == "cuda"]
+    return [torch.default_generator, *gpus]

@@ -12,14 +12,8 @@ from typing import Any
 import torch
 
 from torch_bridge._compat import functorch, modes
+from torch_bridge._per_sample.fallback import ESCAPED
 from torch_bridge._per_sample.guards.watch import DESCRIBING
-
-_ESCAPED = (
-    "this tensor was computed within a per-sample loss, and kept by a side effect such as "
-    "self.log, a metric's update or appending to a list. The loss runs once for many examples, so "
-    "its tensors have no meaning outside. Return (loss, value) from it with has_aux=True, and log "
-    "the result"
-)
 
 
 class Escaped(torch.Tensor):
@@ -28,7 +22,7 @@ class Escaped(torch.Tensor):
         if func is torch.Tensor.__repr__:
             return "<a tensor from within a per-sample loss; return it with has_aux=True>"
         if func not in DESCRIBING:
-            raise RuntimeError(_ESCAPED)
+            raise RuntimeError(ESCAPED)
         with modes.no_subclass_handlers():
             return func(*args, **kwargs or {})
 

@@ -7,12 +7,15 @@ import torch
 from torch.overrides import resolve_name
 
 from torch_bridge._compat import composites, functorch, operators, pytree
+from torch_bridge._per_sample.fallback import lacks_a_vmap_rule
 from torch_bridge._per_sample.guards.watch import DESCRIBING
 
 _T: Any = torch.Tensor
 _IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 _WRITING = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
+_TAKING_INDICES = ("__setitem__", "index", "take", "scatter", "embedding", "loss", "entropy")
+_SIZE_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _READING_NO_VALUES = DESCRIBING | {
     *(_T.requires_grad.__get__, _T.layout.__get__, _T.is_complex, _T.is_contiguous)
 }
@@ -51,9 +54,17 @@ def reads_no_values(func: Any) -> bool:
     return func in _READING_NO_VALUES
 
 
-@functools.lru_cache(1024)
-def why_only_the_loop_runs(func: Any) -> str | None:
+def why_only_the_loop_runs(func: Any, args: Any) -> str | None:
     """Returns why a call would mean something else on one example's view of a mapped tensor."""
+    if func is not composites.AUTOGRAD_FUNCTION_CALL:
+        return _why_only_the_loop_runs(func)
+    # A vmap rule is the author's word that it keeps no state, and runs no backward pass of its own.
+    has_rule = args[0].generate_vmap_rule or args[0].vmap is not torch.autograd.Function.vmap
+    return None if has_rule else lacks_a_vmap_rule(args[0])
+
+
+@functools.lru_cache(1024)
+def _why_only_the_loop_runs(func: Any) -> str | None:
     name = _own_name(func)
     if func in _ABOUT_GRADIENTS or reads_no_values(func):
         return _ABOUT_GRADIENTS.get(func)
@@ -105,10 +116,11 @@ def operands_that_decide_a_shape(func: Any, operands: list[Any]) -> list[Any]:
         return others if operands[1:] else operands
     if name in ("__getitem__", "index", "masked_select"):
         return [x for x in others if x.dtype in (torch.bool, torch.uint8)]
-    if name == "__setitem__":
+    if any(word in name for word in _TAKING_INDICES):
         return []
-    # An integer without axes may be a size, as in topk.
-    return [x for x in operands if is_mapped_integer(x)]
+    # A lone integer may be a size, as in topk.
+    integers = [x for x in operands if functorch.is_mapped(x) and x.dtype in _SIZE_DTYPES]
+    return [x for x in integers if x.numel() == 1]
 
 
 def is_mapped_integer(x: Any) -> bool:

@@ -27,7 +27,7 @@ class Draws:
     """
 
     def __init__(self, inputs: Iterable[torch.Tensor], devices: Iterable[torch.device]) -> None:
-        self._generators = default_generators(devices)
+        self._accelerators = [x for x in devices if x.type not in ("cpu", "meta")]
         self._states = self.generator_states()
         self.used_another_generator = False
         # By id: the tensor, its version, and whether it is a result of `torch.rand`.
@@ -42,7 +42,8 @@ class Draws:
         return self.used_another_generator or self.has_drawn_since(self._states)
 
     def generator_states(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in self._generators]
+        states = (torch.get_device_module(x).get_rng_state(x) for x in self._accelerators)
+        return [torch.get_rng_state(), *states]
 
     def has_drawn_since(self, states: list[torch.Tensor]) -> bool:
         return not all(map(torch.equal, self.generator_states(), states))
@@ -82,9 +83,3 @@ class Draws:
 
 def differs_by_example(x: Any) -> bool:
     return functorch.is_mapped(x) or getattr(type(x), "is_ragged", False)
-
-
-def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
-    """Returns the CPU's, and that of each GPU among `devices`."""
-    gpus = [torch.cuda.default_generators[x.index] for x in devices if x.type == "cuda"]
-    return [torch.default_generator, *gpus]

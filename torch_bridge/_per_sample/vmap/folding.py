@@ -29,7 +29,9 @@ class _Examples:
         if level is None:
             raise NotImplementedError("a further transform is running")
         found = [None if x is None else functorch.unwrap(x, level) for x in operands]
-        self.count, self._level = next(len(x) for x in found if x is not None), level
+        if not (counts := [len(x) for x in found if x is not None]):
+            raise NotImplementedError("only the call's options differ by example")
+        self.count, self._level = counts[0], level
         self.tensors: list[Any] = [
             x.expand(self.count, *x.shape) if own is None and x is not None else own
             for x, own in zip(operands, found, strict=True)
@@ -90,6 +92,22 @@ def along_an_axis(func: Any, input: torch.Tensor, dim: Any = None, *args: Any, *
 
 
 @runs_users_code
+def one_hot(func: Any, tensor: torch.Tensor, num_classes: int = -1) -> Any:
+    if type(num_classes) is not int or num_classes < 0:  # It would count all examples' classes.
+        return NotImplemented
+    examples = _Examples(tensor)
+    return examples.mapped(_call(func, *examples.tensors, num_classes))
+
+
+@runs_users_code
+def cosine_similarity(func: Any, a: Any, b: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    if a.ndim != b.ndim or not -a.ndim <= dim < a.ndim:
+        return NotImplemented
+    examples = _Examples(a, b)
+    return examples.mapped(_call(func, *examples.tensors, dim % a.ndim + 1, eps))
+
+
+@runs_users_code
 def embedding(func: Any, input: torch.Tensor, weight: torch.Tensor, **options: Any) -> Any:
     """For a table that is no parameter. vmap would join the examples' own tables into one."""
     if functorch.is_mapped(weight) or weight.requires_grad or options.get("max_norm") is not None:
@@ -115,8 +133,10 @@ def over_the_last_axes(
 
 @runs_users_code
 def over_the_channels(func: Any, input: torch.Tensor, *args: Any, **options: Any) -> Any:
-    """For `group_norm`, and for `batch_norm` on its stored statistics."""
+    """For `group_norm` and `instance_norm`, and for `batch_norm` on its stored statistics."""
     if input.ndim < 2 or _any_mapped(*args) or options.get("training"):
+        return NotImplemented
+    if options.get("running_mean") is not None or options.get("running_var") is not None:
         return NotImplemented
 
     def normalise(examples: _Examples, **changes: Any) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The kinds of index that vmap reads as torch does. Any other index takes the slow way.
 
-vmap takes an example's own integer for an advanced index, which orders the axes differently, and
-it misplaces the axes of some masks and of some assigned values.
+vmap takes an example's own integer for an advanced index, which beside another one orders the axes
+differently. It also misplaces the axes of some masks and of some assigned values.
 """
 
 from typing import Any
@@ -22,6 +22,12 @@ _INDEX_DTYPES = (torch.int64, torch.int32)
 def is_basic(index: Any) -> bool:
     """Whether `x[index]` is a view."""
     return _BASIC.issuperset(map(type, index)) if type(index) is tuple else type(index) in _BASIC
+
+
+def is_by_own_integers(index: Any) -> bool:
+    """Whether `x[index]` is a view in a loop, and the same values as a copy under vmap."""
+    advanced = [x for x in (index if type(index) is tuple else (index,)) if type(x) not in _BASIC]
+    return all(is_mapped_integer(x) and x.dtype in _INDEX_DTYPES for x in advanced)
 
 
 @runs_users_code
@@ -64,8 +70,11 @@ def assign(runner: Runner, func: Any, x: torch.Tensor, index: Any, value: Any) -
     is_row_mask = _is_mask(index) and index.shape == x.shape[: index.ndim]
     if is_row_mask and getattr(value, "ndim", 0) <= (inner := x.ndim - index.ndim):
         # The chosen rows all get one value, so their number does not matter.
-        value = torch.as_tensor(value, dtype=x.dtype, device=x.device)
-        x.copy_(torch.where(index.reshape(*index.shape, *[1] * inner), value, x))
+        mask = index.reshape(*index.shape, *[1] * inner)
+        if is_tensor:
+            x.copy_(torch.where(mask, value, x))
+        else:
+            x.masked_fill_(mask, value)
         return None
     if (parts := _as_integers(runner, x, index)) is None:
         return NotImplemented

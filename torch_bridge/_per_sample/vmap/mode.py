@@ -34,6 +34,7 @@ from torch_bridge._per_sample.vmap.table import TABLE, Entry, Result
 _T: Any = torch.Tensor
 _GET_ITEM, _SET_ITEM = _T.__getitem__, _T.__setitem__
 _BASIC_INDEX = Entry(Result.VIEW, is_simple=True)
+_OWN_INTEGERS = Entry(Result.VIEW_OR_COPY)
 _NEW, _VIEW, _VIEWING = Result.NEW, Result.VIEW, (Result.VIEW, Result.VIEW_OR_COPY)
 _JUST_TENSORS = (torch.Tensor,)
 # None of these holds a tensor.
@@ -215,9 +216,11 @@ class MappedMode(Watch):
         if func is _GET_ITEM or func is _SET_ITEM:
             if indexing.has_tensor_in_a_slice(args[1]):
                 args = args[0], indexing.with_plain_slices(self._slow_way, args[1]), *args[2:]
-            if entry and func is _GET_ITEM and indexing.is_basic(args[1]):
-                entry = _BASIC_INDEX
+            if entry and func is _GET_ITEM and indexing.is_by_own_integers(args[1]):
+                entry = _BASIC_INDEX if indexing.is_basic(args[1]) else _OWN_INTEGERS
         if kwargs:
+            if not args and entry and entry.result in _VIEWING:  # Its source is not where we look.
+                entry = None
             if kwargs.get("out") is not None or kwargs.get("memory_format") not in _USUAL_FORMATS:
                 entry = None
             elif entry and kwargs.get("inplace"):
@@ -273,8 +276,10 @@ class MappedMode(Watch):
             return self._run_unlisted(func, args, kwargs)
         if entry.result in _VIEWING:
             # A tensor that all examples share has the strides that it has in a loop.
-            is_certain = entry.result is _VIEW or not functorch.is_mapped(operands[0])
-            self._aliases.link(operands[0], result, is_certain)
+            is_certain = entry.result is _VIEW or not functorch.is_mapped(result)
+            self._aliases.link(args[0], result, is_certain)
+            if entry is _OWN_INTEGERS:
+                self._aliases.note_selection(args[0], args[1], result)
         elif func is torch.rand:
             self._draws.note_uniform(result)
         return result

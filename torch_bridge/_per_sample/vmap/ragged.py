@@ -7,12 +7,12 @@ the microbatch is split into groups of one shape.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol, cast
+from typing import Any, NoReturn, Protocol
 
 import torch
 
 from torch_bridge._compat import pytree, tensors
-from torch_bridge._per_sample.fallback import DATA_DEPENDENT_SHAPE, runs_users_code
+from torch_bridge._per_sample.fallback import DATA_DEPENDENT_SHAPE, ESCAPED, runs_users_code
 from torch_bridge._per_sample.vmap.agreement import Agreement
 
 
@@ -41,12 +41,17 @@ class Ragged(torch.Tensor):
 
     def split_microbatch(self) -> NoReturn:
         shapes = [x.shape for x in self.pieces]
-        cast(Runner, self._runner()).agreement.split(shapes, DATA_DEPENDENT_SHAPE)
+        self._live_runner().agreement.split(shapes, DATA_DEPENDENT_SHAPE)
+
+    def _live_runner(self) -> Runner:
+        if (runner := self._runner()) is None:
+            raise RuntimeError(ESCAPED)
+        return runner
 
     @classmethod
     @runs_users_code
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return cast(Runner, _first_ragged((args, kwargs))._runner()).run(func, args, kwargs or {})
+        return _first_ragged((args, kwargs))._live_runner().run(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]

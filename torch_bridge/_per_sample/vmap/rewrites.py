@@ -35,7 +35,12 @@ def tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
 
 
 def have_axes(*args: Any, **kwargs: Any) -> bool:
-    """vmap gives a tensor without axes the examples' axis, which some of its rules then use."""
+    """vmap gives a tensor without axes the examples' axis, which some of its rules then use.
+
+    It also takes an empty list of axes for all of them, which torch does not always do.
+    """
+    if any(type(x) in (tuple, list) and not x for x in (*args, *kwargs.values())):
+        return False
     return all(x.ndim and x.numel() for x in tensors_in(args, kwargs))
 
 
@@ -50,6 +55,8 @@ def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> 
         return func(a, **kwargs) if have_one_dtype(a, **kwargs) else NotImplemented
     if isinstance(b, _T) and isinstance(a, _T) and a.dtype != b.dtype and not (a.ndim and b.ndim):
         dtype = torch.result_type(a, b)
+        if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):
+            return NotImplemented  # A true division would not wrap the wider integer.
         a, b = a.to(dtype), b.to(dtype)
     return func(a, b, *args, **kwargs)
 
@@ -80,6 +87,25 @@ def lowered(func: Any, *args: Any, **kwargs: Any) -> Any:
     kwargs = {name: as_autocast_would(x) for name, x in kwargs.items()}
     is_proved = have_axes(*args, **kwargs) and have_one_dtype(*args, **kwargs)
     return func(*args, **kwargs) if is_proved else NotImplemented
+
+
+@runs_users_code
+def matmul(func: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
+    """vmap would turn a product with a vector into one that autocast treats differently."""
+    if a.ndim > 1 and b.ndim > 1:
+        return lowered(func, a, b)
+    if func not in (torch.matmul, _T.matmul, _T.__matmul__) or not (a.ndim and b.ndim):
+        return NotImplemented
+    out = lowered(func, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+    if out is NotImplemented:
+        return out
+    return out.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+
+
+@runs_users_code
+def activation(func: Any, input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
+    """For the activations that vmap cannot run in place."""
+    return input.copy_(func(input.clone())) if inplace else func(input)
 
 
 def by_copying(rule: Rule | None) -> Rule:

@@ -33,6 +33,8 @@ from torch_bridge._per_sample.vmap.ragged import Ragged
 _PLAIN_VALUES = (type(None), numbers.Number, str, torch.dtype, torch.device, torch.layout)
 _RANDOM = object()
 
+_ById = dict[int, torch.Tensor]
+
 
 class SlowWay:
     """`slow_calls` gains the name of each call that runs once for each example."""
@@ -48,7 +50,7 @@ class SlowWay:
             result = self._run_once(func, args, kwargs, leaves)
             if result is not _RANDOM:
                 return result
-        if reason := calls.why_only_the_loop_runs(func):
+        if reason := calls.why_only_the_loop_runs(func, args):
             raise NeedsLoopError(reason)
         if sources := calls.operands_that_decide_a_shape(func, leaves):
             self.agreement.require_not_random(sources)
@@ -101,10 +103,14 @@ class SlowWay:
             ragged.split_microbatch()
         if not all(map(functorch.is_mapped, written.values())):
             raise NeedsLoopError(SHARED_WRITE)
+        storages = [tensors.storage_of(x) for x in operands.values()]
+        if len(written) > 1 and len(set(storages)) < len(storages):
+            raise NeedsLoopError("it writes into several views of one tensor at once; write each")
         # The examples' views share one version counter, so each writes into a copy of its own.
         pieces |= {key: [x.clone() for x in pieces[key]] for key in written}
-        firsts = {key: own[0] for key, own in pieces.items()}
-        unchanged = _Unchanged(func, firsts, written)
+        unchanged = _Unchanged(
+            func, operands, {key: own[0] for key, own in pieces.items()}, written
+        )
 
         results = []
         for i in range(self.agreement.count):
@@ -113,7 +119,7 @@ class SlowWay:
             results.append(functorch.outside_vmap(call))
             unchanged.check()
         for key, x in written.items():
-            self._write_back(x, pieces[key])
+            self.agreement.layers.of_all_examples(x).copy_(_stack(pieces[key]))
         return self._joined(func, results, operands, pieces, ragged)
 
     def _by_example(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -123,17 +129,11 @@ class SlowWay:
             return self.agreement.layers.of_all_examples(x).unbind()
         return [x] * self.agreement.count
 
-    @runs_users_code
-    def _write_back(self, target: torch.Tensor, pieces: Sequence[torch.Tensor]) -> None:
-        if any(x.shape != target.shape for x in pieces):
-            raise NeedsLoopError("it changes a tensor's shape in place; assign the new tensor")
-        self.agreement.layers.of_all_examples(target).copy_(_stack(pieces))
-
     def _joined(
         self,
         func: Any,
         results: list[Any],
-        operands: dict[int, torch.Tensor],
+        operands: _ById,
         pieces: dict[int, Sequence[torch.Tensor]],
         ragged: Ragged | None,
     ) -> Any:
@@ -201,22 +201,33 @@ def _stack(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 class _Unchanged:
-    """Checks that a call writes into just the operands that its name or its schema admits."""
+    """Checks that a call changes just the values of the operands that it admits to write into."""
 
-    def __init__(
-        self, func: Any, operands: dict[int, torch.Tensor], written: dict[int, torch.Tensor]
-    ) -> None:
-        self._name = calls.name_of(func)
-        self._read = [x for key, x in operands.items() if key not in written]
-        self._versions = list(map(tensors.version_of, self._read))
-        vectors = [x for x in self._read if x.ndim == 1] if calls.hides_writes(func) else []
-        self._copies = [(x.detach(), x.detach().clone()) for x in vectors]
+    def __init__(self, func: Any, operands: _ById, firsts: _ById, written: _ById) -> None:
+        """`firsts` has the first example's piece of each operand."""
+        self._name, self._written = calls.name_of(func), [firsts[key] for key in written]
+        self._read = [x for key, x in firsts.items() if key not in written]
+        self._versions, self._layouts = self._read_versions(), self._read_layouts()
+        suspects = operands.values() if calls.hides_writes(func) else ()
+        vectors = [x.detach() for x in suspects if not differs_by_example(x) and x.ndim == 1]
+        self._copies = [(x, x.clone()) for x in vectors]
 
     def check(self) -> None:
         changed = [(x, copy) for x, copy in self._copies if not same_bits(x, copy)]
         for x, copy in changed:
             x.copy_(copy)
-        if changed or list(map(tensors.version_of, self._read)) != self._versions:
+        if changed or self._read_versions() != self._versions:
             raise NeedsLoopError(
                 f"it calls {self._name}, which writes into one of its operands; turn that off"
             )
+        if self._read_layouts() != self._layouts:
+            raise NeedsLoopError(
+                f"it calls {self._name}, which changes a tensor's shape or strides in place; "
+                "assign the result of the out-of-place operation"
+            )
+
+    def _read_versions(self) -> list[int]:
+        return list(map(tensors.version_of, self._read))
+
+    def _read_layouts(self) -> list[Any]:
+        return [(x.shape, x.stride(), tensors.storage_of(x)) for x in self._written]

@@ -79,20 +79,13 @@ def _takes_shared_values(target: Any, *args: Any, **kwargs: Any) -> bool:
     return _are_shared(*args, **kwargs)
 
 
-def _is_out_of_place(*args: Any, inplace: bool = False, **kwargs: Any) -> bool:
-    return not inplace
-
-
-def _are_matrices(a: Any, b: Any) -> bool:
-    return a.ndim > 1 and b.ndim > 1
-
-
 def _adds_its_input(*args: Any, beta: Any = 1, **kwargs: Any) -> bool:
     return beta != 0  # At zero, torch ignores a NaN in the input.
 
 
 def _reduces_an_axis_or_compares_two(*args: Any, **kwargs: Any) -> bool:
-    return len(rewrites.tensors_in(args, kwargs)) == 2 or have_axes(*args, **kwargs)
+    is_whole = len(args) == 1 and not kwargs
+    return is_whole or len(rewrites.tensors_in(args, kwargs)) == 2 or have_axes(*args, **kwargs)
 
 
 def _repeats_alike(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -> bool:
@@ -115,11 +108,11 @@ _add("nonzero argwhere", rule=branches.nonzero, takes_runner=True)
 _add("arange tensor as_tensor zeros ones full empty eye linspace", rule=only_if(_are_shared))
 _add("zeros_like ones_like full_like empty_like new_zeros new_ones new_full new_empty clone")
 _add("Tensor.float Tensor.double Tensor.half Tensor.bfloat16 Tensor.long Tensor.int Tensor.bool")
-_add("to Tensor.type type_as")
+_add("to Tensor.cpu Tensor.type type_as")
 
 # Random numbers, which vmap draws for each example.
 _add("rand randn randint rand_like randn_like", is_simple=False)
-_add("F.dropout")
+_add("F.dropout F.dropout1d F.dropout2d")
 
 # Views.
 _add(
@@ -138,10 +131,11 @@ _add("__getitem__", rule=indexing.select, takes_runner=True)  # The mode knows a
 # Elementwise functions.
 _add(
     """abs neg sign sqrt rsqrt square reciprocal exp expm1 log log1p log2 sin cos acos tanh sigmoid
-    erf floor ceil round isnan isinf isfinite nan_to_num logical_not __invert__ relu F.gelu F.silu
+    erf atan sinh cosh log10 floor ceil round
+    isnan isinf isfinite nan_to_num logical_not __invert__ relu F.gelu F.silu
     F.softplus F.logsigmoid F.leaky_relu F.elu F.hardtanh F.relu6"""
 )
-_add("F.hardsigmoid F.hardswish F.mish", rule=only_if(_is_out_of_place))
+_add("F.hardsigmoid F.hardswish F.mish", rule=rewrites.activation)
 _add(
     """add sub remainder pow maximum minimum eq ne lt le gt ge greater logical_and logical_or __eq__
     __and__ __or__ __xor__ __rsub__ __rtruediv__ __pow__ __rpow__ __mod__""",
@@ -170,10 +164,11 @@ _add("F.pad", rule=folding.pad)
 _add("gather index_select scatter scatter_add index_add index_copy", rule=only_if(have_axes))
 _add("searchsorted bucketize", rule=only_if(have_axes))
 _add("F.embedding", rule=folding.embedding, result=Result.NEW_BUT_MAY_WRITE)
+_add("F.one_hot", rule=folding.one_hot)
 _add("histc", rule=grouped.histc)
 
 # Products.
-_add("matmul __matmul__ mm bmm", rule=only_if(_are_matrices, rewrites.lowered))
+_add("matmul __matmul__ mm bmm", rule=rewrites.matmul)
 _add("addmm baddbmm", rule=only_if(_adds_its_input, rewrites.lowered))
 _add("F.linear F.conv1d F.conv2d F.conv3d", rule=rewrites.lowered)
 _add("F.conv_transpose1d F.conv_transpose2d", rule=rewrites.lowered)
@@ -186,8 +181,12 @@ _add(operators.grouped_mm, rule=grouped.grouped_mm)
 _add(attention, quantised.bitsandbytes_layer, is_simple=False)  # These step out of vmap.
 _add("F.scaled_dot_product_attention", rule=folding.attention)
 _add("F.layer_norm F.rms_norm", rule=folding.over_the_last_axes)
+_add("F.cosine_similarity", rule=folding.cosine_similarity)
+_add("F.prelu", rule=rewrites.lowered)
 _add("F.group_norm", rule=folding.over_the_channels)
-_add("F.batch_norm", rule=folding.over_the_channels, result=Result.NEW_BUT_MAY_WRITE)
+_add(
+    "F.batch_norm F.instance_norm", rule=folding.over_the_channels, result=Result.NEW_BUT_MAY_WRITE
+)
 _add(operators.weight_norm, rule=rewrites.weight_norm)
 _add("F.max_pool1d F.avg_pool1d F.adaptive_avg_pool1d", rule=folding.over_the_batch_axis(2, 3))
 _add("F.max_pool2d F.avg_pool2d F.adaptive_avg_pool2d", rule=folding.over_the_batch_axis(4))
