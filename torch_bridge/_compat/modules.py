@@ -31,6 +31,43 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = _tables.function(
 )
 
 
+def _by_public_walk(model: nn.Module) -> dict[str, nn.Module]:
+    return dict(model.named_modules())
+
+
+def _by_own_walk(model: nn.Module) -> dict[str, nn.Module]:
+    """torch's walk passes each module up through a generator for every level above it."""
+    if type(model).named_modules is not nn.Module.named_modules:
+        return _by_public_walk(model)
+    found = {"": model}
+    _add_descendants(model, "", found, {id(model), id(None)})
+    return found
+
+
+def _add_descendants(module: Any, prefix: str, found: dict[str, Any], seen: set[int]) -> None:
+    for name, child in module._modules.items():
+        if id(child) not in seen:
+            seen.add(id(child))
+            found[prefix + name] = child
+            if len(child._modules):
+                _add_descendants(child, f"{prefix}{name}.", found, seen)
+
+
+@probe("how a module holds its children")
+def _children() -> None:
+    shared = nn.Sequential(nn.ReLU())
+    model = nn.Sequential(nn.Sequential(shared, nn.Tanh()), shared)
+    model.add_module("absent", None)
+    own, public = (list(walk(model).items()) for walk in (_by_own_walk, _by_public_walk))
+    expect(own == public, "they are elsewhere")
+
+
+# `dict(model.named_modules())`
+modules_by_name: Callable[[nn.Module], dict[str, nn.Module]] = _children.function(
+    _by_own_walk, _by_public_walk
+)
+
+
 @probe("where it keeps gradient hooks")
 def HOOKS() -> None:
     module, parameter = nn.Module(), nn.Parameter(sample(1))

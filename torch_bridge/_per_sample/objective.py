@@ -12,7 +12,12 @@ from jaxattn._core import generators
 from torch_bridge._cleanup import Result, with_cleanup
 from torch_bridge._compat import dynamo
 from torch_bridge._compat.modes import ThreadState, enter_mode
-from torch_bridge._compat.modules import BatchNorm, NormWithStatistics, own_parameters
+from torch_bridge._compat.modules import (
+    BatchNorm,
+    NormWithStatistics,
+    modules_by_name,
+    own_parameters,
+)
 from torch_bridge._per_sample.fallback import ParameterWriteError, runs_users_code
 from torch_bridge._per_sample.guards.state import ModelState
 from torch_bridge._per_sample.guards.watch import current_watch
@@ -133,13 +138,15 @@ def check_model(model: nn.Module) -> tuple[Mapping[str, nn.Module], Mapping[str,
     """Refuses a model that cannot be clipped, or returns its modules and parameters by name."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    modules = dict(model.named_modules())
+    modules = modules_by_name(model)
     parameters = _parameters_of(model, modules)
     for name, module in modules.items():
         kind: Any = type(module)
         if _may_be_refused(kind) and (reason := _reason_to_refuse(module)):
             raise ValueError(f"{name or 'model'} is a {type(module).__name__} {reason}")
     for name, p in parameters.items():
+        if type(p) is nn.Parameter and p.layout is torch.strided:
+            continue
         if nn.parameter.is_lazy(p):
             raise ValueError(f"{name} is not initialised; run the model once on public data")
         if p.requires_grad and p.layout != torch.strided:

@@ -65,7 +65,8 @@ class Layers:
         if name not in self._found or not x.requires_grad:
             return x
         if name not in self.copies:
-            level, copy = self._own_level(), self._values[name].expand(self._count, *x.shape)
+            level, expand = self._own_level(), self._values[name].expand
+            copy = functorch.outside_vmap(expand, self._count, *x.shape)
             copy.requires_grad = True
             self.copies[name], self._mapped_copies[name] = copy, functorch.wrap(copy, level)
         return self._mapped_copies[name]

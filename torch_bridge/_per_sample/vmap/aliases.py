@@ -5,6 +5,7 @@ a loop. And a view that each example made by itself becomes a copy when the view
 are exact until one side is written and the other is then used. Only that takes the loop.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -36,7 +37,7 @@ class Aliases:
     def __init__(self) -> None:
         # A source, its view, and whether it is one for certain. A tensor has one weak reference.
         self.links: list[tuple[_Reference, _Reference, bool]] = []
-        self.stale: dict[int, _Reference] = {}  # By id, the tensors that may have missed a write.
+        self.stale: dict[int, _Reference] = {}  # By id, live tensors that may have missed a write.
         self._families: list[_Family] = []
         self._family_of: dict[int, int] = {}  # By the id of a reference, which its family holds.
         self._selection: tuple[_Reference, _Reference, Any] | None = None
@@ -57,8 +58,9 @@ class Aliases:
                 seen.add(number)
                 pending += self._families[number].neighbours
                 for reference in self._families[number].members:
-                    if (x := reference()) is not None and not self._is_stale(x):
-                        self.stale[id(x)] = reference
+                    if (x := reference()) is not None and id(x) not in self.stale:
+                        forget = functools.partial(self.stale.pop, id(x))
+                        self.stale[id(x)] = weakref.ref(x, forget)
                         newly_stale.append(id(x))
         if self._selection and self._selection[1]() is target:
             self._stale_by_selection += newly_stale
@@ -77,12 +79,8 @@ class Aliases:
                     self.stale.pop(key, None)
 
     def require_fresh(self, operands: Iterable[Any]) -> None:
-        if self.stale and any(map(self._is_stale, operands)):
+        if self.stale and not self.stale.keys().isdisjoint(map(id, operands)):
             raise NeedsLoopError(_STALE)
-
-    def _is_stale(self, x: Any) -> bool:
-        reference = self.stale.get(id(x))
-        return reference is not None and x is not None and reference() is x
 
     def _sort_links(self) -> None:
         for source, result, is_certain in self.links:
