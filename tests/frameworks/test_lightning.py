@@ -59,3 +59,15 @@ def test_manual_backward_is_refused():
     with pytest.raises(RuntimeError, match=r"call optimizer\.backward"):
         fit(module := Ordinary(), 1)
     assert not module.engine.accountant.history
+
+
+@pytest.mark.filterwarnings("ignore:.*have no logger configured")
+@pytest.mark.parametrize("options", [{"prog_bar": True}, {"on_epoch": True, "batch_size": 1}])
+def test_logging_within_the_loss_names_has_aux(options):
+    def logging(model, batch):
+        module.log("loss", value := loss(model, batch), **options)
+        return value
+
+    module = Manual(logging)
+    with pytest.raises(RuntimeError, match=r"such as self\.log.*has_aux=True"):
+        fit(module, 5)
