@@ -1,5 +1,7 @@
 """A loss that compares the examples of a batch is refused or warned of, and no other is."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -122,6 +124,13 @@ def test_a_clipped_sum_warns_once(kind):
     assert torch.equal(torch.get_rng_state(), after_the_look)
 
 
+def test_each_partial_function_is_looked_at():
+    model, batch = network(), rows()
+    clipped(functools.partial(classifying), model, batch)
+    with pytest.warns(UserWarning, match=NO_GRADIENT):
+        clipped(functools.partial(negatives, reduction="sum"), model, batch)
+
+
 def test_a_gpus_norms_are_read_one_call_later(monkeypatch):
     use_gpu_branch(monkeypatch)
     model, batch = network(), rows()
@@ -156,6 +165,15 @@ def test_one_term_that_mixes_gets_a_note(term):
     assert found.comparable
     (note,) = found.notes
     assert note.startswith("the term of the loss at test_mixing.py:")
+
+
+def test_a_term_that_mixes_is_found_beside_a_gradient_penalty():
+    def penalised(model, batch):
+        x = batch["x"].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slope.square().mean() + cox(model, batch)
+
+    assert "the term of the loss at test_mixing.py:" in str(verify(penalised, network(), rows()))
 
 
 def over_tokens(model, batch, counted):

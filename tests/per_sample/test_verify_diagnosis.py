@@ -265,6 +265,28 @@ def test_the_cheaper_check_overrules_a_wrong_loop(monkeypatch):
     assert_the_loop_is_overruled(loss, wide(), BATCH, "reaches second.weight last")
 
 
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, layer, x):
+        context.layer, context.x = layer, x
+        return layer(x)
+
+    @staticmethod
+    def backward(context, grad):
+        x = context.x.detach().requires_grad_()
+        with torch.enable_grad():
+            context.layer(x).backward(grad)
+        return None, x.grad
+
+
+@pytest.mark.usefixtures("every_model_is_large")
+def test_the_cheaper_check_leaves_no_gradient_behind_in_a_hidden_graph():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    found = verify(lambda m, b: m[2](Recomputed.apply(m[1], m[0](b["x"]))).sum(), model, BATCH)
+    assert found.comparable
+    assert all(p.grad is None for p in model.parameters())
+
+
 def test_the_cheaper_check_never_holds_a_whole_gradient(monkeypatch):
     def noting(self, result=Total.result):
         sizes.append(sum(x.numel() for x in result(self).values()))

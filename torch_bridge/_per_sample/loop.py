@@ -38,7 +38,7 @@ def run(
         trained = {name: p for name, p in objective.parameters.items() if p.requires_grad}
         if not loss.requires_grad or not trained:
             return loss, {}, aux
-        grads = _differentiate(loss, list(trained.values()))
+        grads = _differentiate(loss, list(trained.values()), objective.model)
         return loss, dict(zip(trained, grads, strict=True)), aux
 
     try:
@@ -52,7 +52,9 @@ def run(
     return loss.detach()[None], found, aux
 
 
-def _differentiate(loss: torch.Tensor, parameters: Sequence[torch.Tensor]) -> _Grads:
+def _differentiate(
+    loss: torch.Tensor, parameters: Sequence[torch.Tensor], model: torch.nn.Module
+) -> _Grads:
     """Returns the gradients. It leaves every `.grad` as it was, because they have no noise yet."""
     # Given tensors, torch would hand the call to the modes, which are off while they handle one.
     with modes.no_function_handlers():
@@ -61,7 +63,9 @@ def _differentiate(loss: torch.Tensor, parameters: Sequence[torch.Tensor]) -> _G
     nodes = _nodes_before(output)
     if not any(map(_may_hide_a_graph, nodes)):
         return torch.autograd.grad([output], inputs, ones, allow_unused=True)
-    leaves = [*parameters, *(node.variable for node in nodes if hasattr(node, "variable"))]
+    # The hidden graph can reach any of the model's parameters, also those that were not asked for.
+    leaves = [*parameters, *model.parameters()]
+    leaves += [node.variable for node in nodes if hasattr(node, "variable")]
     before = [(x, x.grad) for x in leaves]
 
     def backward() -> _Grads:

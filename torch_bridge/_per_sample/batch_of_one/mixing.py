@@ -29,7 +29,9 @@ _CURE = (
 NO_GRADIENT = (
     "the loss has a gradient on several examples together, but each example's own is zero or not "
     f"finite. It compares the examples of a batch with each other, {_KINDS}, and loss_fn is given "
-    f"one example at a time, so a private step would be noise alone. {_CURE}"
+    f"one example at a time, so a private step would be noise alone. {_CURE}. If the loss should "
+    "compare nothing, look for shapes such as [n, 1] and [n] that broadcast by accident. "
+    "In the engine, verify=False trains all the same"
 )
 
 

@@ -29,17 +29,29 @@ def value(
     mode: TorchFunctionMode,
     examine: Callable[[torch.Tensor], None] = lambda loss: None,
 ) -> float:
-    """Returns the loss of `rows` under `mode`. `examine` sees its graph, which saves no tensors."""
+    """Returns the loss of `rows` under `mode`. `examine` sees its graph."""
 
     def forward(model: torch.nn.Module, batch: Any) -> torch.Tensor:
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: None, lambda x: x):
+        with saving:
             enter_mode(mode)
             loss = _total(objective, model, batch)
             leave_mode(mode)
         examine(loss)
         return loss.detach()
 
+    saving: Any = torch.autograd.graph.saved_tensors_hooks(lambda x: None, _never_saved)
+    with contextlib.suppress(_NotSavedError):
+        return _run(Objective(forward, objective.model), examples, rows)[0].item()
+    saving = contextlib.nullcontext()
     return _run(Objective(forward, objective.model), examples, rows)[0].item()
+
+
+class _NotSavedError(Exception):
+    """The loss runs a backward pass of its own, as a gradient penalty does."""
+
+
+def _never_saved(_: None) -> torch.Tensor:
+    raise _NotSavedError
 
 
 def gradient_norm(

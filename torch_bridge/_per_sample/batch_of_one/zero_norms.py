@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import weakref
 from typing import Any
 
@@ -35,7 +36,7 @@ def look(
     may_wait: bool = False,
 ) -> None:
     """Adds a remark to `objective`. Unless it `may_wait` for a GPU, that comes one call later."""
-    code = getattr(objective.loss_fn, "__code__", type(objective.loss_fn))
+    code = _code_of(objective.loss_fn)
     history = _histories.setdefault(objective.model, {}).setdefault(code, _History())
     if not history.looks_left or not examples.count:
         return
@@ -52,3 +53,10 @@ def look(
     if with_cleanup(lambda: test(microbatch_size), RandomState(objective).rewind):
         objective.remarks[mixing.NO_GRADIENT] = None
     history.looks_left -= 1
+
+
+def _code_of(loss_fn: Any) -> Any:
+    loss_fn = inspect.unwrap(loss_fn)
+    if isinstance(loss_fn, functools.partial):
+        return _code_of(loss_fn.func)
+    return getattr(loss_fn, "__code__", type(loss_fn))

@@ -76,14 +76,14 @@ def scaled_loss(loss_fn: LossFn, scale: float | None) -> LossFn:
 class _ScaledLoss:
     """Multiplies a loss in float32 or better, and passes any `aux` through."""
 
-    __slots__ = ("__dict__", "_loss_fn", "_scale")
+    __slots__ = ("__dict__", "__wrapped__", "_scale")
 
     def __init__(self, loss_fn: LossFn, scale: float) -> None:
-        self._loss_fn, self._scale = loss_fn, scale
+        self.__wrapped__, self._scale = loss_fn, scale
         vars(self).update(variables_of(loss_fn))  # Its random generators must stay visible.
 
     def __call__(self, model: Any, batch: Any) -> Any:
-        result: Any = self._loss_fn(model, batch)
+        result: Any = self.__wrapped__(model, batch)
         if isinstance(result, tuple | list) and result:
             return self._scaled(result[0]), *result[1:]
         return self._scaled(result)

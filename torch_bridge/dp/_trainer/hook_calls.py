@@ -30,7 +30,10 @@ class HookCalls(transformers.TrainerCallback):
     def require(self, *names: str) -> None:
         for name in names:
             if name not in self._called | self._excused:
-                detail = f"it, or a subclass, did not call {name}, which a private trainer needs"
+                detail = (
+                    f"it did not call {name}, which a private trainer needs; if your subclass "
+                    f"replaces a method that calls self.{name}, it must make that call too"
+                )
                 raise unsupported("transformers", "Trainer's loop", detail)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
