@@ -52,6 +52,8 @@ def trials_of(info, rng, count):
         if is_repeatable(call):
             # An operator may trust its arguments to fit each other, and crash if they do not.
             options = {"varies_operands": False, "shuffles_integers": False}
+            if "grid_sample" in info.name:  # torch's own backward pass crashes on a NaN coordinate.
+                options["poison"] = 0.5
             yield Trial.drawn(rng, call, **options, in_a_loop=rng.random() < 0.15)
 
 

@@ -129,6 +129,19 @@ def test_an_index_never_reaches_another_example(name, index):
             )
 
 
+@pytest.mark.parametrize("func", [torch.Tensor.add, torch.sub])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32])
+def test_a_wider_integer_without_axes_wraps_as_in_the_loop(func, dtype):
+    operands = torch.tensor([1, 100, 127], dtype=dtype), torch.tensor(2**33 + 200)
+    for order in (operands, operands[::-1]):
+        assert Trial(samples.Call(func, order, {}), ["data", "data"]).run().ran_under_vmap
+
+
+def test_a_search_for_a_python_number_takes_the_slow_way():
+    call = samples.Call(torch.searchsorted, (torch.linspace(-1, 1, 9), 0.3), {})
+    assert Trial(call, ["data"], shuffles_integers=False).run().slow_calls
+
+
 @pytest.mark.parametrize(
     ("func", "result"),
     [

@@ -72,6 +72,7 @@ def by_our_routes(loss_fn, model, batch, microbatch_size=None, in_a_loop=False):
 def assert_close(found, expected, share, what):
     """Within a share of this tensor's own largest value, and not finite in the same places."""
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), what
+    found, expected = found.to_dense(), expected.to_dense()
     finite = expected.nan_to_num(0, 0, 0) if not expected.is_complex() else expected.abs()
     size = finite.double().abs().nan_to_num(0, 0, 0).max().item() if finite.numel() else 0
     tolerance = share * max(size, 1) if is_inexact(expected) else 0
@@ -110,6 +111,7 @@ class Trial:
     then_writes: str | None = None  # Into the call's "result" or its "operand", to show aliasing.
     shuffles_integers: bool = True  # Not for a function that trusts its integers.
     in_a_loop: bool = False
+    poison: float = torch.nan  # What replaces one example, to show that the others do not read it.
 
     @classmethod
     def drawn(cls, rng, call, roles=None, varies_operands=True, **settings):
@@ -170,7 +172,7 @@ class Trial:
 
         self._returns_values = False
         for x in batch.values():
-            x[1] = torch.nan if is_inexact(x) else x[0]
+            x[1] = self.poison if is_inexact(x) else x[0]
         try:
             after = by_our_routes(self._loss, model, batch, *options)
         except RuntimeError:

@@ -55,7 +55,8 @@ def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> 
         return func(a, **kwargs) if have_one_dtype(a, **kwargs) else NotImplemented
     if isinstance(b, _T) and isinstance(a, _T) and a.dtype != b.dtype and not (a.ndim and b.ndim):
         dtype = torch.result_type(a, b)
-        if not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64):
+        is_narrow = not (dtype.is_floating_point or dtype.is_complex or dtype == torch.int64)
+        if is_narrow and getattr(func, "__name__", None) not in ("add", "sub"):
             return NotImplemented  # A true division would not wrap the wider integer.
         a, b = a.to(dtype), b.to(dtype)
     return func(a, b, *args, **kwargs)

@@ -88,6 +88,10 @@ def _reduces_an_axis_or_compares_two(*args: Any, **kwargs: Any) -> bool:
     return is_whole or len(rewrites.tensors_in(args, kwargs)) == 2 or have_axes(*args, **kwargs)
 
 
+def _searches_for_a_tensor(a: Any = None, b: Any = None, /, *args: Any, **kwargs: Any) -> bool:
+    return isinstance(a, _T) and isinstance(b, _T) and have_axes(a, b, *args, **kwargs)
+
+
 def _repeats_alike(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -> bool:
     return type(repeats) is int and have_axes(input)
 
@@ -162,7 +166,7 @@ _add("F.pad", rule=folding.pad)
 
 # Lookups.
 _add("gather index_select scatter scatter_add index_add index_copy", rule=only_if(have_axes))
-_add("searchsorted bucketize", rule=only_if(have_axes))
+_add("searchsorted bucketize", rule=only_if(_searches_for_a_tensor))
 _add("F.embedding", rule=folding.embedding, result=Result.NEW_BUT_MAY_WRITE)
 _add("F.one_hot", rule=folding.one_hot)
 _add("histc", rule=grouped.histc)
