@@ -137,6 +137,12 @@ def test_a_wider_integer_without_axes_wraps_as_in_the_loop(func, dtype):
         assert Trial(samples.Call(func, order, {}), ["data", "data"]).run().ran_under_vmap
 
 
+@pytest.mark.parametrize("func", [torch.Tensor.__iand__, torch.Tensor.__ior__])
+def test_a_bitwise_write_of_a_wider_integer_arrives(func):
+    call = samples.Call(func, (torch.tensor(5, dtype=torch.int32), torch.tensor(6)), {})
+    assert Trial(call, ["data", "data"]).run().slow_calls
+
+
 def test_a_search_for_a_python_number_takes_the_slow_way():
     call = samples.Call(torch.searchsorted, (torch.linspace(-1, 1, 9), 0.3), {})
     assert Trial(call, ["data"], shuffles_integers=False).run().slow_calls

@@ -92,6 +92,10 @@ def _searches_for_a_tensor(a: Any = None, b: Any = None, /, *args: Any, **kwargs
     return isinstance(a, _T) and isinstance(b, _T) and have_axes(a, b, *args, **kwargs)
 
 
+def _are_two_of_one_dtype(a: Any, b: Any) -> bool:
+    return isinstance(b, _T) and a.dtype == b.dtype  # Otherwise vmap writes into a promoted copy.
+
+
 def _repeats_alike(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -> bool:
     return type(repeats) is int and have_axes(input)
 
@@ -204,7 +208,8 @@ _add(
 )
 
 # Writes.
-_add("add_ sub_ mul_ div_ copy_ zero_ relu_ __iand__ __ior__", result=Result.WRITTEN)
+_add("add_ sub_ mul_ div_ copy_ zero_ relu_", result=Result.WRITTEN)
+_add("__iand__ __ior__", rule=only_if(_are_two_of_one_dtype), result=Result.WRITTEN)
 _add("normal_ uniform_ bernoulli_ fill_", rule=only_if(_takes_shared_values), result=Result.WRITTEN)
 _add("masked_fill_", rule=rewrites.masked_fill_in_place, result=Result.WRITTEN)
 _add("__setitem__", rule=indexing.assign, result=Result.WRITTEN, takes_runner=True)
