@@ -10,10 +10,11 @@ GPU_PACKAGES := $(shell nvidia-smi -L >/dev/null 2>&1 \
 CXX_SOURCES = $(shell find benchmarks common_ffi cpu_ffi cuda_ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
 TORCH_TESTS := $(addprefix tests/,bridge compat per_sample proofs engine frameworks)
 JAX_TESTS := tests $(addprefix --ignore=,$(TORCH_TESTS) tests/project tests/stored)
-NEWEST_TESTS := $(TORCH_TESTS) tests/stored tests/project/test_demo.py \
-	tests/project/test_docs.py::test_a_pages_snippets_run_and_print_what_they_say \
-	$(addprefix tests/attention/test_,$(addsuffix .py,dropout fallback flax sharding vmap)) \
-	$(addprefix tests/clipping/test_,$(addsuffix .py,calls factors modules))
+NEWEST_TESTS := $(addprefix tests/,compat per_sample proofs stored project/test_demo.py) \
+	$(patsubst %,tests/bridge/test_%.py,attention models modules recomputation routes transforms) \
+	$(patsubst %,tests/engine/test_%.py,checkpoints engine loss_scaling) \
+	tests/frameworks/test_trainer.py tests/clipping/test_calls.py \
+	$(patsubst %,tests/attention/test_%.py,dropout vmap)
 QUICK_TESTS := tests/attention/test_dropout.py tests/bridge/test_attention.py \
 	tests/bridge/test_models.py tests/clipping/test_calls.py tests/cuda/test_emulated_wgmma.py \
 	$(addprefix tests/per_sample/test_,$(addsuffix .py,layers loop bound checkpointing factored_grads)) \

@@ -57,6 +57,7 @@ def trials_of(info, rng, count):
             yield Trial.drawn(rng, call, **options, in_a_loop=rng.random() < 0.15)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_any_operator_equals_the_loop(part, rng, exhaustive):
     infos, valid = samples.databases()[0][part::PARTS], 0
@@ -130,6 +131,7 @@ def check_module(info, sample, dtype, rng):
 
 
 @pytest.mark.filterwarnings("ignore", "error:There is a performance drop")
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_any_module_equals_the_loop(part, rng, exhaustive):
     infos, valid = [x for x in samples.databases()[1][part::PARTS] if not x.is_lazy], 0

@@ -5,6 +5,7 @@ microbatch, and whether autocast is on.
 """
 
 import contextlib
+import copy
 import dataclasses
 import warnings
 from typing import Any, NamedTuple
@@ -164,9 +165,14 @@ class Trial:
         share = rounding_of(torch.float64, self.autocast or torch.float64, *dtypes)
         for i, x in enumerate(found.aux["values"]):
             values = torch.stack([aux["values"][i] for aux in expected.aux])
+            assert_close(x, values, share, f"result {i}")
             # A float32 result under autocast must have float32's precision.
-            own = rounding_of(x.dtype) if self.autocast and x.dtype == torch.float32 else share
-            assert_close(x, values, own, f"result {i}")
+            if (
+                self.autocast
+                and x.dtype == torch.float32
+                and not self._is_exact(model, batch, i, x)
+            ):
+                assert_close(x, values, rounding_of(x.dtype), f"result {i}")
         for name, x in expected.grads.items():
             assert_close(found.grads[name], x, share, f"the gradient of {name}")
 
@@ -184,6 +190,16 @@ class Trial:
         else:
             assert_isolated(found, after, 1, share)
         return found
+
+    def _is_exact(self, model, batch, i, found):
+        """Under a dispatch mode, as our write guard is, torch runs a custom op without autocast."""
+        plain = copy.copy(self)
+        plain.autocast = None
+        with contextlib.suppress(AssertionError, RuntimeError, ValueError):
+            values = [x["values"][i] for x in by_plain_loop(plain._loss, model, batch).aux]
+            assert_close(found, torch.stack(values), rounding_of(found.dtype), "")
+            return True
+        return False
 
     def _model(self):
         model = nn.ParameterDict({"always": torch.ones((), dtype=torch.float64)})

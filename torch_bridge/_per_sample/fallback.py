@@ -1,5 +1,7 @@
 """Decides whether a failure under vmap is one that a loop avoids, and says why in users' terms."""
 
+import linecache
+import re
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -124,17 +126,19 @@ def is_fatal(error: BaseException) -> bool:
     return isinstance(error, KeyboardInterrupt | ParameterWriteError) or is_out_of_memory(error)
 
 
-def lacks_a_vmap_rule(function: Any) -> str:
-    return (
-        f"the autograd.Function {getattr(function, '__name__', '')} has no vmap rule; give it "
-        "setup_context and generate_vmap_rule = True"
-    )
+def lacks_a_vmap_rule(name: str | None) -> str:
+    subject = f"the autograd.Function {name}" if name else "an autograd.Function"
+    return f"{subject} has no vmap rule; give it setup_context and generate_vmap_rule = True"
 
 
 def _describe_function(frames: list[tuple[FrameType, int]]) -> str:
     """Names the autograd.Function that vmap has refused."""
     classes = [frame.f_locals.get("cls") for frame, _ in frames if frame.f_code.co_name == "apply"]
-    return lacks_a_vmap_rule(classes[-1] if classes else None)
+    if classes:
+        return lacks_a_vmap_rule(getattr(classes[-1], "__name__", None))
+    frame, line = frames[-1]  # In torch 2.16 `apply` has no frame, so only the source names it.
+    named = re.findall(r"(\w+)\.apply\(", linecache.getline(frame.f_code.co_filename, line))
+    return lacks_a_vmap_rule(named[0] if len(named) == 1 else None)
 
 
 def _place(frames: list[tuple[FrameType, int]]) -> str:

@@ -60,7 +60,7 @@ def why_only_the_loop_runs(func: Any, args: Any) -> str | None:
         return _why_only_the_loop_runs(func)
     # A vmap rule is the author's word that it keeps no state, and runs no backward pass of its own.
     has_rule = args[0].generate_vmap_rule or args[0].vmap is not torch.autograd.Function.vmap
-    return None if has_rule else lacks_a_vmap_rule(args[0])
+    return None if has_rule else lacks_a_vmap_rule(args[0].__name__)
 
 
 @functools.lru_cache(1024)
