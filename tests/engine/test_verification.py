@@ -134,20 +134,6 @@ def test_a_wrong_loop_stops_no_run(monkeypatch):
         assert Run().train(2) == Run(verify=False).train(2)
 
 
-def test_batches_that_never_have_a_gradient_are_warned_of_and_checked_ever_more_rarely():
-    run, checked = Run(), []
-    batch = next(b for b in run.loader if len(b["x"]))
-    with pytest.warns(UserWarning, match="no example in the first 3 batches") as caught:  # noqa: PT031
-        for step in range(12):
-            calls = []
-            run.optimizer.backward(
-                lambda *x, calls=calls: calls.append(x) or no_gradient(*x), batch
-            )
-            checked += [step] if len(calls) > 1 else []
-    assert len(caught) == 1
-    assert checked == [0, 1, 2, 5, 10]
-
-
 def test_a_batch_without_a_gradient_does_not_use_up_the_check(monkeypatch):
     run = Run()
     run.train(2, no_gradient)

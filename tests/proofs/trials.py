@@ -167,12 +167,12 @@ class Trial:
             values = torch.stack([aux["values"][i] for aux in expected.aux])
             assert_close(x, values, share, f"result {i}")
             # A float32 result under autocast must have float32's precision.
-            if (
-                self.autocast
-                and x.dtype == torch.float32
-                and not self._is_exact(model, batch, i, x)
-            ):
-                assert_close(x, values, rounding_of(x.dtype), f"result {i}")
+            if self.autocast and x.dtype == torch.float32:
+                try:
+                    assert_close(x, values, rounding_of(x.dtype), f"result {i}")
+                except AssertionError:
+                    if not self._is_exact(model, batch, i, x):
+                        raise
         for name, x in expected.grads.items():
             assert_close(found.grads[name], x, share, f"the gradient of {name}")
 

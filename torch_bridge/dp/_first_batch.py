@@ -12,12 +12,6 @@ _SKIPPED = (
     "the check of the first batch's gradients was skipped, because even its cheapest form ran out "
     "of memory; run torch_bridge.verify on shorter examples or a smaller model of the same kind"
 )
-_PATIENCE = 3  # After so many checks in vain, the pause between two of them doubles each time.
-_NO_GRADIENTS = (
-    f"no example in the first {_PATIENCE} batches had a finite gradient other than zero, so their "
-    "steps are noise alone; see whether the loss is detached from the model, or every label is "
-    "ignored. The check is repeated on later batches, ever more rarely"
-)
 
 
 class FirstBatchCheck:
@@ -26,14 +20,10 @@ class FirstBatchCheck:
         self._verdicts = Verdicts(module)
         self._warned_of: set[str] = set()
         self._too_large: set[int | None] = set()  # The microbatch sizes that ran out of memory.
-        self._checks_in_vain = self._pause = 0
 
     def run(self, loss_fn: LossFn, batch: Any, microbatch_size: int | None, has_aux: bool) -> None:
         """Call this before each backward pass. It does nothing once a batch has passed."""
         if not self._is_due or microbatch_size in self._too_large:
-            return
-        if self._pause:
-            self._pause -= 1
             return
         try:
             outcome = check_batch(loss_fn, self._module, batch, microbatch_size, has_aux)
@@ -50,11 +40,6 @@ class FirstBatchCheck:
             for message in outcome.warnings:
                 self._warn(message)
             self._is_due = outcome.needs_another_batch
-            self._checks_in_vain += self._is_due
-            if self._is_due and self._checks_in_vain >= _PATIENCE:
-                if not outcome.warnings:
-                    self._warn(_NO_GRADIENTS)
-                self._pause = 2 ** (self._checks_in_vain - _PATIENCE + 1)
 
     def before_step(self) -> None:
         """Call this on all ranks before a step is accounted. It raises if one rank has refused."""
