@@ -10,11 +10,13 @@ from typing import Any
 def keep_importable(package: str, moves: Mapping[str, tuple[str, str]]) -> None:
     """`moves` gives each old module's new place, and the names that pickles look for in it.
 
-    Call this from a package above the old modules, because pickle imports that first.
+    A new place is within `package`, unless it begins with "jaxattn.". Call this from a package
+    above the old modules, because pickle imports that first.
     """
     for old, (new, names) in moves.items():
         name = f"{package}.{old}"
-        sys.modules[name] = _MovedModule(name, f"{package}.{new}", names.split())
+        new_name = new if new.startswith("jaxattn.") else f"{package}.{new}"
+        sys.modules[name] = _MovedModule(name, new_name, names.split())
 
 
 class _MovedModule(types.ModuleType):

@@ -67,6 +67,18 @@ def check_positive(name: str, value: Any, or_zero: bool = False) -> float:
     return number
 
 
+def check_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive int, got {value!r}")
+    return int(value)
+
+
+def check_delta(name: str, delta: Any) -> float:
+    if (number := check_positive(name, delta)) >= 1:
+        raise ValueError(f"{name} must be below 1, got {delta}")
+    return number
+
+
 def allows_tf32(precision: Any) -> bool:
     """Whether JAX's own float32 matrix product would use TF32 on a GPU at this precision."""
     if precision is None:

@@ -1,6 +1,7 @@
 """Saving and resuming the privacy engine."""
 
 import io
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -49,6 +50,7 @@ def test_a_checkpoint_holds_no_secret_and_keeps_its_format():
         "steps": 6,
         "next_batch": 6,
         "left_in_epoch": 2,
+        "runs": [[mock.ANY, 6]],
     }
     assert contents.pop("privacy_accountant_state_dict") == {
         "history": [(1.0, 0.25, 6)],
@@ -210,7 +212,7 @@ def test_a_load_never_goes_back_onto_a_batch_that_was_stepped_on():
     assert_nothing_repeats(record + second.train(3, no_gradient))
 
 
-@pytest.mark.filterwarnings("ignore:GDP accounting")
+@pytest.mark.filterwarnings("ignore:GDP accounting", 'ignore:the "gdp" accountant gives no bound')
 def test_gdp_refuses_a_history_that_it_would_undercount():
     first, second = Run(accountant="gdp", noise_multiplier=3.0), Run(accountant="gdp")
     first.train(2), second.train(4)

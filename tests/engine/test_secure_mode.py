@@ -88,6 +88,7 @@ def test_a_resumed_run_keeps_its_budget_and_has_a_new_key():
         "steps",
         "next_batch",
         "left_in_epoch",
+        "runs",
     }
     assert first.train(1, no_gradient)[0][1] != second.train(1, no_gradient)[0][1]
     assert second.engine.accountant.history == [(1.0, 0.25, 3)]

@@ -4,13 +4,13 @@
 import importlib
 from typing import Any
 
-from torch_bridge.dp._optional import require_installed
+from jaxattn._core.optional import require_installed
 
 require_installed("opacus", cause="torch_bridge.dp needs Opacus", extra="opacus")
 
 from jaxattn._core.moved import keep_importable
+from jaxattn._mechanisms.band_mf import BandMF
 from torch_bridge.dp._engine import PrivacyEngine
-from torch_bridge.dp._mechanisms.band_mf import BandMF
 from torch_bridge.dp._trainer.arguments import PrivacyArguments
 
 __all__ = ["BandMF", "PrivacyArguments", "PrivacyEngine"]
@@ -19,11 +19,11 @@ keep_importable(  # For pickled engines, data loaders and arguments.
     __name__,
     {
         "_accelerate": ("_integrations.loader", "_SplitBatches _Unprepared"),
-        "_band_mf": ("_mechanisms.band_mf", "BandMF"),
+        "_band_mf": ("jaxattn._mechanisms.band_mf", "BandMF"),
         "_collate": ("_sampling.collate", "Collate _with_sparse_rows"),
         "_ledger": ("_accounting.ledger", "Ledger"),
         "_loader": ("_integrations.loader", "PoissonLoader Position _PoissonSampler"),
-        "_mechanism_state": ("_accounting.mechanism_state", "MechanismState Segment"),
+        "_mechanism_state": ("jaxattn._accounting.mechanism_state", "MechanismState Segment"),
         "_sampler": ("_sampling.sampler", "Batch Pass PoissonSampler Position"),
     },
 )

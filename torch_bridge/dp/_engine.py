@@ -12,28 +12,30 @@ from opacus.optimizers import DPOptimizer
 from torch import nn
 from torch.utils.data import DataLoader
 
+from jaxattn._accounting.accountant import Accountant
+from jaxattn._accounting.report import PrivacyReport, Settings, make_report
+from jaxattn._accounting.target import Target, warn_of_a_large_delta
 from jaxattn._core.clipping import check_microbatch_size
-from jaxattn._core.options import check_positive
+from jaxattn._core.options import check_count, check_delta, check_positive
+from jaxattn._mechanisms.band_mf import BandMF
+from jaxattn._mechanisms.randomness import check_secure_mode
 from torch_bridge._convert.api import convert_if_possible
 from torch_bridge._factors.rules import WeightFn
 from torch_bridge._per_sample.for_engine import Bounds, check_model
 from torch_bridge.dp import _misuse
 from torch_bridge.dp._accounting import checkpoint, files
-from torch_bridge.dp._accounting.ledger import ACCOUNTANT, Ledger
+from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._accounting.sharded import write_gathered
-from torch_bridge.dp._accounting.target import Target, check_delta
 from torch_bridge.dp._distributed import fsdp, ranks
 from torch_bridge.dp._distributed.sums import ShardedSums
 from torch_bridge.dp._integrations import accelerate
 from torch_bridge.dp._integrations.loader import PoissonLoader, original_of
 from torch_bridge.dp._integrations.optimizer import PrivateOptimizer
 from torch_bridge.dp._mechanisms.accumulator import Accumulator
-from torch_bridge.dp._mechanisms.band_mf import BandMF
 from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
 from torch_bridge.dp._mechanisms.noise import NoiseFn, bands_of, make_noise
 from torch_bridge.dp._mechanisms.step import NoisyStep
-from torch_bridge.dp._optional import require_installed
-from torch_bridge.dp._options import check_count, refuse_other_options, returns_criterion
+from torch_bridge.dp._options import refuse_other_options, returns_criterion
 from torch_bridge.dp._randomness import Randomness
 from torch_bridge.dp._sampling.collate import Collate
 from torch_bridge.dp._sampling.plan import plan_sampling, warn_of_another_batch_size
@@ -47,7 +49,8 @@ class PrivacyEngine:
     """Makes a model, an optimizer and a data loader train with DP-SGD.
 
     Args:
-        accountant: Opacus' "prv", "rdp" or "gdp".
+        accountant: Opacus' "prv" or "rdp", or dp_accounting's "pld", which is the tightest.
+            Opacus' "gdp" is accepted too, but it gives an estimate and no bound.
         seed: Repeats the sampling and the noise, and so removes privacy from whoever knows it. By
             default the operating system seeds them. No checkpoint holds it.
         secure_mode: Takes the sampling and the noise from a cryptographic generator, and guards the
@@ -58,7 +61,8 @@ class PrivacyEngine:
         self, *, accountant: str = "prv", seed: int | None = None, secure_mode: bool = False
     ) -> None:
         randomness = _secure_randomness(seed) if secure_mode else Randomness(seed)
-        self._ledger = Ledger(create_accountant(accountant), randomness)
+        made = Accountant(accountant) if accountant == "pld" else create_accountant(accountant)
+        self._ledger = Ledger(made, randomness)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_ledger" not in state:  # The first release pickled the ledger's parts one by one.
@@ -170,7 +174,15 @@ class PrivacyEngine:
         randomness.secret = ranks.gather(randomness.secret, module)[0]
         loader = PoissonLoader(data_loader, sampling, randomness)
         self._ledger.draw_from(loader)
-        accumulator = Accumulator(module, schedule, loader.batch_sampler, shards, verify)
+        self._ledger.settings = Settings(
+            sampling,
+            multiplier,
+            schedule.first_bound,
+            clipping="custom" if callable(clipping) else clipping,
+            has_custom_noise=callable(noise),
+            uses_data_set_size=sample_rate is None,
+        )
+        accumulator = Accumulator(module, schedule, loader, shards, verify)
         step = NoisyStep(module, self._ledger, sampling, schedule, source, shards is not None)
         private = PrivateOptimizer(
             optimizer, module, accumulator, step, microbatch_size, **settings
@@ -215,9 +227,9 @@ class PrivacyEngine:
                 "a run, call load_checkpoint after make_private_with_epsilon.",
                 stacklevel=2,
             )
-        rate, accountant = sampling.rate_in_pool, self.accountant.mechanism()
         rounds = -(-steps // sampling.bands)
-        target = Target(target_epsilon, target_delta, rate, rounds, accountant)
+        target = Target(target_epsilon, target_delta, sampling.rate_in_pool, rounds, self._ledger)
+        warn_of_a_large_delta("target_delta", target_delta, sampling.units, stacklevel=2)
         private = self.make_private(
             data_loader=data_loader, noise_multiplier=target.noise_multiplier, **arguments
         )
@@ -226,7 +238,19 @@ class PrivacyEngine:
 
     def get_epsilon(self, delta: float) -> float:
         """Returns the epsilon that the steps so far have spent."""
-        return self._ledger.epsilon(check_delta("delta", delta))
+        delta = check_delta("delta", delta)
+        self._ledger.require_childrens_steps()
+        if self._ledger.only_estimates() and self.accountant.history:
+            warnings.warn(
+                'the "gdp" accountant gives no bound: its estimate can be a third of the true '
+                "epsilon. Publish engine.report(delta).epsilon, which is a bound.",
+                stacklevel=2,
+            )
+        return self._ledger.bound(delta).epsilon
+
+    def report(self, delta: float) -> PrivacyReport:
+        """Returns the guarantee of the steps so far, with all that a paper must state."""
+        return make_report(self._ledger, self._ledger.settings, delta)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the budget and the run's position, as plain values that hold no secret."""
@@ -234,8 +258,6 @@ class PrivacyEngine:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from `state_dict`, before or after `make_private`. It refunds no budget."""
-        if not isinstance(state, Mapping) or ACCOUNTANT not in state:
-            raise ValueError(f"the state has no {ACCOUNTANT}; pass what engine.state_dict() gave")
         self._ledger.adopt(self._ledger.parse(state))
 
     def save_checkpoint(
@@ -302,9 +324,7 @@ def _checked_shards(module: nn.Module, group_by: Any, noise: Any) -> ShardedSums
 
 
 def _secure_randomness(seed: int | None) -> Randomness:
-    if seed is not None:
-        raise ValueError("secure_mode=True cannot have a seed, which would give away the noise")
-    require_installed("cryptography", cause="secure_mode needs cryptography", extra="secure")
+    check_secure_mode(seed)
     from torch_bridge.dp._secure import SecureRandomness
 
     return SecureRandomness()

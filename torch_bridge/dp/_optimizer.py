@@ -8,12 +8,12 @@ import torch
 from opacus.optimizers import DPOptimizer
 from torch.distributed.tensor import DTensor
 
+from jaxattn._accounting.target import Target
 from jaxattn._core.options import check_positive
 from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn
 from torch_bridge.dp import _misuse
 from torch_bridge.dp._accounting.checkpoint import require_optimizer_fit
 from torch_bridge.dp._accounting.ledger import BUDGET, Ledger
-from torch_bridge.dp._accounting.target import Target
 from torch_bridge.dp._mechanisms import loss_scaling
 from torch_bridge.dp._mechanisms.accumulator import Accumulator
 from torch_bridge.dp._mechanisms.step import NoisyStep
@@ -235,7 +235,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
 
     def _watch_target(self) -> None:
         if self._target:
-            self._target.warn_if_passed(self._ledger)
+            self._target.warn_if_passed(self._ledger, stacklevel=3)
 
 
 def _local(x: torch.Tensor | None) -> torch.Tensor | None:

@@ -1,6 +1,5 @@
 """Checks `make_private`'s plain arguments, and those of Opacus' that change nothing here."""
 
-import numbers
 from typing import Any
 
 # The one value of each that holds here, and why no other does.
@@ -31,9 +30,3 @@ def returns_criterion(grad_sample_mode: str | None) -> bool:
             f"grad_sample_mode must be one of {_GRAD_SAMPLE_MODES}, got {grad_sample_mode!r}"
         )
     return grad_sample_mode in _GHOST_MODES
-
-
-def check_count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be a positive int, got {value!r}")
-    return int(value)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_bridge.dp._accounting.ledger import ACCOUNTANT, COUNTS, Ledger
+from jaxattn._accounting.ledger import ACCOUNTANT, COUNTS
+from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._accounting.sharded import sharded_optimizer_state, sharded_weights
 
 _MODULE, _OPTIMIZER = "module_state_dict", "optimizer_state_dict"

@@ -10,7 +10,8 @@ from torch_bridge.dp._first_batch import FirstBatchCheck
 from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
 from torch_bridge.dp._mechanisms.loss_scaling import scaled_loss
 from torch_bridge.dp._mechanisms.sums import BackwardCall, ClippedSums, Pending
-from torch_bridge.dp._sampling.sampler import Batch, PoissonSampler
+from torch_bridge.dp._sampling.loader import PoissonLoader
+from torch_bridge.dp._sampling.sampler import Batch
 
 
 class Accumulator:
@@ -20,13 +21,13 @@ class Accumulator:
         self,
         module: torch.nn.Module,
         clipping: ClippingSchedule,
-        sampler: PoissonSampler,
+        loader: PoissonLoader,
         shards: ShardedSums | None,
         verify: bool,
     ) -> None:
-        self.sampler, self.shards = sampler, shards
+        self.sampler, self.shards = loader.batch_sampler, shards
         self.pending: Pending | None = None  # The sums of the batch's parts so far.
-        self._sums = ClippedSums(module, clipping, sampler, shards)
+        self._sums = ClippedSums(module, clipping, self.sampler, shards)
         self._first_batch = FirstBatchCheck(module, verify)
         # What skipped steps keep from `clear`, and the loader's pass that it came from.
         self._held: tuple[Pending | None, Any] | None = None

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from jaxattn._accounting.mechanism_state import Segment
+from jaxattn._mechanisms.band_mf import BandMF
+from jaxattn._mechanisms.randomness import Purpose
+from jaxattn._mechanisms.sampling import Sampling
 from torch_bridge.dp._accounting.ledger import Ledger
-from torch_bridge.dp._accounting.mechanism_state import Segment
 from torch_bridge.dp._distributed import ranks
-from torch_bridge.dp._mechanisms.band_mf import BandMF
 from torch_bridge.dp._mechanisms.clipping import trainable_parameters
-from torch_bridge.dp._randomness import Purpose, TensorSpec
-from torch_bridge.dp._sampling.plan import Sampling
+from torch_bridge.dp._randomness import TensorSpec
 
 NoiseFn = Callable[[Callable[[], torch.Tensor]], torch.Tensor]
 Specs = dict[str, TensorSpec]  # By the parameter's name.

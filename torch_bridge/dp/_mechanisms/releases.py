@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from jaxattn._core.options import check_positive
+from jaxattn._mechanisms.randomness import Purpose
 from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._distributed import ranks
-from torch_bridge.dp._randomness import Gaussian, Purpose, TensorSpec
+from torch_bridge.dp._randomness import Gaussian, TensorSpec
 from torch_bridge.dp._sampling.sampler import Batch
 
 _BINS = 32  # The noise of a cumulative count grows with the root of this.
@@ -18,10 +19,12 @@ _BINS = 32  # The noise of a cumulative count grows with the root of this.
 def noisy_total(
     own: torch.Tensor, deviation: float, gaussian: Gaussian, module: torch.nn.Module
 ) -> torch.Tensor:
-    """Adds a few numbers up over the ranks, which then all draw the same noise for them."""
+    """Adds a few numbers up over the ranks, with one draw of noise."""
     total = own.cpu().double()
+    if ranks.rank_and_count()[0] == 0:
+        total = total + gaussian(TensorSpec(total.shape, total.dtype, total.device), deviation)
     ranks.add_up([total], module)
-    return total + gaussian(TensorSpec(total.shape, total.dtype, total.device), deviation)
+    return total
 
 
 class StepReleases:

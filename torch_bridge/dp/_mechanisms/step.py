@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from jaxattn._core.options import check_positive
+from jaxattn._mechanisms.randomness import Purpose
+from jaxattn._mechanisms.sampling import Sampling
 from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._distributed import ranks
 from torch_bridge.dp._distributed.collectives import shards_of_sums
@@ -12,8 +14,7 @@ from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
 from torch_bridge.dp._mechanisms.noise import IndependentNoise, Specs
 from torch_bridge.dp._mechanisms.releases import StepReleases, noisy_total
 from torch_bridge.dp._mechanisms.sums import Pending
-from torch_bridge.dp._randomness import Purpose, TensorSpec
-from torch_bridge.dp._sampling.plan import Sampling
+from torch_bridge.dp._randomness import TensorSpec
 from torch_bridge.dp._sampling.sampler import Batch
 
 
@@ -69,6 +70,8 @@ class NoisyStep:
         for p in parameters.values():
             p.grad = _stored_like(p, sums.pop(p).div_(divisor)) if p in sums else None
         self._adapt_bound(pending)
+        latest: dict[str, Any] = {"noise_multiplier": multiplier, "max_grad_norm": pending.bound}
+        self.ledger.settings = self.ledger.settings._replace(**latest)
         self.releases = StepReleases(self.ledger, self._module, batch, multiplier)
 
     def current_releases(self) -> StepReleases:

@@ -1,5 +1,5 @@
 """Poisson sampling: the plan, the sampler, the data loader and its collator."""
 
-from torch_bridge.dp._sampling.plan import Groups, Sampling
+from jaxattn._mechanisms.sampling import Groups, Sampling
 
 __all__ = ["Groups", "Sampling"]  # Pickled engines name them here.

@@ -1,64 +1,19 @@
 """Turns a data loader and `make_private`'s options into the sampling that is accounted for."""
 
-import hashlib
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from opacus.utils import uniform_sampler
 from torch.utils import data
 
 from jaxattn._core.options import check_positive
+from jaxattn._mechanisms.sampling import Groups, Sampling
 
 _OPACUS_SAMPLERS = (
     uniform_sampler.UniformWithReplacementSampler,
     uniform_sampler.DistributedUniformWithReplacementSampler,
 )
 _BATCH_SIZE_TOLERANCE = 1 / 6  # Only an epoch of fewer than six batches is rounded by more.
-
-
-class Groups:
-    """The data set's items by group. Groups are numbered in the order of their first items."""
-
-    def __init__(self, group_by: Any, items: int) -> None:
-        ids = _checked_ids(group_by, items)
-        numbers: dict[Any, int] = {}
-        labels = np.array([numbers.setdefault(x, len(numbers)) for x in ids], np.int64)
-        self.sizes = np.bincount(labels)
-        self.digest = hashlib.sha256(labels.tobytes()).hexdigest()[:16]
-        self._items, self._ends = np.argsort(labels, kind="stable"), np.cumsum(self.sizes)
-
-    def items_of(self, groups: np.ndarray) -> list[int]:
-        """Returns the items of these groups, one group after another."""
-        spans = zip(self._ends[groups] - self.sizes[groups], self._ends[groups], strict=True)
-        return [item for start, end in spans for item in self._items[start:end].tolist()]
-
-
-class Sampling(NamedTuple):
-    """A unit is what the guarantee protects: an example, or with `group_by` a group."""
-
-    units: int
-    sample_rate: float
-    batches_per_epoch: int
-    expected_batch_size: float  # The divisor of the noisy sum.
-    groups: Groups | None = None
-    bands: int = 1  # The units are dealt into this many pools, which take turns to be sampled.
-
-    @property
-    def rate_in_pool(self) -> float:
-        """The chance of a unit whose pool has its turn. The accountant counts at this rate."""
-        return min(self.sample_rate * self.bands, 1.0)
-
-    def summary(self) -> dict[str, Any]:
-        """Returns what all ranks must agree on, by the names that an error gives."""
-        return {
-            "number of batches": self.batches_per_epoch,
-            "group_by": self.groups and self.groups.digest,
-            "number of examples": self.units,
-            "sample_rate": self.sample_rate,
-            "batch_size": self.expected_batch_size,
-            "number of bands": self.bands,
-        }
 
 
 def plan_sampling(loader: Any, sample_rate: Any, group_by: Any, bands: int) -> Sampling:
@@ -78,12 +33,7 @@ def plan_sampling(loader: Any, sample_rate: Any, group_by: Any, bands: int) -> S
     else:
         rate = _checked_rate(sample_rate)
         batches, divisor = round(1 / rate), loader.batch_sampler.batch_size
-    if rate * bands > 1 + 1e-12:
-        raise ValueError(
-            f"BandMF lets an example take part at most once in {bands} steps, which a sample_rate "
-            f"of {rate:.4g} exceeds; use at most {int(1 / rate + 1e-9)} bands, or smaller batches"
-        )
-    return Sampling(units, rate, batches, divisor, groups, bands)
+    return Sampling(units, rate, batches, divisor, groups, bands).checked()
 
 
 def warn_of_another_batch_size(loader: data.DataLoader[Any]) -> None:
@@ -137,31 +87,3 @@ def _checked_rate(value: Any) -> float:
     if (rate := check_positive("sample_rate", value)) > 1:
         raise ValueError(f"sample_rate must be at most 1, got {value}")
     return rate
-
-
-def _checked_ids(group_by: Any, items: int) -> list[Any]:
-    if isinstance(group_by, str | bytes | dict | set) or not hasattr(group_by, "__len__"):
-        raise TypeError(
-            "group_by must be a sequence with one id for each item of the data set, such as "
-            f"dataset['user'], got {type(group_by).__name__}"
-        )
-    if len(group_by) != items:
-        raise ValueError(
-            f"group_by must have one id for each of {items} items, got {len(group_by)}"
-        )
-    # Tensors hash by identity, so equal ids would otherwise fall into different groups.
-    ids = [_as_python(x) for x in _as_python(group_by)]
-    for item, x in enumerate(ids):
-        if not _is_id(x):
-            raise ValueError(f"group_by must hold ints or strings, got {x!r} for item {item}")
-    return ids
-
-
-def _as_python(x: Any) -> Any:
-    return x.tolist() if hasattr(x, "tolist") else x
-
-
-def _is_id(x: Any) -> bool:
-    if isinstance(x, tuple):
-        return all(map(_is_id, x))
-    return isinstance(x, int | str | bytes) or (isinstance(x, float) and x.is_integer())

@@ -7,14 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 
+from jaxattn._mechanisms.sampling import Position, Sampling
 from torch_bridge.dp._distributed import ranks
 from torch_bridge.dp._randomness import Randomness
-from torch_bridge.dp._sampling.plan import Sampling
-
-
-class Position(NamedTuple):
-    next_batch: int
-    left_in_epoch: int
 
 
 class Pass(NamedTuple):

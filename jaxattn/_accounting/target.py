@@ -1,15 +1,11 @@
-"""Finds the noise for a target epsilon, and warns when a run passes that target."""
+"""A run's target epsilon: the noise for it, and a warning when the run passes it."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-from opacus.accountants.utils import get_noise_multiplier
-
-from jaxattn._core.options import check_positive
-from torch_bridge.dp._accounting.ledger import Ledger, steps_in
+from jaxattn._accounting.history import steps_in
+from jaxattn._accounting.ledger import Ledger
+from jaxattn._core.options import check_delta, check_positive
 
 _NOTABLY_LESS_NOISE = 0.95
 
@@ -17,22 +13,15 @@ _NOTABLY_LESS_NOISE = 0.95
 class Target:
     """Computing epsilon can take a second, so it is done rarely, and never within the plan."""
 
-    def __init__(self, epsilon: Any, delta: Any, rate: float, steps: int, accountant: str) -> None:
+    def __init__(self, epsilon: Any, delta: Any, rate: float, steps: int, ledger: Ledger) -> None:
         self._epsilon = check_positive("target_epsilon", epsilon)
         self._delta = check_delta("target_delta", delta)
         self._rate, self._steps = rate, steps
         self._next_check: int | None = 0  # None once it has warned.
         self._least_checked = 0.0  # The lowest noise multiplier at the last check.
-        with _quietly():
-            self.noise_multiplier: float = get_noise_multiplier(
-                target_epsilon=self._epsilon,
-                target_delta=self._delta,
-                sample_rate=rate,
-                steps=steps,
-                accountant=accountant,
-            )
+        self.noise_multiplier = ledger.least_noise(self._epsilon, self._delta, rate, steps)
 
-    def warn_if_passed(self, ledger: Ledger) -> None:
+    def warn_if_passed(self, ledger: Ledger, stacklevel: int) -> None:
         if self._next_check is None:
             return
         history = ledger.accountant.history
@@ -42,8 +31,8 @@ class Target:
             return
         if steps < self._next_check and least >= _NOTABLY_LESS_NOISE * self._least_checked:
             return
-        with _quietly():
-            epsilon = ledger.epsilon(self._delta)
+        with warnings.catch_warnings(action="ignore"):  # The user never sees this epsilon.
+            epsilon = ledger.bound(self._delta).epsilon
         if epsilon <= self._epsilon:
             # Equal steps add less and less epsilon, so half the linear estimate is safe to skip.
             headroom = min(self._epsilon / max(epsilon, 1e-9) - 1, 1)
@@ -53,19 +42,15 @@ class Target:
         warnings.warn(
             f"this run has passed its target_epsilon of {self._epsilon:g}: epsilon is now "
             f"{epsilon:.4f} at delta {self._delta:g}. Stop here, or report engine.get_epsilon.",
-            stacklevel=4,
+            stacklevel=stacklevel + 1,
         )
 
 
-def check_delta(name: str, delta: Any) -> float:
-    if (number := check_positive(name, delta)) >= 1:
-        raise ValueError(f"{name} must be below 1, got {delta}")
-    return number
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Opacus' warnings would be about epsilons that the user never sees."""
-    with warnings.catch_warnings(), np.errstate(divide="ignore"):
-        warnings.filterwarnings("ignore", "Optimal order is the")
-        yield
+def warn_of_a_large_delta(name: str, delta: float, units: int, stacklevel: int) -> None:
+    if delta * units > 1:
+        warnings.warn(
+            f"{name} is {delta:g}, which is more than 1 / {units:,}, the size of the data set. "
+            f"Publishing each example whole with that chance, {delta * units:,.0f} of them on "
+            f"average, would meet such a guarantee. Choose a delta well below {1 / units:.1g}.",
+            stacklevel=stacklevel + 1,
+        )

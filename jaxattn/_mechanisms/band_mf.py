@@ -9,8 +9,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from torch_bridge.dp._optional import require_installed
-from torch_bridge.dp._options import check_count
+from jaxattn._core.optional import require_installed
+from jaxattn._core.options import check_count
 
 _PROGRAM = """
 import json, sys
@@ -33,8 +33,8 @@ class BandMF:
 
     Args:
         bands: How many diagonals `C` has. An example takes part at most once in that many steps.
-        steps: The length of run for which jax-privacy optimises `C`. `make_private_with_epsilon`
-            fills it in. Without it, `C` is the banded square root of the prefix-sum matrix.
+        steps: The length of run for which jax-privacy optimises `C`. A `target_epsilon` fills it
+            in. Without it, `C` is the banded square root of the prefix-sum matrix.
         coefficients: Your own first column of `C`, of length `bands`, at any scale.
     """
 

@@ -1,0 +1,1 @@
+"""The privacy budget, epsilon, calibration and the report, for both engines."""

@@ -1,0 +1,114 @@
+"""dp_accounting's accountants, behind the interface of Opacus'."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxattn._accounting.history import History, steps_in, totals
+from jaxattn._core.optional import require_installed
+
+NAMES = ("pld", "rdp")
+
+# Composing by Fourier transform loses about this much probability to rounding with each step.
+_ROUNDING_PER_STEP = 1e-16
+_LEAST_DELTA_OVER_ROUNDING = 100
+# A small epsilon or a small delta needs higher orders than the libraries try by default.
+HIGH_ORDERS = (80, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
+_WHOLE_ORDERS = (*range(2, 64), *HIGH_ORDERS)
+
+
+class Bound(NamedTuple):
+    epsilon: float
+    accountant: str  # The one that gave it, which is "rdp" where a tighter one cannot be trusted.
+
+
+class Accountant:
+    """Keeps a history of Poisson-subsampled Gaussian steps, for adding or removing one unit."""
+
+    def __init__(self, name: str) -> None:
+        if name not in NAMES:
+            raise ValueError(f"accountant must be one of {NAMES}, got {name!r}")
+        cause = f'the "{name}" accountant needs dp-accounting'
+        require_installed("dp_accounting", cause=cause, extra="dp")
+        self._name = name
+        self.history: History = []
+
+    def __len__(self) -> int:
+        return steps_in(self.history)
+
+    def mechanism(self) -> str:
+        return self._name
+
+    def step(self, *, noise_multiplier: float, sample_rate: float) -> None:
+        step, history = (noise_multiplier, sample_rate), list(self.history)
+        earlier = history.pop()[2] if history and tuple(history[-1][:2]) == step else 0
+        self.history = [*history, (*step, earlier + 1)]
+
+    def get_epsilon(self, delta: float) -> float:
+        return self.bound_of(totals(self.history), delta).epsilon
+
+    def bound_of(self, history: History, delta: float) -> Bound:
+        if not history:
+            return Bound(0.0, self._name)
+        if not all(multiplier for multiplier, _, _ in history):
+            return Bound(math.inf, self._name)
+        if self._name == "pld" and convolution_resolves(delta, history):
+            epsilon = _pld_epsilon(history, delta)
+            if math.isfinite(epsilon):
+                return Bound(epsilon, "pld")
+        return Bound(_rdp_epsilon(history, delta, fractional=True), "rdp")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": list(self.history), "mechanism": self._name}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes the history of any accountant of Gaussian steps, Opacus' too."""
+        if not isinstance(state_dict, Mapping) or "history" not in state_dict:
+            raise ValueError("the accountant's state has no history")
+        if (name := state_dict.get("mechanism")) not in (*NAMES, "prv", "gdp"):
+            raise ValueError(f'cannot load the history of a {name!r} accountant as "{self._name}"')
+        self.history = state_dict["history"]
+
+
+def convolution_resolves(delta: float, history: History) -> bool:
+    """Whether delta stands clear of the rounding errors of the "pld" and "prv" accountants."""
+    return delta >= _LEAST_DELTA_OVER_ROUNDING * _ROUNDING_PER_STEP * steps_in(history)
+
+
+def _pld_epsilon(history: History, delta: float) -> float:
+    from dp_accounting.pld import PLDAccountant
+
+    accountant = PLDAccountant(value_discretization_interval=_grid_spacing(history, delta))
+    return float(accountant.compose(_event(history)).get_epsilon(delta))
+
+
+def _grid_spacing(history: History, delta: float) -> float:
+    """Any spacing gives a true bound. It is tight if it resolves one step's privacy loss."""
+    variance = sum(n * rate**2 * math.expm1(min(noise**-2, 50)) for noise, rate, n in history)
+    deviation = math.sqrt(variance / steps_in(history))
+    # No step's privacy loss goes further than this, with all but negligible probability.
+    reach = max(np.logaddexp(0, math.log(q) + 10 / s + s**-2 / 2) for s, q, _ in history)
+    rough = _rdp_epsilon(history, delta, fractional=False)
+    wanted = min(deviation / 20, rough / 2000)
+    affordable = max(reach, rough) / 2**17
+    return 2.0 ** math.floor(math.log2(max(wanted, affordable)))
+
+
+def _rdp_epsilon(history: History, delta: float, fractional: bool) -> float:
+    from dp_accounting.rdp import RdpAccountant
+
+    orders = sorted({*_WHOLE_ORDERS, *(1 + x / 10 for x in range(1, 100) if fractional)})
+    return float(RdpAccountant(orders).compose(_event(history)).get_epsilon(delta))
+
+
+def _event(history: History) -> Any:
+    from dp_accounting import dp_event
+
+    events = []
+    for multiplier, rate, count in history:
+        step = dp_event.GaussianDpEvent(multiplier)
+        sampled = step if rate == 1 else dp_event.PoissonSampledDpEvent(rate, step)
+        events.append(dp_event.SelfComposedDpEvent(sampled, count))
+    return dp_event.ComposedDpEvent(events)

@@ -1,0 +1,39 @@
+"""Finds the least noise that keeps a run within a target epsilon."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from scipy import optimize
+
+from jaxattn._accounting.accountant import Bound
+from jaxattn._accounting.history import History
+
+BoundFn = Callable[[History, float], Bound]
+
+_LEAST_NOISE, _MOST_NOISE = 2.0**-4, 2.0**20
+_TOLERANCE = 2e-4  # Relative, on the noise multiplier.
+
+
+def least_noise(bound_of: BoundFn, epsilon: float, delta: float, rate: float, steps: int) -> float:
+    """Returns a noise multiplier whose epsilon, by `bound_of`, is just at or below the target."""
+
+    @functools.cache
+    def excess(log_noise: float) -> float:
+        return bound_of([(math.exp(log_noise), rate, steps)], delta).epsilon / epsilon - 1
+
+    # Little noise takes long to account for, so the search comes from above.
+    high, stride = math.log(4), math.log(2)
+    while excess(high) > 0:
+        if (high := high + stride) > math.log(_MOST_NOISE):
+            raise ValueError(
+                f"no noise gives an epsilon as small as {epsilon:g} at delta {delta:g}; raise "
+                "target_epsilon or target_delta"
+            )
+    while excess(low := high - stride) <= 0:
+        if (high := low) <= math.log(_LEAST_NOISE):
+            return math.exp(high)
+    found = optimize.brentq(excess, low, high, xtol=_TOLERANCE)
+    while excess(found) > 0:
+        found = min(found + _TOLERANCE, high)
+    return math.exp(found)

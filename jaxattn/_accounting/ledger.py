@@ -1,0 +1,206 @@
+"""The budget spent so far, and how far the sampling and the noise have come.
+
+An exception may strike between any two lines. So the history only ever changes by one assignment,
+and before the weights or any count that it accounts for.
+"""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxattn._accounting import calibration
+from jaxattn._accounting import history as histories
+from jaxattn._accounting.accountant import Accountant, Bound
+from jaxattn._accounting.children import Children
+from jaxattn._accounting.history import History, Lineage, Stretch, steps_in
+from jaxattn._accounting.mechanism_state import MechanismState, Segment
+from jaxattn._accounting.progress import Progress, parse_progress
+from jaxattn._mechanisms.randomness import Randomness
+from jaxattn._mechanisms.sampling import Position
+
+ACCOUNTANT, COUNTS = "privacy_accountant_state_dict", "jaxattn"  # Keys of a checkpoint.
+
+
+class Ledger:
+    """Owns the accountant, and the counts and mechanism state that a resumed run needs."""
+
+    # These are class defaults, because earlier releases' pickles lack them.
+    mechanism = MechanismState()
+    _is_just_loaded = False
+    _lineage: Lineage = ()
+    _steps_seen = 0  # A history with fewer has been reset by the user.
+
+    def __init__(self, accountant: Any, randomness: Randomness) -> None:
+        """`accountant` is an `Accountant`, or one with the same interface, such as Opacus'."""
+        self.accountant, self.randomness = accountant, randomness
+        self._children = Children()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_children": Children(), **state})
+
+    def remember(self, **fields: Any) -> None:
+        self.mechanism = self.mechanism._replace(**fields)
+
+    def has_custom_accountant(self) -> bool:
+        return type(self.accountant) is not Accountant or "step" in vars(self.accountant)
+
+    def require_accountable(self, history: History) -> None:
+        """Raises if the accountant would count less than all of this history."""
+
+    def require_one_unit(self, by_group: bool) -> None:
+        """An epsilon for groups and one for examples do not add up to either."""
+        if self.accountant.history and self.mechanism.by_group not in (None, by_group):
+            raise ValueError(
+                f"the budget so far was spent {'without' if by_group else 'with'} group_by, so its "
+                "epsilon protects another unit. Resume with the same group_by, or use a new engine"
+            )
+        self.remember(by_group=by_group)
+
+    def spend(self, noise_multiplier: float, sample_rate: float) -> None:
+        """Accounts for one step, and moves on to noise that no accounted step has used."""
+        accountant = self.accountant
+        if self.mechanism.segment:
+            self.remember(segment=None)
+        self._name_next_step()
+        if not self.has_custom_accountant():
+            draft = copy.copy(accountant)  # Opacus pops the last run of steps to extend it.
+            draft.history = list(draft.history)
+            draft.step(noise_multiplier=noise_multiplier, sample_rate=sample_rate)
+            accountant.history = draft.history
+        else:  # A custom accountant may keep more than a history, which a copy would lose.
+            history = list(accountant.history)
+            try:
+                accountant.step(noise_multiplier=noise_multiplier, sample_rate=sample_rate)
+            except BaseException:
+                accountant.history = history
+                raise
+        self._steps_seen = steps_in(accountant.history)
+        self.randomness.steps = max(self.randomness.steps + 1, self._steps_seen)
+        self._is_just_loaded = False
+        name, start = self._lineage[-1]
+        self._children.tell_parent(name, self._steps_seen - start)
+
+    def spend_turn(
+        self, noise_multiplier: float, rate: float, turn: int, bands: int, fingerprint: str
+    ) -> None:
+        """`spend` for BandMF, where a round of `bands` turns costs as much as one step of DP-SGD.
+
+        A round is paid for at its first step. This is jax-privacy's `amplified_bandmf_event`.
+        """
+        randomness, segment = self.randomness, self.mechanism.segment
+        if not (segment and segment.fingerprint == fingerprint and self.accountant.history):
+            segment, is_paid = Segment(fingerprint, randomness.steps, turn), False
+        else:
+            this, last = ((x - segment.first_turn) // bands for x in (turn, randomness.turns - 1))
+            is_paid = this == last
+        if is_paid:
+            randomness.steps, self._is_just_loaded = randomness.steps + 1, False
+        else:
+            self.spend(noise_multiplier, rate)
+        randomness.turns = turn + 1
+        self.remember(segment=segment)
+
+    def lower_last_multiplier(self, noise_multiplier: float) -> None:
+        """Charges the last step again, as one with no more than this much noise."""
+        if self.has_custom_accountant() or self.accountant.mechanism() == "gdp":
+            raise ValueError(
+                "a release changes the noise multiplier of the last step in the history, which "
+                'only Opacus\' own "prv" and "rdp" accountants allow, and "pld"'
+            )
+        history = histories.with_last_multiplier(self.accountant.history, noise_multiplier)
+        self.accountant.history = history
+
+    def bound(self, delta: float) -> Bound:
+        """Returns the epsilon of the steps so far, and the accountant that gave it."""
+        history, name = self.accountant.history, self.accountant.mechanism()
+        if not history:
+            return Bound(0.0, name)
+        if not all(multiplier for multiplier, _, _ in history):
+            return Bound(math.inf, name)
+        self.require_accountable(history)
+        if self.has_custom_accountant():
+            return Bound(float(self.accountant.get_epsilon(delta)), name)
+        return self.bound_of(histories.totals(history), delta)
+
+    def true_bound(self, delta: float) -> Bound:
+        """`bound`, but from another accountant if this ledger's only estimates epsilon."""
+        return self.bound(delta)
+
+    def bound_of(self, history: History, delta: float) -> Bound:
+        """Returns what this ledger's kind of accountant gives for another history."""
+        return self.accountant.bound_of(history, delta)
+
+    def least_noise(self, epsilon: float, delta: float, rate: float, steps: int) -> float:
+        return calibration.least_noise(self.bound_of, epsilon, delta, rate, steps)
+
+    def require_childrens_steps(self) -> None:
+        """Raises if a child process has spent budget that this ledger has not been given."""
+        steps = steps_in(self.accountant.history)
+        self._children.require_counted(histories.lengths(self._valid_lineage(), steps))
+
+    def progress(self) -> Progress:
+        history = list(self.accountant.history)
+        steps = max(self.randomness.steps, steps_in(history))
+        lineage, turns = self._valid_lineage(), self.randomness.turns
+        return Progress(history, lineage, steps, self._position(), turns, self.mechanism)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns a checkpoint's two entries for the budget. They hold no secret."""
+        return {ACCOUNTANT: self.accountant.state_dict(), COUNTS: self.progress().as_plain_values()}
+
+    def parse(self, state: Mapping[str, Any]) -> Progress:
+        """Checks what `state_dict` or Opacus wrote, and changes nothing."""
+        if not isinstance(state, Mapping) or ACCOUNTANT not in state:
+            raise ValueError(f"the state has no {ACCOUNTANT}; pass what engine.state_dict() gave")
+        draft = copy.copy(self.accountant)
+        draft.load_state_dict(state[ACCOUNTANT])
+        return parse_progress(draft.history, (state[COUNTS] or {}) if COUNTS in state else None)
+
+    def adopt(self, saved: Progress) -> None:
+        """Adds a saved run's budget, and continues from it unless this run has come further."""
+        own = self.progress()
+        history, lineage = histories.merged(own[:2], saved[:2])
+        self.require_accountable(history)
+        if saved.mechanism.by_group is not None:
+            self.require_one_unit(saved.mechanism.by_group)
+        # BandMF's segment goes on only in a run whose last round is the history's last step.
+        segment = None
+        for run in (own, saved):
+            if run.history == history and run.turns >= max(saved.turns, own.turns):
+                segment = run.mechanism.segment
+        self.remember(segment=None)
+        self._lineage, self.accountant.history = lineage, history
+        self._steps_seen = steps_in(history)
+        self.randomness.turns = max(saved.turns, own.turns)
+        self.remember(
+            adaptive_bound=saved.mechanism.adaptive_bound or own.mechanism.adaptive_bound,
+            loss_scale=saved.mechanism.loss_scale or own.mechanism.loss_scale,
+            has_skipped=saved.mechanism.has_skipped or own.mechanism.has_skipped,
+            segment=segment,
+        )
+        self._is_just_loaded = True
+        if saved.steps >= self.randomness.steps:
+            is_ahead = own.position.next_batch > saved.position.next_batch
+            self.randomness.steps = saved.steps
+            self._resume(own.position if is_ahead else saved.position)  # No batch is used twice.
+
+    def _position(self) -> Position:
+        return Position(self.randomness.batches, 0)
+
+    def _resume(self, position: Position) -> None:
+        self.randomness.batches = position.next_batch
+
+    def _valid_lineage(self) -> Lineage:
+        steps = steps_in(self.accountant.history)
+        if steps < self._steps_seen:
+            return ()
+        return tuple(x for x in self._lineage if x.start < steps)
+
+    def _name_next_step(self) -> None:
+        """A stretch is named after its secret and its first noise, so equal names are one run."""
+        lineage, steps = self._valid_lineage(), steps_in(self.accountant.history)
+        secret = self.randomness.fingerprint("run")[:16]
+        if not (lineage and lineage[-1].name.startswith(secret)):
+            lineage += (Stretch(f"{secret}-{max(self.randomness.steps, steps)}", steps),)
+        self._lineage, self._steps_seen = lineage, steps

@@ -1,0 +1,1 @@
+"""The parts of DP-SGD that hold no tensors, for both engines."""
