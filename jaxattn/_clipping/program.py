@@ -13,6 +13,7 @@ from jaxattn._clipping import manual
 from jaxattn._clipping.factors import clip, gradients
 from jaxattn._clipping.factors.grouping import Grouping
 from jaxattn._clipping.factors.products import sum_dtype
+from jaxattn._clipping.factors.rules import Rule
 from jaxattn._clipping.factors.stacking import Shared
 from jaxattn._clipping.inputs.microbatches import Microbatches
 from jaxattn._clipping.inputs.objective import Arrays, Traced
@@ -30,7 +31,7 @@ Results = tuple[Arrays, Arrays]
 class Options(NamedTuple):
     """How to clip."""
 
-    rule: str
+    rule: Rule
     grouping: Grouping
     microbatch_size: int | None
 

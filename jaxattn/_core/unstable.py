@@ -17,8 +17,12 @@ _REQUIRED = {
     "Primitive": "jax.extend.core",
     "Tracer": "jax.core",
     "dce_jaxpr": "jax.interpreters.partial_eval",
+    "eval_context": "jax.core",
+    "get_opaque_trace_state": "jax.extend.core",
+    "jaxpr_as_fun": "jax.extend.core",
     "jaxprs_in_params": "jax.extend.core",
     "lower_fun": "jax.interpreters.mlir",
+    "process_allgather": "jax.experimental.multihost_utils",
     "register_lowering": "jax.interpreters.mlir",
 }
 _OPTIONAL = {

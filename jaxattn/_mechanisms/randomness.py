@@ -93,6 +93,14 @@ class Randomness:
         """Returns the seed of the generator with this key, which begins with a `Purpose`."""
         return np.random.SeedSequence(self.secret, spawn_key=key)
 
+    def hashed_words(self, count: int, *key: int) -> np.ndarray:
+        """Returns `uint32[count]`, for generators whose own keys are short enough to search.
+
+        Unlike a `sequence`'s words, some of these tell nothing of the others, nor of the secret.
+        """
+        name = ",".join(str(int(part)) for part in (self.secret, *key))
+        return np.frombuffer(hashlib.shake_256(name.encode()).digest(4 * count), "<u4")
+
     def fingerprint(self, *settings: object) -> str:
         """Returns a one-way hash that tells whether a run has this secret and these settings."""
         return hashlib.sha256(repr((self.secret, settings)).encode()).hexdigest()[:32]
@@ -105,8 +113,8 @@ class Randomness:
         return np.random.default_rng(self.sequence(Purpose.POOLS)).integers(bands, size=count)
 
 
-def check_secure_mode(seed: int | None) -> None:
+def check_secure_mode(seed: int | None, extra: str = "secure") -> None:
     """Call this before importing `SecureRandomness`."""
     if seed is not None:
         raise ValueError("secure_mode=True cannot have a seed, which would give away the noise")
-    require_installed("cryptography", cause="secure_mode needs cryptography", extra="secure")
+    require_installed("cryptography", cause="secure_mode needs cryptography", extra=extra)

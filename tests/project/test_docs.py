@@ -48,7 +48,9 @@ def test_troubleshooting_quotes_messages_that_exist():
     assert missing == []
 
 
-@pytest.mark.parametrize("package", ["jaxattn", "jaxattn.flax", "torch_bridge", "torch_bridge.dp"])
+@pytest.mark.parametrize(
+    "package", ["jaxattn", "jaxattn.dp", "jaxattn.flax", "torch_bridge", "torch_bridge.dp"]
+)
 def test_the_reference_has_every_public_name(package):
     reference = (ROOT / "docs/api.md").read_text()
     names = importlib.import_module(package).__all__

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping.factors import direct
+from jaxattn._clipping.factors import direct, rules
 from jaxattn._clipping.factors.gradients import Gradients, arrange, keep, weighted_sum
 from jaxattn._clipping.factors.grouping import Grouping
 from jaxattn._clipping.factors.norms import norms_and_weights
 from jaxattn._clipping.factors.platforms import Platform, on_platform
+from jaxattn._clipping.factors.rules import Rule
 from jaxattn._clipping.factors.stacking import Stacks
-from jaxattn._core.clipping import direct_weight
 
 Sums = list[jax.Array]
 _State = tuple[Sums, jax.Array]  # With the examples' norms.
@@ -24,7 +24,7 @@ def clip_and_sum(
     gradients: Sequence[Gradients],
     is_real: jax.Array,
     max_norms: jax.Array,
-    rule: str = "flat",
+    rule: Rule = "flat",
     grouping: Grouping | None = None,
     totals: Sums | None = None,
 ) -> tuple[Sums, jax.Array]:
@@ -48,7 +48,7 @@ def stacks_to_sum(platform: Platform, gradients: Sequence[Gradients], weights: j
 def _clip_and_sum(
     is_real: jax.Array,
     max_norms: jax.Array,
-    rule: str,
+    rule: Rule,
     grouping: Grouping,
     totals: Sums | None,
     platform: Platform,
@@ -99,11 +99,11 @@ def _if_weighted(x: jax.Array, axis: int, weights: jax.Array) -> jax.Array:
 
 
 def _clip_directly(
-    formed: direct.Formed, max_norms: jax.Array, rule: str, stacks: Stacks, grouping: Grouping
+    formed: direct.Formed, max_norms: jax.Array, rule: Rule, stacks: Stacks, grouping: Grouping
 ) -> tuple[Sums, jax.Array]:
     """One example's clipped gradient, or zeros if it is not finite, and its norm."""
     norm = direct.total_norm(formed.units * formed.lengths)
-    weights = direct_weight(jnp, formed.lengths, max_norms, rule, formed.units)
+    weights = rules.direct_weights(rule, formed.lengths, formed.units, max_norms)
     units, scales = (direct.by_stack(x, stacks, grouping) for x in (formed.units, weights))
     clipped = [
         x / direct.along_stack(unit, x) * direct.along_stack(scale, x)

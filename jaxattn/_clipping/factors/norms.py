@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxattn._clipping.factors import products
+from jaxattn._clipping.factors import products, rules
 from jaxattn._clipping.factors.gradients import Dense, Factored, Gradients, over_groups
 from jaxattn._clipping.factors.grouping import Grouping
 from jaxattn._clipping.factors.platforms import Platform
+from jaxattn._clipping.factors.rules import Rule
 from jaxattn._clipping.factors.stacking import STATIC, Shared, Stacks
 from jaxattn._core import clipping
 from jaxattn._core.clipping import Arithmetic, SquaredNorms
@@ -36,7 +37,7 @@ def norms_and_weights(
     gradients: Sequence[Gradients],
     grouping: Grouping,
     max_norms: jax.Array,
-    rule: str,
+    rule: Rule,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The squared norms and clipping weights, `[norms, b]`, and the examples to trust, `[b]`."""
     dtype, most_bytes = max_norms.dtype, platform.most_stacked_bytes
@@ -65,9 +66,7 @@ def norms_and_weights(
     )
     limits = jnp.finfo(dtype if all(x.dtype == jnp.float64 for x in factors) else jnp.float32)
     most_error = products.arithmetic(*factors).most_error
-    weights, is_trusted = clipping.clipping_weights(
-        jnp, squares, max_norms[:, None], limits, most_error, rule
-    )
+    weights, is_trusted = rules.weights(rule, squares, max_norms[:, None], limits, most_error)
     return squares.value, weights, is_trusted
 
 

@@ -22,7 +22,7 @@ def clipping(rule: Any, max_grad_norm: Any, params: Any, skeleton: Skeleton) -> 
         untrained = set(skeleton.all_names).difference(names)
         max_grad_norm = {
             prefix: bound
-            for prefix, bound in named_leaves(_with_dotted_keys(max_grad_norm)).items()
+            for prefix, bound in named_leaves(with_dotted_keys(max_grad_norm)).items()
             if prefix not in untrained
         }
     return check_clipping(rule, max_grad_norm, names, _bound)
@@ -53,10 +53,10 @@ def _bound(value: Any) -> Any:
     return check_max_grad_norm(value)
 
 
-def _with_dotted_keys(bounds: Any) -> Any:
+def with_dotted_keys(bounds: Any) -> Any:
     """JAX sorts a dict's keys, which it cannot do to a mix of strings, indices and paths."""
     if type(bounds) is not dict:
         return bounds
     paths = (key if isinstance(key, tuple) else (key,) for key in bounds)
     keys = (".".join(map(str, path)) for path in paths)
-    return dict(zip(keys, map(_with_dotted_keys, bounds.values()), strict=True))
+    return dict(zip(keys, map(with_dotted_keys, bounds.values()), strict=True))

@@ -79,6 +79,13 @@ def nnx_selection(wrt: Any, leaves: list[Leaf]) -> list[bool]:
     return [x.variable is not None and bool(matches(x.path, x.variable)) for x in leaves]
 
 
+def as_nnx_grad_gives(grads: Any) -> Any:
+    """Turns an NNX module of gradients into a `State` of its trained variables."""
+    if not isinstance(grads, _nnx("Module")):
+        return grads
+    return _nnx("state")(grads, lambda _, variable: bool(jax.tree.leaves(variable)))
+
+
 @contextlib.contextmanager
 def watching_state(params: Any, messages: list[str]) -> Iterator[None]:
     """Refuses a write to NNX state outside `params`. One inside adds a warning to `messages`."""

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -50,8 +50,11 @@ class Objective:
             axes = manual.varying_axes(self.batch.arrays)
             self._keys.append(manual.example_keys(key, self.batch.size, axes))
 
-    def trace(self, *others: Any) -> Traced:
-        """`others` are the program's other arguments, which may be traced or vary over devices."""
+    def trace(self, *others: Any, data: Sequence[Any] = (), stacklevel: int = 2) -> Traced:
+        """`others` are the program's other arguments, which may be traced or vary over devices.
+
+        `data` holds the arrays that the batch was drawn from, which the loss must not close over.
+        """
         try:
             traced = self._trace(self._loss, [], others)
         except Exception:
@@ -64,7 +67,8 @@ class Objective:
         manual.refuse_collectives(traced.gradient.jaxpr)
         reads = traced.gradient.reads
         data_inputs = slice(-len(traced.examples), -len(self._keys) or None)
-        self._messages += pitfalls.check_reads(reads, traced.consts, self.batch.given, data_inputs)
+        given = [*self.batch.given, *data]
+        self._messages += pitfalls.check_reads(reads, traced.consts, given, data_inputs)
         self._messages += [
             f"{name} is taken for a list of fields, each with a leading example axis, but could "
             "also hold one array per example; use a tuple or a dict for fields, and pad and stack "
@@ -72,7 +76,7 @@ class Objective:
             for name in self.batch.ambiguous
         ]
         for message in dict.fromkeys(self._messages):
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=stacklevel + 1)
         return traced
 
     def _trace_each_kind(self, others: Any) -> Traced:

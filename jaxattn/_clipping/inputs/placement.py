@@ -26,7 +26,7 @@ class Placement:
 
         meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in shardings([batch, params]))]
         mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-        return cls(mesh, next(filter(None, (_axes(s.spec[0]) for s in shardings(batch))), ()))
+        return cls(mesh, next(filter(None, (mesh_axes(s.spec[0]) for s in shardings(batch))), ()))
 
     def shards(self, size: int) -> int:
         """How many parts the batch may be in. Types do not say which automatic axes divide it."""
@@ -40,7 +40,7 @@ class Placement:
 
     def shared_spec(self, x: Any) -> P:
         """The sharding of an array that all examples read, without the batch's mesh axes."""
-        entries = (_axes(entry) for entry in jax.typeof(x).sharding.spec)
+        entries = (mesh_axes(entry) for entry in jax.typeof(x).sharding.spec)
         return P(*(tuple(a for a in axes if a not in self.batch_axes) or None for axes in entries))
 
     def batch_spec(self, x: Any = None) -> P:
@@ -67,5 +67,5 @@ class Placement:
         return jax.sharding.explicit_axes(function, axes=axes, in_sharding=in_specs)
 
 
-def _axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+def mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else entry or ()

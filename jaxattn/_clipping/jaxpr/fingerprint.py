@@ -23,6 +23,11 @@ def of_values(jaxpr: unstable.Jaxpr) -> Hashable:
     return _fingerprint(jaxpr, _for_values)
 
 
+def of_closed(closed: unstable.ClosedJaxpr) -> Hashable:
+    """`of_values`, with the values of the constants."""
+    return _value(closed, _for_values)
+
+
 def of_derivatives(jaxpr: unstable.Jaxpr) -> Hashable | None:
     """Holds for the jaxpr's derivatives too. None if it has a custom rule, which may change."""
     try:

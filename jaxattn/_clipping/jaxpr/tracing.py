@@ -73,6 +73,13 @@ def is_concrete(tree: Any) -> bool:
     return not any(isinstance(x, unstable.Tracer) for x in jax.tree.leaves(tree))
 
 
+def is_being_traced() -> bool:
+    """Whether the caller runs under any transformation, even one that none of its values is in."""
+    current = unstable.get_opaque_trace_state()
+    with unstable.eval_context():
+        return current != unstable.get_opaque_trace_state()
+
+
 @functools.lru_cache(maxsize=32)
 def _differentiate(loss: _Loss) -> tuple[Gradient, list[Any]]:
     """The loss's constants become arguments, after the gradient's own."""
