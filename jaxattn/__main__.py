@@ -1,4 +1,4 @@
-"""`python -m jaxattn info` and `python -m jaxattn check`."""
+"""`python -m jaxattn`, with its commands `info`, `check` and `plan`."""
 
 import argparse
 import dataclasses
@@ -9,6 +9,7 @@ import sys
 
 import jax
 
+from jaxattn._accounting import plan
 from jaxattn._backends import selection
 from jaxattn._backends.cuda import cache, families, specs
 from jaxattn._core.options import IMPLEMENTATIONS
@@ -68,7 +69,15 @@ def main(arguments: list[str] | None = None) -> int:
         choices=IMPLEMENTATIONS,
         help="check only this back end, and fail if it is missing (may be repeated)",
     )
+    plan_parser = commands.add_parser("plan", help="show what an epsilon buys, before training")
+    plan.add_arguments(plan_parser)
     options = parser.parse_args(arguments)
+    if options.command == "plan":
+        try:
+            plan.run(options)
+        except (ValueError, OSError, ModuleNotFoundError) as error:
+            plan_parser.exit(2, f"{plan_parser.prog}: error: {error}\n")
+        return 0
     return _info() if options.command == "info" else _check(options.implementation)
 
 

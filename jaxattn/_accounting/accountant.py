@@ -13,7 +13,7 @@ NAMES = ("pld", "rdp")
 
 # Composing by Fourier transform loses about this much probability to rounding with each step.
 _ROUNDING_PER_STEP = 1e-16
-_LEAST_DELTA_OVER_ROUNDING = 100
+_LEAST_DELTA_OVER_ROUNDING = 100  # At 10, "prv" already falls below the true epsilon at times.
 # A small epsilon or a small delta needs higher orders than the libraries try by default.
 HIGH_ORDERS = (80, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 _WHOLE_ORDERS = (*range(2, 64), *HIGH_ORDERS)

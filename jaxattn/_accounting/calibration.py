@@ -20,7 +20,9 @@ def least_noise(bound_of: BoundFn, epsilon: float, delta: float, rate: float, st
 
     @functools.cache
     def excess(log_noise: float) -> float:
-        return bound_of([(math.exp(log_noise), rate, steps)], delta).epsilon / epsilon - 1
+        """On these scales the curve is nearly straight, so a few evaluations find its root."""
+        spent = bound_of([(math.exp(log_noise), rate, steps)], delta).epsilon
+        return math.log(max(spent / epsilon, 1e-3))
 
     # Little noise takes long to account for, so the search comes from above.
     high, stride = math.log(4), math.log(2)

@@ -103,8 +103,8 @@ class PrivacyReport:
         unit = self.unit
         if math.isfinite(self.epsilon):
             claim = (
-                f"This run is (epsilon = {_rounded_up(self.epsilon)}, delta = "
-                f"{_rounded_up(self.delta)})-differentially private for adding or removing one "
+                f"This run is (epsilon = {rounded_up(self.epsilon, 3):g}, delta = "
+                f"{rounded_up(self.delta, 3):g})-differentially private for adding or removing one "
                 f"{'group of examples' if unit == 'group' else unit}."
             )
         else:
@@ -155,10 +155,12 @@ def make_report(ledger: Ledger, settings: Settings, delta: Any) -> PrivacyReport
     if progress.history and progress.mechanism.by_group is not None:
         by_group = progress.mechanism.by_group
     reset = 0 if progress.turns else progress.steps - accounted
+    has_skipped = progress.mechanism.has_skipped
+    has_large_delta = sampling and settings.uses_data_set_size and delta * sampling.units > 1
     left_out = {
         "anyone who knows or guesses the run's seed": ledger.randomness.is_seeded,
-        "which batches were empty, since the training loop skipped their steps, and epsilon "
-        "assumes that it does not": progress.mechanism.has_skipped,
+        "what the skipped batches reveal, since epsilon assumes a step for each": has_skipped,
+        "the exposure of a few whole examples, which a delta this large allows": has_large_delta,
         f"{reset:,} steps from before the accountant was reset": reset,
         "the size of the data set, which counts as public": settings.uses_data_set_size,
         "a person with several examples, beyond each single example": not by_group,
@@ -184,10 +186,10 @@ def make_report(ledger: Ledger, settings: Settings, delta: Any) -> PrivacyReport
     )
 
 
-def _rounded_up(x: float) -> str:
-    """Three digits, rounded up, because a smaller epsilon or delta would be a false claim."""
-    digits = decimal.Context(prec=3, rounding=decimal.ROUND_CEILING).create_decimal(repr(x))
-    return f"{float(digits):g}"
+def rounded_up(x: float, digits: int) -> float:
+    """A smaller epsilon or delta would be a false claim, and less noise would make one."""
+    context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
+    return float(context.create_decimal(repr(x)))
 
 
 def _span(values: tuple[float, ...]) -> str:
