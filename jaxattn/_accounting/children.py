@@ -2,7 +2,7 @@
 
 import mmap
 import multiprocessing.context
-import multiprocessing.sharedctypes
+import multiprocessing.heap
 import os
 import struct
 from typing import Any
@@ -13,17 +13,18 @@ _NOTE = struct.Struct("40pq")  # The name of a child's run, and how many steps i
 class Children:
     """Holds memory that child processes share, where the last of them to step leaves a note."""
 
-    def __init__(self, parent: int | None = None, mailbox: Any = None) -> None:
-        self._parent = parent or os.getpid()
-        self._mailboxes = [mmap.mmap(-1, _NOTE.size) if mailbox is None else mailbox]
+    def __init__(self, parent: int | None = None, arena: Any = None) -> None:
+        self._parent, self._arena = parent or os.getpid(), arena
+        self._mailboxes = [arena.buffer if arena else mmap.mmap(-1, _NOTE.size)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A fork inherits the anonymous mapping, but a spawned process must be sent its own."""
+        """A fork inherits the anonymous mapping, but a spawned process needs one with a file."""
         if multiprocessing.context.get_spawning_popen() is None:
             return Children, ()
-        if isinstance(self._mailboxes[-1], mmap.mmap):
-            self._mailboxes.append(multiprocessing.sharedctypes.RawArray("b", _NOTE.size))
-        return Children, (self._parent, self._mailboxes[-1])
+        if self._arena is None:
+            self._arena = multiprocessing.heap.Arena(_NOTE.size)
+            self._mailboxes.append(self._arena.buffer)
+        return Children, (self._parent, self._arena)
 
     def tell_parent(self, run: str, steps: int) -> None:
         if os.getpid() != self._parent:

@@ -37,7 +37,7 @@ def totals(history: History) -> History:
 def with_last_multiplier(history: History, at_most: float) -> History:
     *earlier, (last, rate, count) = history
     runs = [*earlier, (last, rate, count - 1), (min(last, at_most), rate, 1)]
-    alike = itertools.groupby((run for run in runs if run[2]), lambda run: tuple(run[:2]))
+    alike = itertools.groupby((run for run in runs if run[2]), lambda run: (run[0], run[1]))
     return [(*step, steps_in(list(run))) for step, run in alike]
 
 

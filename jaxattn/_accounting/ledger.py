@@ -134,10 +134,13 @@ class Ledger:
     def least_noise(self, epsilon: float, delta: float, rate: float, steps: int) -> float:
         return calibration.least_noise(self.bound_of, epsilon, delta, rate, steps)
 
+    def runs(self) -> dict[str, int]:
+        """Returns how many steps of the history each run took, by the run's name."""
+        return histories.lengths(self._valid_lineage(), steps_in(self.accountant.history))
+
     def require_childrens_steps(self) -> None:
         """Raises if a child process has spent budget that this ledger has not been given."""
-        steps = steps_in(self.accountant.history)
-        self._children.require_counted(histories.lengths(self._valid_lineage(), steps))
+        self._children.require_counted(self.runs())
 
     def progress(self) -> Progress:
         history = list(self.accountant.history)

@@ -19,7 +19,7 @@ class MechanismState(NamedTuple):
     loss_scale: float | None = None
     by_group: bool | None = None  # Whether the steps so far protect groups. None if unknown.
     segment: Segment | None = None
-    has_skipped: bool = False  # Whether the loop has passed over an empty batch.
+    has_skipped: bool = False  # Whether the loop has passed over a batch without a step.
 
     def as_plain_values(self) -> dict[str, Any]:
         """Returns only the fields that are in use, so plain DP-SGD has none."""

@@ -1,6 +1,7 @@
 """One rank of test_distributed.py, or the single process that it is held against."""
 
 import sys
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,7 @@ from torch import nn
 from torch.utils import data
 
 import torch_bridge
-from tests.engine.runs import ADAPTIVE, Run, in_parts, loss
+from tests.engine.runs import ADAPTIVE, Run, examples, in_parts, loss
 
 
 def train(rank, seed, wrap=lambda model: model, batch_size=2, device="cpu"):
@@ -56,6 +57,51 @@ def train_with_mechanisms(device="cpu", secure=False):
     return {"numbers": numbers, "spent": run.engine.accountant.history}
 
 
+class Augmented(data.Dataset):
+    def __init__(self, rank, order=range(40), fields=("x", "y")):
+        self.items, self.fields = [examples()[i] for i in order], fields
+        self.own = torch.Generator().manual_seed(rank)
+        torch.manual_seed(rank)
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        item = self.items[index]
+        item = item | {"x": item["x"] + torch.randn(6, generator=self.own)}
+        item["jittered"] = item["y"] + torch.rand(())
+        return {name: item[name] for name in self.fields}
+
+
+def shuffled(rank, count=40):
+    return torch.randperm(count, generator=torch.Generator().manual_seed(rank)).tolist()
+
+
+def with_one_swap(rank):
+    """A sample of the items would miss it."""
+    return [0, 1 + rank, 2 - rank, *range(3, 10_000)]
+
+
+DATA_SETS = {
+    "same": lambda rank: Augmented(rank, fields=("x", "y", "jittered")),
+    "shuffled": lambda rank: [examples()[i] for i in shuffled(rank)],
+    "shuffled and augmented": lambda rank: Augmented(rank, shuffled(rank)),
+    "texts": lambda rank: [{"text": f"note {i}"} for i in shuffled(rank, 1000)],
+    "subset": lambda rank: data.Subset(range(10_000), with_one_swap(rank)),
+    "tensors": lambda rank: data.TensorDataset(torch.tensor(with_one_swap(rank))),
+    "all random": lambda rank: Augmented(rank, fields=("x",)),
+}
+
+
+def verdict_on(dataset, device):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        try:
+            Run(model=nn.Linear(6, 3).to(device), loader=data.DataLoader(dataset, 10))
+        except (ValueError, UserWarning) as error:
+            return f"{type(error).__name__}: {error}"
+    return "accepted"
+
+
 def replicated(model):
     return nn.parallel.DistributedDataParallel(model, init_sync=False)  # The engine copies it.
 
@@ -75,5 +121,6 @@ if __name__ == "__main__":
         train(rank, 0, batch_size=2 + rank, device=device)
     except ValueError as error:
         results["refusal"] = str(error)
+    results["data"] = {name: verdict_on(make(rank), device) for name, make in DATA_SETS.items()}
     torch.save(results, f"{folder}/{rank}.pt")
     dist.destroy_process_group()

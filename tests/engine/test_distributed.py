@@ -39,3 +39,10 @@ def test_two_ranks(tmp_path, device):
     assert first["mechanisms"]["spent"] == first["secure"]["spent"] == alone["spent"]
     assert first["refusal"] == "every rank needs the same number of batches, got [12, 8]"
     assert second["refusal"] == first["refusal"]
+
+    assert first["data"] == second["data"]
+    verdicts = first["data"]
+    assert verdicts.pop("same") == "accepted"
+    assert verdicts.pop("all random").startswith("UserWarning: cannot check that all ranks hold")
+    for verdict in verdicts.values():
+        assert verdict.startswith("ValueError: every rank needs the same examples")

@@ -1,5 +1,9 @@
 """Lightning's manual optimization takes the bare engine's steps."""
 
+import os
+import sys
+from unittest import mock
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -71,3 +75,16 @@ def test_logging_within_the_loss_names_has_aux(options):
     module = Manual(logging)
     with pytest.raises(RuntimeError, match=r"such as self\.log.*has_aux=True"):
         fit(module, 5)
+
+
+@pytest.mark.slow
+def test_spawned_processes_are_refused_because_their_budget_would_be_lost(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    module = Manual()
+    before = module.network[0].weight.clone()
+    with (
+        mock.patch.dict(os.environ),  # Lightning leaves its port there.
+        pytest.raises(Exception, match=r'budget would stay in the child .* use strategy="ddp"'),
+    ):
+        fit(module, 2, strategy="ddp_spawn", devices=1, use_distributed_sampler=False)
+    assert torch.equal(module.network[0].weight, before)

@@ -18,6 +18,12 @@ def uses_distributed_sampler(trainer: Any) -> bool:
     return member(library, connector, "use_distributed_sampler")
 
 
+def trains_in_child_processes(strategy: Any) -> bool:
+    """Whether `fit` returns in a parent process, which gets back nothing but the weights."""
+    library = library_of(strategy, *_PACKAGES) or "lightning"
+    return member(library, strategy, "_start_method") != "popen"
+
+
 def refuse_if_driving(optimizer: Any) -> None:
     """Raises if a Trainer that holds `optimizer` is among the callers.
 

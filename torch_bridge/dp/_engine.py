@@ -24,9 +24,11 @@ from torch_bridge._factors.rules import WeightFn
 from torch_bridge._per_sample.for_engine import Bounds, check_model
 from torch_bridge.dp import _misuse
 from torch_bridge.dp._accounting import checkpoint, files
+from torch_bridge.dp._accounting.earlier_stages import EarlierStages, was_used
 from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._accounting.sharded import write_gathered
 from torch_bridge.dp._distributed import fsdp, ranks
+from torch_bridge.dp._distributed.same_data import require_same_examples
 from torch_bridge.dp._distributed.sums import ShardedSums
 from torch_bridge.dp._integrations import accelerate
 from torch_bridge.dp._integrations.loader import PoissonLoader, original_of
@@ -163,6 +165,7 @@ class PrivacyEngine:
             "checkpoint": self.accountant.history,
         }
         ranks.require_agreement(settings | schedule.summary | sampling.summary() | state, module)
+        require_same_examples(data_loader.dataset, module)
         source = make_noise(noise, sampling, self._ledger, module)
         if sample_rate is None:
             warn_of_another_batch_size(data_loader)
@@ -174,6 +177,8 @@ class PrivacyEngine:
         randomness.secret = ranks.gather(randomness.secret, module)[0]
         loader = PoissonLoader(data_loader, sampling, randomness)
         self._ledger.draw_from(loader)
+        is_used = was_used(optimizer, is_prepared=optimizer is not given_optimizer)
+        self._ledger.earlier_stages = EarlierStages(module, is_used)
         self._ledger.settings = Settings(
             sampling,
             multiplier,
@@ -240,6 +245,7 @@ class PrivacyEngine:
         """Returns the epsilon that the steps so far have spent."""
         delta = check_delta("delta", delta)
         self._ledger.require_childrens_steps()
+        self._ledger.warn_of_earlier_stages(stacklevel=2)
         if self._ledger.only_estimates() and self.accountant.history:
             warnings.warn(
                 'the "gdp" accountant gives no bound: its estimate can be a third of the true '
@@ -250,6 +256,7 @@ class PrivacyEngine:
 
     def report(self, delta: float) -> PrivacyReport:
         """Returns the guarantee of the steps so far, with all that a paper must state."""
+        self._ledger.warn_of_earlier_stages(stacklevel=2)
         return make_report(self._ledger, self._ledger.settings, delta)
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,6 +10,11 @@ from opacus.optimizers import DPOptimizer
 from torch_bridge._compat.tensors import version_of
 
 USE_BACKWARD = "call optimizer.backward(loss_fn, batch) in place of loss.backward()"
+SKIPPED_BATCH = (
+    "the training loop skipped a batch, but epsilon holds only if every batch gets its step: a "
+    "missing step reveals that the batch was empty, or whatever else made the loop skip it. Remove "
+    "the skip; backward and step accept an empty batch."
+)
 
 # Opacus' `step` uses these members of its optimizer, and ours does not.
 _UNUSED_METHODS = {

@@ -154,6 +154,9 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         # twice, without noise, or before it is accounted for.
         batch = accumulator.use_up()
         self._noisy_step.take(pending, batch, parameters, multiplier, divisor)
+        if accumulator.sampler.has_skipped and not self._ledger.mechanism.has_skipped:
+            self._ledger.remember(has_skipped=True)
+            warnings.warn(_misuse.SKIPPED_BATCH, stacklevel=3)
         if self.step_hook:
             self.step_hook(self)
         return True

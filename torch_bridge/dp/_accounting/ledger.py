@@ -12,6 +12,7 @@ from jaxattn._accounting.ledger import ACCOUNTANT, COUNTS
 from jaxattn._accounting.report import Settings
 from jaxattn._mechanisms.sampling import Position
 from torch_bridge.dp._accounting import opacus_bounds
+from torch_bridge.dp._accounting.earlier_stages import EarlierStages
 from torch_bridge.dp._randomness import Randomness
 from torch_bridge.dp._sampling.loader import PoissonLoader
 
@@ -21,6 +22,7 @@ BUDGET = "jaxattn"  # A key of the first parameter group, where any torch optimi
 class Ledger(ledger.Ledger):
     randomness: Randomness
     settings = Settings()  # Of the latest run, for the report.
+    earlier_stages: EarlierStages | None = None
 
     def __init__(self, accountant: Any, randomness: Randomness) -> None:
         super().__init__(accountant, randomness)
@@ -37,6 +39,15 @@ class Ledger(ledger.Ledger):
         if not self._is_just_loaded:
             self.remember(adaptive_bound=None, loss_scale=None, segment=None)
         self._loader, self._is_just_loaded = loader, False
+
+    def warn_of_earlier_stages(self, stacklevel: int) -> None:
+        if self.earlier_stages:
+            self.earlier_stages.warn_if_uncounted(self, stacklevel + 1)
+
+    def spend(self, noise_multiplier: float, sample_rate: float) -> None:
+        super().spend(noise_multiplier, sample_rate)
+        if self.earlier_stages:
+            self.earlier_stages.record(self)
 
     def has_custom_accountant(self) -> bool:
         if type(self.accountant).__module__.startswith("opacus."):

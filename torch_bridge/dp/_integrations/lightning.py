@@ -22,10 +22,8 @@ class LightningAdapter(PrivateOptimizer):
             _check_setup(value)
             _take_loss_scale(wrapped, value)
             wrapped._has_checked_strategy = True
-        if wrapped is self or name in vars(self):
-            super().__setattr__(
-                name, value
-            )  # A wrapper keeps the attributes that it was made with.
+        if wrapped is self or name in vars(self):  # A wrapper keeps those that it was made with.
+            super().__setattr__(name, value)
         else:
             setattr(wrapped, name, value)
 
@@ -61,6 +59,11 @@ def _check_setup(strategy: Any) -> None:
         )
     elif kinds & {"DeepSpeedStrategy", "FSDPStrategy", "XLAStrategy", "XLAFSDPStrategy"}:
         fault = f'{strategy.__class__.__name__}, which sums unclipped gradients; use strategy="ddp"'
+    elif "DDPStrategy" in kinds and lightning.trains_in_child_processes(strategy):
+        fault = (
+            "ddp_spawn, ddp_fork or ddp_notebook, because the spent budget would stay in the child "
+            'processes and be lost when fit returns; use strategy="ddp"'
+        )
     elif "DDPStrategy" in kinds and lightning.uses_distributed_sampler(module.trainer):
         fault = (
             "use_distributed_sampler=True, because the private data loader already gives each "

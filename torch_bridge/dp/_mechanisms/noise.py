@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -83,8 +84,19 @@ class BandedNoise(IndependentNoise):
         self._strategy, self._pooled = strategy, (sampling.units, sampling.summary()["group_by"])
         self._earlier: dict[str, collections.deque[torch.Tensor]] = {}  # The newest row first.
         self._ready_for: tuple[Segment, int] | None = None
+        self._multipliers: set[float] = set()  # The first two.
 
     def account(self, multiplier: float, rate: float, turn: int, specs: Specs) -> None:
+        if len(self._multipliers) < 2:
+            self._multipliers.add(multiplier)
+            if len(self._multipliers) == 2:
+                warnings.warn(
+                    "the noise multiplier has changed under BandMF. Each change starts the "
+                    f"correlated noise again and is charged as {len(self._strategy)} steps, so a "
+                    "scheduler makes it worse than independent noise. Keep noise_multiplier "
+                    "constant, or pass noise=None.",
+                    stacklevel=5,
+                )
         layout = [(name, spec.shape, spec.dtype, spec.device.type) for name, spec in specs.items()]
         settings = self._strategy, self._pooled, multiplier, rate, layout
         fingerprint = self._randomness.fingerprint(*settings)

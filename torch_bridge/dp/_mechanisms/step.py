@@ -51,6 +51,7 @@ class NoisyStep:
         self._gradient_multiplier(multiplier)
         self._noise.check()
         self.ledger.require_one_unit(by_group=self.sampling.groups is not None)
+        self.ledger.warn_of_earlier_stages(stacklevel=4)
 
     def take(
         self,

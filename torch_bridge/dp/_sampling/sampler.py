@@ -48,6 +48,8 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
     base class only lets Opacus' `BatchMemoryManager` estimate its length.
     """
 
+    has_skipped = False  # Whether the training loop has given some batch no step.
+
     def __init__(self, sampling: Sampling, randomness: Randomness) -> None:
         self.sampling, self._randomness = sampling, randomness
         self._rank, self._ranks = ranks.rank_and_count()
@@ -116,6 +118,7 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
             raise self._not_one_batch(examples)
         elif fitting[0] is due and due.drawn_in.fetches_ahead:
             fitting = [due]
+        self.has_skipped |= self._skips_to(fitting[0])
         # If the loop has looked ahead, several batches may have this size. A resumed run then
         # starts past them all, so that none is stepped on twice.
         self._interrupted_epoch = 0
@@ -148,6 +151,19 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
     def resume(self, position: Position) -> None:
         self.position, self._interrupted_epoch, self._unused = position, position.left_in_epoch, {}
 
+    def _skips_to(self, batch: Batch) -> bool:
+        """Whether a step on `batch` passes over others for what they hold.
+
+        Peeking at a loader, leaving a pass early and fast-forwarding one are all harmless.
+        """
+        first = self.position.next_batch
+        passed = [x for number, x in self._unused.items() if first <= number < batch.number]
+        if passed and first > batch.drawn_in.numbers.start:  # It lies between two steps of a pass.
+            return True
+        in_this_pass = [x for x in passed if x.drawn_in is batch.drawn_in]
+        ending_a_pass = [x for x in passed if x.number == x.drawn_in.numbers[-1]]
+        return _are_empty(in_this_pass) or _are_empty(ending_a_pass)
+
     def _units(self, number: int, turn: int) -> np.ndarray:
         pool = self._pools[turn % len(self._pools)] if self._pools else None
         count = self.sampling.units if pool is None else len(pool)
@@ -166,3 +182,7 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
             f"returned. This step has {examples} examples, and {latest}. To bound memory, pass "
             "microbatch_size to make_private"
         )
+
+
+def _are_empty(batches: list[Batch]) -> bool:
+    return bool(batches) and not any(x.examples for x in batches)

@@ -1,0 +1,62 @@
+"""Notices that a model has been trained before, on budget that this engine has not been given."""
+
+import warnings
+import weakref
+
+import torch
+
+from jaxattn._accounting.ledger import Ledger
+
+Runs = dict[str, int]  # How many steps each run has taken.
+
+_runs_on: weakref.WeakKeyDictionary[torch.nn.Module, Runs] = weakref.WeakKeyDictionary()
+
+_OTHER_ENGINE = (
+    "another engine has trained this model, and its budget is not counted here. If both stages use "
+    "the same people's data, call make_private on the first engine again, or give this one the "
+    "first's budget with engine.load_state_dict(first.state_dict())."
+)
+_USED_OPTIMIZER = (
+    "the optimizer has taken steps or loaded a checkpoint, but the engine has no budget for "
+    "them, so epsilon counts from zero. Unless they used only public data, resume after "
+    "make_private and with the private optimizer: torch.distributed.checkpoint gives a plain one "
+    "no budget."
+)
+
+
+class EarlierStages:
+    """The budget may be loaded after `make_private`, so the warning waits until it matters."""
+
+    def __init__(self, module: torch.nn.Module, optimizer_was_used: bool) -> None:
+        # Wrappers such as PEFT's come and go, but the layers that they train stay.
+        layers = [
+            x for x in module.modules() if any(p.requires_grad for p in x.parameters(recurse=False))
+        ]
+        self._expected = {name: n for x in layers for name, n in _runs_on.get(x, {}).items()}
+        self._optimizer_was_used = optimizer_was_used
+        self._runs = dict(self._expected)
+        _runs_on.update(dict.fromkeys(layers, self._runs))
+
+    def warn_if_uncounted(self, ledger: Ledger, stacklevel: int) -> None:
+        expected, optimizer_was_used = self._expected, self._optimizer_was_used
+        self._expected, self._optimizer_was_used = {}, False
+        if any(ledger.runs().get(name, 0) < steps for name, steps in expected.items()):
+            warnings.warn(_OTHER_ENGINE, stacklevel=stacklevel + 1)
+        elif optimizer_was_used and not ledger.accountant.history:
+            warnings.warn(_USED_OPTIMIZER, stacklevel=stacklevel + 1)
+
+    def record(self, ledger: Ledger) -> None:
+        """Call this after each step, for a later engine on the same model."""
+        self._runs.update(ledger.runs())
+
+
+def was_used(optimizer: torch.optim.Optimizer, is_prepared: bool) -> bool:
+    """Whether the optimizer has taken steps, or loaded a checkpoint.
+
+    Plain SGD keeps no state. But a saved group lists its parameters after its settings, and a new
+    one before them. That tells nothing once Accelerate has prepared, and so reloaded, an optimizer.
+    """
+    if any(state and state.get("step", 1) for state in optimizer.state.values()):
+        return True
+    keys = list(optimizer.param_groups[0])
+    return not is_prepared and {"lr", *optimizer.defaults} <= set(keys[: keys.index("params")])
