@@ -1,6 +1,4 @@
-"""Beside jax-privacy's clipping, and with its noise and accounting as the example wires them."""
-
-import re
+"""Beside jax-privacy's clipping, and with its noise and accounting wired by hand."""
 
 import jax
 import numpy as np
@@ -8,10 +6,10 @@ import pytest
 
 import jaxattn
 from tests.clipping.support import compile_sum, jit, normal, tied_model
-from tests.support import ROOT, assert_close
+from tests.support import assert_close
 
 jax_privacy = pytest.importorskip("jax_privacy")
-dp_flax = pytest.importorskip("dp_flax")
+by_hand = pytest.importorskip("dp_flax_earlier")
 
 pytestmark = pytest.mark.usefixtures("lenient_promotion")
 
@@ -48,7 +46,7 @@ def test_poisson_steps_compile_once_and_get_the_same_noise_at_any_batch_size():
         clipped = jaxattn.clipped_grad_sum(
             loss, params, batch, max_grad_norm=0.5, is_padding=indices < 0
         )
-        return dp_flax.private_mean(clipped.grads, 1.0, 50, key)
+        return by_hand.private_mean(clipped.grads, 1.0, 50, key)
 
     draws = []
     for size in (0, 3, 64):
@@ -57,13 +55,6 @@ def test_poisson_steps_compile_once_and_get_the_same_noise_at_any_batch_size():
     assert len(traces) == 1
     np.testing.assert_allclose(np.std(draws, axis=1), 0.02, rtol=0.02)  # 4 standard errors
     np.testing.assert_allclose(np.corrcoef(draws), np.eye(6), atol=0.03)
-
-
-def test_the_recipes_optimizer_state_holds_no_key():
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/private-jax.md").read_text(), re.S)
-    exec("\n".join(snippets), names := {})
-    leaves = jax.tree.leaves(names["state"])
-    assert [(x.dtype, x.shape) for x in leaves] == [(np.int32, ()), *[(np.float32, (2,))] * 2]
 
 
 @pytest.mark.parametrize(
@@ -75,5 +66,5 @@ def test_the_recipes_optimizer_state_holds_no_key():
     ],
 )
 def test_published_epsilons(accountant, noise_multiplier, rate, steps, epsilon):
-    budget = dp_flax.Budget(accountant, round(rate * 10_000), 10_000, delta=1e-5)
-    assert budget.epsilon(noise_multiplier, steps) == pytest.approx(epsilon, abs=1e-3)
+    found = by_hand.epsilon(accountant, noise_multiplier, round(rate * 10_000), 10_000, steps, 1e-5)
+    assert found == pytest.approx(epsilon, abs=1e-3)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
-from tests.dp.support import ADAPTIVE, BANDED, DATA, PARAMS, make_engine, run, step
+from tests.dp.support import ADAPTIVE, BANDED, DATA, PARAMS, compile_quickly, make_engine, run, step
 
 OPTIONS = {"noise_multiplier": 1.0, "noise": BANDED, **ADAPTIVE}
 
@@ -69,6 +70,7 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    compile_quickly(pytest.MonkeyPatch())
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
     Path(file).write_bytes(pickle.dumps(results(int(number))))

@@ -1,12 +1,15 @@
 """One small model, whose `aux` tells which examples a step took, and the loop that checks it."""
 
 import functools
+import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxattn import dp
-from tests.clipping.support import Loop, flat, normal
+from jaxattn.dp import _microbatch, _noise
+from tests.clipping.support import Loop, flat, jit, normal
 
 SIZE, BATCH_SIZE = 40, 10
 PARAMS = {"b": normal(0, 1, 1, 24), "w": normal(1, 16, 24, scale=0.3)}
@@ -22,6 +25,12 @@ ADAPTIVE = {
     "unclipped_num_std": 2.0,
 }
 BANDED = dp.BandMF(3, coefficients=[1, 1 / 2, 3 / 8])
+
+
+def compile_quickly(patch):
+    """Gives the engine's programs the options with which the clipping tests compile theirs."""
+    for module in (_microbatch, _noise):
+        patch.setattr(module, "jax", types.SimpleNamespace(**vars(jax) | {"jit": jit}))
 
 
 def loss(params, batch):
