@@ -76,7 +76,7 @@ def test_a_wrong_gradient_raises_before_any_budget_is_spent(monkeypatch):
 
 
 def test_a_large_model_is_checked_too(monkeypatch):
-    monkeypatch.setattr(verification, "_MOST_ELEMENTS", 10)
+    monkeypatch.setattr(verification, "MOST_ELEMENTS", 10)
     assert Run().train(1)
     run = Run()
     scale_our_gradient(monkeypatch, run.model[0].weight, lambda: 1.1)

@@ -1,5 +1,6 @@
 """What PrivateTrainer's checkpoints hold, and how a run resumes from them."""
 
+import re
 import zipfile
 
 import pytest
@@ -122,5 +123,8 @@ def test_only_the_noisy_tensors_depend_on_the_seed_and_the_batches(tmp_path):
     assert {name for name in first if first[name] != second[name]} == {
         "model.safetensors",
         "optimizer.pt",
+        "privacy_state.pt",
     }
-    assert first["optimizer.pt"][0] == second["optimizer.pt"][0]  # All of it but the tensors.
+    for name in ("optimizer.pt", "privacy_state.pt"):  # All but the tensors and the run's name.
+        one, other = (re.sub(rb"[0-9a-f]{16}-0", b"", x[name][0]) for x in (first, second))
+        assert one == other

@@ -7,10 +7,14 @@ import torch
 import transformers
 from accelerate.utils import DistributedType
 from torch.utils import data
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 from tests.frameworks import trainers
 from tests.frameworks.trainers import TOKENIZER, examples, llama, trainer, weights
 from torch_bridge import dp
+
+COLLATOR = transformers.DataCollatorForSeq2Seq(TOKENIZER)
+PADDING_FREE = DataCollatorForLanguageModeling(0, padding_free=True)
 
 
 def assert_refused(run, words):
@@ -32,7 +36,6 @@ def assert_refused(run, words):
         ("include_num_input_tokens_seen", "all"),
         ("skip_memory_metrics", False),
         ("torch_compile", True),
-        ("neftune_noise_alpha", 5.0),
     ],
 )
 def test_a_setting(tmp_path, name, value):
@@ -66,7 +69,7 @@ class Stream(data.IterableDataset):
     ("options", "words"),
     [
         ({"parts": {"train_dataset": Stream()}}, "an IterableDataset"),
-        ({"parts": {"data_collator": transformers.DataCollatorWithFlattening()}}, "padding-free"),
+        ({"parts": {"data_collator": PADDING_FREE}}, "padding-free"),
         ({"accelerator_config": {"split_batches": True}}, "split_batches"),
     ],
 )
@@ -75,16 +78,11 @@ def test_data_that_cannot_be_sampled_by_example(tmp_path, options, words):
         trainer(tmp_path, **options)
 
 
-def collator(tokenizer=TOKENIZER, **options):
-    return {"data_collator": transformers.DataCollatorForSeq2Seq(tokenizer, **options)}
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"parts": collator(transformers.ByT5Tokenizer(padding_side="left"))}, "pads on the left"),
         (
-            {"parts": {"data_collator": lambda rows: collator()["data_collator"](2 * rows)}},
+            {"parts": {"data_collator": lambda rows: COLLATOR(2 * rows)}},
             "one row for each example",
         ),
         ({"per_device_train_batch_size": 12}, "is 24, but must be at most the 22 examples"),
@@ -94,19 +92,6 @@ def collator(tokenizer=TOKENIZER, **options):
 )
 def test_batches_that_cannot_be_made(tmp_path, options, words):
     assert_refused(trainer(tmp_path, **options), words)
-
-
-@pytest.mark.parametrize("multiple", [None, 8])
-def test_left_padding_is_refused_though_only_one_example_is_long(tmp_path, multiple):
-    lengths = [4] * 63 + [12]
-    rows = [{name: [1] * n for name in ("input_ids", "attention_mask", "labels")} for n in lengths]
-    left = collator(transformers.ByT5Tokenizer(padding_side="left"), pad_to_multiple_of=multiple)
-    assert_refused(trainer(tmp_path, parts=left | {"train_dataset": rows}), "pads on the left")
-
-
-def test_labels_that_count_the_padding_get_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="does not pad labels with -100"):
-        trainer(tmp_path, parts=collator(label_pad_token_id=0), max_steps=1).train()
 
 
 def test_a_subclass_that_samples_otherwise(tmp_path):

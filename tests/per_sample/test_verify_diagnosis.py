@@ -237,7 +237,7 @@ def wide():
 
 @pytest.fixture
 def every_model_is_large(monkeypatch):
-    monkeypatch.setattr(verification, "_MOST_ELEMENTS", 10)
+    monkeypatch.setattr(verification, "MOST_ELEMENTS", 10)
 
 
 @pytest.mark.usefixtures("every_model_is_large")
@@ -298,7 +298,7 @@ def test_the_cheaper_check_never_holds_a_whole_gradient(monkeypatch):
         return result
 
     model, sizes = nn.Sequential(*(nn.Linear(4, 4) for _ in range(16))), []
-    monkeypatch.setattr(verification, "_MOST_ELEMENTS", 10)
+    monkeypatch.setattr(verification, "MOST_ELEMENTS", 10)
     monkeypatch.setattr(Total, "result", noting)
     monkeypatch.setattr(loop, "run", running)
     assert verify(loss, model, BATCH).comparable

@@ -62,6 +62,17 @@ def as_the_only_part(trainer: Any) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def before_the_first_step(trainer: Any) -> Iterator[None]:
+    """Lends the attribute that `as_the_only_part` replaces, which Trainer sets only in its loop."""
+    name = "current_gradient_accumulation_steps"
+    with contextlib.ExitStack() as undo:
+        if not hasattr(trainer, name):
+            setattr(trainer, name, 1)
+            undo.callback(delattr, trainer, name)
+        yield
+
+
+@contextlib.contextmanager
 def discarding_metrics(sft_trainer: Any) -> Iterator[dict[str, Any]]:
     """Gives the dictionary that receives SFTTrainer's metrics in place of its own."""
     metrics: Any = collections.defaultdict(lambda: collections.defaultdict(list))

@@ -78,9 +78,9 @@ def _may_use_tf32(func: Any, result: torch.Tensor) -> bool:
 class RoundingNoise(NoDropout):
     """Also disturbs each matrix product, by somewhat more than another order of its sums would."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, sign: int = 1) -> None:
         super().__init__()
-        self._size = torch.finfo(dtype).eps * (16 if dtype.itemsize > 2 else 1)
+        self._size = sign * torch.finfo(dtype).eps * (16 if dtype.itemsize > 2 else 1)
 
     @runs_users_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

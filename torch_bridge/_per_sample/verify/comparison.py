@@ -14,7 +14,7 @@ from torch_bridge._per_sample.verify.measurements import Measurement
 from torch_bridge._per_sample.verify.trial import Trial
 
 # The tolerance, by the narrowest dtype that the loss computes in. TF32 counts as float16.
-_TOLERANCES = {torch.float64: 1e-8, torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 0.1}
+TOLERANCES = {torch.float64: 1e-8, torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 0.1}
 _LOWER_SCALES = [32.0**-i for i in range(1, 6)]
 
 RANDOM = "the loss is random in other ways than dropout"
@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
 
 def compare(trial: Trial) -> Verdict:
     """Raises a `RefusalError` for a mismatch."""
-    tolerance = _TOLERANCES[trial.mode.narrowest_dtype()]
+    tolerance = TOLERANCES[trial.mode.narrowest_dtype()]
     state = RandomState(trial.objective)
     try:
         loop = trial.loop()

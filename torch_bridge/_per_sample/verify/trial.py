@@ -23,7 +23,7 @@ from torch_bridge._per_sample.objective import Objective
 from torch_bridge._per_sample.routes import Routes, Take
 from torch_bridge._per_sample.verify.measurements import Measurement, Sketch
 
-_PARTS = 8
+PARTS = 8
 
 
 class Plan(NamedTuple):
@@ -56,7 +56,7 @@ class Trial:
         self.objective, self.examples, self.rows, self.plan = objective, examples, rows, plan
         self.microbatch_size, self.scale, self.mode = microbatch_size, scale, NoDropout()
         self.sketch = Sketch(objective.parameters, plan.is_frugal)
-        self._parts = _split(objective.parameters, _PARTS if plan.is_frugal else 1)
+        self._parts = split(objective.parameters, PARTS if plan.is_frugal else 1)
         self.reason_for_loop: str | None = None
         self.dense: dict[str, None] = {}
         self.slow_calls: dict[str, None] = {}
@@ -186,7 +186,7 @@ class _Sums:
         return {name: self._sums[name] for name in parameters}
 
 
-def _split(parameters: Mapping[str, torch.Tensor], count: int) -> list[list[str]]:
+def split(parameters: Mapping[str, torch.Tensor], count: int) -> list[list[str]]:
     """Cuts the names into at most `count` runs, of about equally many elements."""
     parts: dict[int, list[str]] = {}
     total, before = 1 + sum(p.numel() for p in parameters.values()), 0

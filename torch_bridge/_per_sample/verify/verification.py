@@ -25,7 +25,7 @@ from torch_bridge._per_sample.verify.diagnosis import is_converted
 from torch_bridge._per_sample.verify.measurements import DIRECTIONS
 from torch_bridge._per_sample.verify.trial import Plan, Trial
 
-_MOST_ELEMENTS = 2**28  # The full check holds four copies of the trained parameters.
+MOST_ELEMENTS = 2**28  # The full check holds four copies of the trained parameters.
 _FULL = Plan(examples=4, is_frugal=False, unconverts=True)
 _CHEAPER = Plan(examples=2, is_frugal=True, unconverts=True)
 _CHEAPEST = Plan(examples=2, is_frugal=True, unconverts=False)
@@ -135,13 +135,13 @@ def check_batch(
     if not examples.count:
         return None
     plans = [_CHEAPER, _CHEAPEST] if is_converted(model) else [_CHEAPER]
-    if sum(p.numel() for p in objective.parameters.values()) <= _MOST_ELEMENTS:
+    if sum(p.numel() for p in objective.parameters.values()) <= MOST_ELEMENTS:
         plans.insert(0, _FULL)
     # cuDNN has its own dropout, and differentiates a recurrent layer only in training mode.
     recurrent = [x for x in model.modules() if isinstance(x, torch.nn.RNNBase)]
     with contextlib.ExitStack() as undo:
         undo.callback(RandomState(objective).rewind)
-        _set_until_exit(undo, recurrent, "dropout", 0.0)
+        set_until_exit(undo, recurrent, "dropout", 0.0)
         for plan in plans[:-1]:
             try:
                 return _check(objective, examples, microbatch_size, plan)
@@ -205,7 +205,7 @@ def _compare_in_eval_mode(trial: Trial) -> Verdict | None:
         return None
     with contextlib.ExitStack() as undo:
         # A module's own `eval` may do more, as merge weights.
-        _set_until_exit(undo, training, "training", False)
+        set_until_exit(undo, training, "training", False)
         try:
             return compare(trial.with_rows(trial.rows))
         except Exception as error:
@@ -214,7 +214,7 @@ def _compare_in_eval_mode(trial: Trial) -> Verdict | None:
             return None
 
 
-def _set_until_exit(undo: contextlib.ExitStack, modules: list[Any], name: str, value: Any) -> None:
+def set_until_exit(undo: contextlib.ExitStack, modules: list[Any], name: str, value: Any) -> None:
     for module in modules:
         undo.callback(setattr, module, name, getattr(module, name))
         setattr(module, name, value)

@@ -26,7 +26,7 @@ def select_examples(batch: Any, rows: Sequence[int]) -> Any:
             return type(x)(x[row] for row in rows)
         if isinstance(x, torch.Tensor):
             whole = x if x.layout == torch.strided else x.to_sparse_coo()
-            return whole.index_select(0, torch.tensor(rows, device=x.device))
+            return whole.index_select(0, torch.tensor(rows, dtype=torch.long, device=x.device))
         return x[list(rows)] if isinstance(x, np.ndarray) else x
 
     return pytree.tree_map(select, nest, is_leaf=lambda x: id(x) in axis.lists)

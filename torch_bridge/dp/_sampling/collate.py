@@ -15,6 +15,10 @@ _PROBED_ITEMS = 16
 _CONSTANTS = (str, bytes, numbers.Number, torch.Tensor, torch.dtype, torch.device)
 
 
+class CollatesAlone:
+    """Marks a collate function that keeps the examples apart, and in order if it must."""
+
+
 class Collate:
     """The user's collate function, extended to the empty batches of Poisson sampling."""
 
@@ -29,6 +33,8 @@ class Collate:
 
     def require_order_kept(self) -> None:
         """Rows are matched to their groups by position. Tries a few pairs, in both orders."""
+        if isinstance(self._collate, CollatesAlone):
+            return
         for other in range(1, min(len(self._dataset), _PROBED_ITEMS)):
             if not isinstance(pair := self._fetch([0, other]), list):
                 return  # The data set collates by itself.

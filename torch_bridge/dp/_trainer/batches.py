@@ -1,81 +1,147 @@
-"""Collates a Poisson batch in parts, so that no example's row depends on the other examples."""
+"""Collates each example alone, so that no example's row can depend on the other examples.
 
+Rows of equal shapes are then joined into stacks, each of which is an ordinary batch.
+"""
+
+import functools
 import itertools
 import math
-import warnings
-from collections.abc import Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from torch_bridge._compat import trainers
-from torch_bridge.dp._sampling.collate import Collate
+from torch_bridge._compat import pytree, trainers
+from torch_bridge._per_sample.for_engine import ExampleAxis, opened
+from torch_bridge.dp._mechanisms.rows import select_examples
+from torch_bridge.dp._sampling.collate import Collate, CollatesAlone
+from torch_bridge.dp._trainer.padding import Padding
 
-_PROBED_EXAMPLES = 32
-IGNORED_LABEL = -100
+_PLAIN = (type(None), str, bytes, bool, int, float, torch.dtype, torch.device)
 
 
-class CollateInParts:
-    """Returns one collated batch for each accumulation step, of which some may be empty.
+class CollateInStacks(CollatesAlone):
+    """Returns a list of stacks, with the largest rows first unless it `keeps_order`."""
 
-    Sorting by length first saves padding, and does not change the sum of the gradients.
-    """
-
-    def __init__(
-        self, loader: DataLoader[Any], parts: int, microbatch: int, sort_by: str | None
-    ) -> None:
-        self._collate = Collate(loader.collate_fn, loader.dataset)
-        self._parts, self._microbatch, self._sort_by = parts, microbatch, sort_by
+    def __init__(self, loader: DataLoader[Any], keeps_order: bool) -> None:
+        self._collate, self._dataset = Collate(loader.collate_fn, loader.dataset), loader.dataset
+        self._keeps_order = keeps_order
+        self.padding: Padding | None = None
 
     def __call__(self, examples: list[Any]) -> list[Any]:
-        if (column := self._sort_by) is not None:
-            examples = sorted(examples, key=lambda example: -_length(example, column))
-        microbatches = math.ceil(len(examples) / self._microbatch)
-        ends = [microbatches * i // self._parts * self._microbatch for i in range(self._parts + 1)]
-        return [self._part(examples[start:stop]) for start, stop in itertools.pairwise(ends)]
+        rows = map(self._alone, examples)
+        flat = [_flattened(self.padding(x) if self.padding else x) for x in rows]
+        if self._keeps_order:
+            return [_stacked(list(x)) for _, x in itertools.groupby(flat, lambda row: row.kind)]
+        by_kind: dict[Hashable, list[_Row]] = {}
+        for row in sorted(flat, key=lambda row: -row.size):
+            by_kind.setdefault(row.kind, []).append(row)
+        return list(map(_stacked, by_kind.values()))
 
-    def _part(self, examples: list[Any]) -> Any:
-        batch = self._collate(examples)
-        if (rows := trainers.find_batch_size(batch)) != len(examples):
+    def first_row(self) -> Any:
+        return self._alone(self._dataset[0])
+
+    def _alone(self, example: Any) -> Any:
+        row = self._collate([example])
+        if (count := trainers.find_batch_size(row)) != 1:
             raise ValueError(
-                f"the data_collator must make one row for each example, but made {rows} of "
-                f"{len(examples)}; use one that pads, and neither joins nor repeats examples"
+                f"the data_collator must make one row for each example, but made {count} of one; "
+                "use one that does not repeat examples"
             )
-        return batch
+        return row
 
 
-def check_padding(loader: DataLoader[Any], column: str) -> None:
-    """Looks at how a short example is padded beside a longer one. Its loss must not notice."""
-    dataset: Any = loader.dataset
-    collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)  # Trainer wraps it.
-    is_suspect = getattr(getattr(collator, "tokenizer", None), "padding_side", None) == "left"
-    stride = 1 if is_suspect else math.ceil(len(dataset) / _PROBED_EXAMPLES)
-    by_length = {_length(dataset[i], column): i for i in range(0, len(dataset), stride)}
-    if len(by_length) == 1:
-        return
-    short, long = (dataset[by_length[pick(by_length)]] for pick in (min, max))
-    alone, beside = loader.collate_fn([short]), loader.collate_fn([short, long])
-
-    def added_to(name: str) -> torch.Tensor:
-        """The columns that the longer example adds to the short one's row."""
-        if not isinstance(beside, Mapping) or getattr(beside.get(name), "ndim", 0) != 2:
-            return torch.zeros(0, device="cpu")
-        return beside[name][0, alone[name].shape[1] :]
-
-    if added_to("attention_mask").any():
-        raise ValueError(
-            "the data_collator pads on the left to a batch's longest example, so each example's "
-            'positions and loss depend on the others; set the tokenizer\'s padding_side to "right"'
-        )
-    if (added_to("labels") != IGNORED_LABEL).any():
-        warnings.warn(
-            f"the data_collator does not pad labels with {IGNORED_LABEL}. Unless the loss masks "
-            "the padding, each example's loss depends on the others, and epsilon is wrong.",
-            stacklevel=2,
-        )
+class _Row(NamedTuple):
+    leaves: list[Any]
+    structure: pytree.TreeSpec
+    kind: Hashable  # Rows of one kind can be stacked.
+    size: int
 
 
-def _length(example: Any, column: str) -> int:
-    value = example.get(column) if isinstance(example, Mapping) else None
-    return len(value) if isinstance(value, Sized) else 0
+def _flattened(row: Any) -> _Row:
+    nest = opened(row)
+    lists = ExampleAxis(nest).lists
+    pairs, structure = pytree.tree_flatten_with_path(nest, is_leaf=lambda x: id(x) in lists)
+    leaves = [x for _, x in pairs]
+    kind = tuple((pytree.keystr(path), _kind_of(x)) for path, x in pairs)
+    return _Row(leaves, structure, kind, sum(math.prod(getattr(x, "shape", ())) for x in leaves))
+
+
+def _kind_of(x: Any) -> Hashable:
+    if isinstance(x, torch.Tensor) and x.layout in (torch.strided, torch.sparse_coo):
+        return x.shape, x.dtype, x.layout, x.device
+    if isinstance(x, np.ndarray):
+        return x.shape, x.dtype
+    if isinstance(x, _PLAIN):  # A stack has one such value for all of its rows.
+        return type(x), x
+    if type(x) in (list, tuple) and isinstance(x[0], _PLAIN):
+        return type(x), type(x[0])
+    # The row stays alone. A list of several rows' tensors could be taken for a list of fields.
+    return object()
+
+
+def _stacked(rows: list[_Row]) -> Any:
+    def join(column: tuple[Any, ...]) -> Any:
+        first = column[0]
+        if len(column) == 1 or isinstance(first, _PLAIN):
+            return first
+        if isinstance(first, torch.Tensor):
+            return torch.cat(column)
+        if isinstance(first, np.ndarray):
+            return np.concatenate(column)
+        return type(first)(itertools.chain(*column))
+
+    columns = zip(*(row.leaves for row in rows), strict=True)
+    return pytree.tree_unflatten(list(map(join, columns)), rows[0].structure)
+
+
+class Part(Mapping[str, Any]):
+    """The stacks of one accumulation step. One without examples has an empty stack.
+
+    Trainer counts tokens in what it takes for a batch, so each field reads as one long row.
+    """
+
+    def __init__(self, *stacks: Any) -> None:
+        self.stacks = stacks
+        self.examples: int = sum(map(trainers.find_batch_size, stacks))
+
+    def __getitem__(self, name: str) -> Any:
+        values = [stack[name] for stack in self.stacks if name in stack]
+        if len(values) > 1 and all(isinstance(x, torch.Tensor) for x in values):
+            return torch.cat([x.flatten() for x in values])[None]
+        return self.stacks[0][name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.stacks[0])
+
+    def __len__(self) -> int:
+        return len(self.stacks[0])
+
+
+def cut_into_parts(stacks: list[Any], count: int, microbatch: int) -> list[Part]:
+    """Shares the stacks' microbatches out evenly, and keeps the rows in their order."""
+    microbatches = [
+        (number, range(size)[start : start + microbatch])
+        for number, size in enumerate(map(trainers.find_batch_size, stacks))
+        for start in range(0, size, microbatch)
+    ]
+    ends = [len(microbatches) * i // count for i in range(count + 1)]
+    parts = []
+    for start, stop in itertools.pairwise(ends):
+        runs = itertools.groupby(microbatches[start:stop], lambda x: x[0])
+        own = [select_examples(stacks[n], [i for _, rows in run for i in rows]) for n, run in runs]
+        parts.append(Part(*own or [select_examples(stacks[0], [])]))
+    return parts
+
+
+def for_each_stack(training_step: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Trainer calls `training_step` once for a part, but an override expects an ordinary batch."""
+
+    @functools.wraps(training_step)
+    def step(model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        stacks = inputs.stacks if isinstance(inputs, Part) else [inputs]
+        return torch.stack([training_step(model, x, *args, **kwargs) for x in stacks]).sum(0)
+
+    return step

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from torch_bridge._compat import trainers
+from torch_bridge._compat.hooks import replacing
 from torch_bridge._per_sample.for_engine import LossFn
 from torch_bridge.dp._trainer import sft
 
@@ -25,5 +26,9 @@ def example_loss(trainer: Any) -> Iterator[LossFn]:
         with trainer.compute_loss_context_manager():
             return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
-    with trainers.as_the_only_part(trainer), sft.one_example_at_a_time(trainer):
+    with (
+        replacing("torch_bridge", (trainer, "_computing_losses", True)),
+        trainers.as_the_only_part(trainer),
+        sft.one_example_at_a_time(trainer),
+    ):
         yield loss_fn

@@ -22,6 +22,7 @@ from torch_bridge.dp._accounting import files
 from torch_bridge.dp._engine import PrivacyEngine
 from torch_bridge.dp._trainer import refusals
 from torch_bridge.dp._trainer.arguments import PrivacyArguments
+from torch_bridge.dp._trainer.batches import for_each_stack
 from torch_bridge.dp._trainer.generators import SecretGenerators
 from torch_bridge.dp._trainer.hook_calls import HookCalls
 from torch_bridge.dp._trainer.losses import example_loss
@@ -76,7 +77,9 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         with contextlib.ExitStack() as self._until_train_ends:
             self.add_callback(self._hook_calls)
             self._until_train_ends.callback(self.pop_callback, self._hook_calls)
-            result = super().train(*args, **kwargs)
+            step = for_each_stack(self.training_step)
+            with replacing("transformers", (self, "training_step", step)):
+                result = super().train(*args, **kwargs)
         self._hook_calls.require("_prepare_for_training")  # Even if no callback was called.
         return result if self.privacy.log_training_loss else result._replace(training_loss=math.nan)
 
@@ -133,17 +136,17 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         self.optimizer.zero_grad()
         self._seedings_in_step = itertools.count()
         with self._secret_generators():
-            parts = next(self._batches)
+            parts = self._plan.parts_of(next(self._batches))
         if self.privacy.log_training_loss:
             # Trainer adds up the parts' losses, and averages the sums over the processes.
-            rows = torch.tensor(float(sum(map(trainers.find_batch_size, parts))), device=device)
+            rows = torch.tensor(float(sum(part.examples for part in parts)), device=device)
             self._mean_rows = self.accelerator.reduce(rows, "mean").clamp(min=1e-9)
         return parts, None
 
     def training_step(
         self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None
     ) -> torch.Tensor:
-        """Adds one part's clipped gradients. Returns zero unless `log_training_loss`."""
+        """Adds one stack's clipped gradients. Returns zero unless `log_training_loss`."""
         self._hook_calls.note("training_step")
         self._hook_calls.require("get_batch_samples")
         model.train()
@@ -151,11 +154,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         nothing = torch.zeros((), device=self.args.device)
         if not trainers.find_batch_size(inputs):
             return nothing
-        with (
-            replacing("torch_bridge", (self, "_computing_losses", True)),
-            self._secret_generators(),
-            example_loss(self) as loss_fn,
-        ):
+        with self._secret_generators(), example_loss(self) as loss_fn:
             losses = self.optimizer.backward(loss_fn, trainers.on_device(self, inputs))
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             trainers.clear_device_cache()

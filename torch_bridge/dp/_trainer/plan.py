@@ -5,13 +5,18 @@ import random
 from typing import Any
 
 import torch
+import transformers
 from torch.utils.data import DataLoader
 
+from torch_bridge._compat import trainers
+from torch_bridge._per_sample.for_engine import SameGradient, attempt
 from torch_bridge.dp._integrations.loader import original_of
 from torch_bridge.dp._sampling.loader_settings import AnyDefaultDeviceLoader, settings_of
 from torch_bridge.dp._sampling.plan import plan_sampling
 from torch_bridge.dp._trainer import sft
-from torch_bridge.dp._trainer.batches import CollateInParts, check_padding
+from torch_bridge.dp._trainer.batches import CollateInStacks, Part, cut_into_parts
+from torch_bridge.dp._trainer.losses import example_loss
+from torch_bridge.dp._trainer.padding import Padding, propose_padding
 
 
 class Plan:
@@ -29,6 +34,8 @@ class Plan:
                 f"per_device_train_batch_size, which is {args.train_batch_size}; make them equal"
             )
         self._batch_size: int = trainer.get_total_train_batch_size(args)
+        given = trainer.privacy.microbatch_size
+        self._microbatch: int = args.train_batch_size if given is None else given
         if self._batch_size > self._units:
             raise ValueError(
                 "per_device_train_batch_size x gradient_accumulation_steps x processes is "
@@ -48,20 +55,11 @@ class Plan:
         return AnyDefaultDeviceLoader(units, batch_sampler=[[]] * parts, collate_fn=list)
 
     def make_private(self, steps: int) -> tuple[Any, DataLoader[Any]]:
-        """Returns the private optimizer, and a loader that gives each batch as a list of parts."""
+        """Returns the private optimizer, and a loader that gives each batch as a list of stacks."""
         trainer = self._trainer
-        args, privacy = trainer.args, trainer.privacy
-        main_input = getattr(trainer.model, "main_input_name", "input_ids")
-        check_padding(self._loader, main_input)
-        microbatch = args.train_batch_size
-        if privacy.microbatch_size is not None:
-            microbatch = privacy.microbatch_size
-        collate = CollateInParts(
-            self._loader,
-            args.gradient_accumulation_steps,
-            microbatch,
-            sort_by=main_input if self._groups is None else None,  # A group's rows stay together.
-        )
+        privacy = trainer.privacy
+        # A group's rows stay together.
+        collate = CollateInStacks(self._loader, keeps_order=self._groups is not None)
         # Each pass draws its workers' seed, which would shift a resumed run's other draws.
         generator = torch.Generator("cpu").manual_seed(random.getrandbits(64))
         settings = settings_of(self._loader, collate_fn=collate, generator=generator)
@@ -84,13 +82,40 @@ class Plan:
             clipping=privacy.clipping,
             noise=privacy.noise,
             group_by=self._groups,
-            microbatch_size=microbatch,
+            microbatch_size=self._microbatch,
             convert=privacy.convert,
             verify=privacy.verify,
             **budget,
             **privacy.clipping_options,
         )
+        collate.padding = _harmless_padding(trainer, optimizer, collate.first_row())
         return optimizer, loader
+
+    def parts_of(self, stacks: list[Any]) -> list[Part]:
+        count = self._trainer.args.gradient_accumulation_steps
+        return cut_into_parts(stacks, count, self._microbatch)
+
+
+def _harmless_padding(trainer: Any, optimizer: Any, first_row: Any) -> Padding | None:
+    """Returns a padding that the trainer's loss does not notice, on a made-up example."""
+    collator = trainer.data_collator
+    if collator is transformers.default_data_collator or isinstance(
+        collator, transformers.DefaultDataCollator
+    ):
+        return None  # They cannot pad, so the examples have one length already.
+    if not (proposal := propose_padding(trainer, first_row)):
+        return None
+    padding, row = proposal
+
+    def is_harmless() -> bool | None:
+        with attempt(), trainers.before_the_first_step(trainer), example_loss(trainer) as loss_fn:
+            is_same = SameGradient(loss_fn, trainer.model, False, optimizer.max_grad_norm)
+            return is_same(*(trainers.on_device(trainer, x) for x in (row, padding(row))))
+        return None
+
+    trainer.model.train()
+    shards = optimizer._accumulator.shards
+    return padding if (shards.compute(is_harmless)[0] if shards else is_harmless()) else None
 
 
 def _group_ids(trainer: Any) -> Any:

@@ -18,10 +18,6 @@ _REFUSED_IF_SET = {
     ),
     "deepspeed": f"it sums gradients before they can be clipped; {_USE_PROCESSES}",
     "fsdp": f"it sums gradients before they can be clipped; {_USE_PROCESSES}",
-    "neftune_noise_alpha": (
-        "it scales an example's noise by the padded length, which the other examples decide; set "
-        "it to None"
-    ),
     "torch_compile": "per-sample gradients run the model eagerly; set it to False",
     "activation_offloading": "it cannot move vmap's tensors; use activation checkpointing",
 }
@@ -53,7 +49,6 @@ def check_arguments(args: transformers.TrainingArguments, log_training_loss: boo
 def check_trainer(trainer: Any) -> None:
     """Checks what only a constructed trainer knows: its devices, its data and its collator."""
     refuse_other_parallelism(trainer.accelerator.state)
-    collator = trainer.data_collator
     if trainer.args.n_gpu > 1:
         fault = f"nn.DataParallel, which Trainer uses for several visible GPUs; {_USE_PROCESSES}"
     elif trainer.accelerator.split_batches:
@@ -62,10 +57,8 @@ def check_trainer(trainer: Any) -> None:
         fault = "an IterableDataset, because Poisson sampling needs a data set that can be indexed"
     elif "seq_lengths" in (getattr(trainer.train_dataset, "column_names", None) or ()):
         fault = "a packed train_dataset, whose rows hold several examples; pass it before packing"
-    elif isinstance(collator, transformers.DataCollatorWithFlattening) or getattr(
-        collator, "padding_free", False
-    ):
-        fault = "a padding-free data_collator, which joins a batch into one row; use one that pads"
+    elif getattr(trainer.data_collator, "padding_free", False):
+        fault = "a padding-free data_collator, whose fields have no example axis; use one that pads"
     else:
         return
     raise ValueError(f"a private trainer cannot use {fault}")

@@ -14,7 +14,7 @@ import torch
 from torch_bridge._compat import trainers
 from torch_bridge._compat.hooks import member, replacing
 from torch_bridge._compat.probes import unsupported
-from torch_bridge.dp._trainer.batches import IGNORED_LABEL
+from torch_bridge.dp._trainer.padding import IGNORED_LABEL
 
 Forward = Callable[..., Any]
 

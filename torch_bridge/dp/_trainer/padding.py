@@ -1,0 +1,157 @@
+"""Pads an example to a length that depends only on its own, so that many have the same shape.
+
+Privacy needs none of this. So a padding is only proposed here, and used if it keeps the gradient.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+IGNORED_LABEL = -100
+
+_SHORTEST = 16
+_PROBE_LENGTH = 5
+# What each field of one value for each token is padded with. None stands for the pad token.
+_INPUT_FIELDS = {
+    "input_ids": None,
+    "attention_mask": 0,
+    "token_type_ids": 0,
+    "special_tokens_mask": 1,
+}
+_TARGET_FIELDS = {
+    "labels": IGNORED_LABEL,
+    "shift_labels": IGNORED_LABEL,
+    "decoder_input_ids": None,
+    "decoder_attention_mask": 0,
+}
+# The settings at which a model may end or change its ways. One too many only adds a shape.
+_LIMIT = re.compile("position|seq|ctx|context|length|window|chunk|block_size")
+
+
+def padded_length(length: int, limits: list[int]) -> int:
+    """The next of 16, 24, 32, 48, 64, ..., unless one of `limits` comes first."""
+    power = max(1 << (length - 1).bit_length(), _SHORTEST)
+    fits_below = power > _SHORTEST and length <= power * 3 // 4
+    return min([power * 3 // 4 if fits_below else power, *(x for x in limits if x >= length)])
+
+
+class Padding:
+    """Pads on the right those rows that have the given fields, and leaves the others alone."""
+
+    def __init__(
+        self, sequences: list[dict[str, int]], others: dict[str, Any], limits: list[int]
+    ) -> None:
+        """Each of `sequences` gives the fill values of fields that share a length."""
+        self._sequences, self._others, self._limits = sequences, others, limits
+
+    def __call__(self, row: Any) -> Any:
+        if not self._fits(row):
+            return row
+        changed = {}
+        for fills in self._sequences:
+            for name, fill in fills.items():
+                length = row[name].shape[1]
+                extra = padded_length(length, self._limits) - length
+                changed[name] = F.pad(row[name], (0, extra), value=fill)
+        return {**row, **changed}
+
+    def _fits(self, row: Any) -> bool:
+        if not isinstance(row, Mapping) or row.keys() != set(self._others).union(*self._sequences):
+            return False
+        return all(_form_of(row[name]) == form for name, form in self._others.items()) and all(
+            all(_is_tokens(row[name]) for name in fills)
+            and len({row[name].shape for name in fills}) == 1
+            for fills in self._sequences
+        )
+
+
+def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, dict[str, Any]] | None:
+    """Returns a padding for rows with these fields, and a made-up row to try it on.
+
+    Nothing but the fields' names and types comes from the data, so no example decides how the
+    others are padded.
+    """
+    config = getattr(trainer.model, "config", None)
+    is_known = isinstance(config, transformers.PreTrainedConfig) and isinstance(first_row, Mapping)
+    if not (is_known and _is_tokens(first_row.get("input_ids"))):
+        return None
+    text = config.get_text_config()
+    if not isinstance(vocabulary := getattr(text, "vocab_size", None), int):
+        return None
+    pad_token = getattr(text, "pad_token_id", None)
+    pad_token = pad_token if pad_token in range(vocabulary) else 0
+
+    def fills_of(fields: Mapping[str, int | None], shape: torch.Size | None) -> dict[str, int]:
+        return {
+            name: pad_token if fill is None else fill
+            for name, fill in fields.items()
+            if _is_tokens(first_row.get(name)) and shape in (None, first_row[name].shape)
+        }
+
+    shape = first_row["input_ids"].shape
+    if getattr(config, "is_encoder_decoder", False):
+        sequences = [fills_of(_INPUT_FIELDS, shape), fills_of(_TARGET_FIELDS, None)]
+    else:
+        sequences = [fills_of(_INPUT_FIELDS | _TARGET_FIELDS, shape)]
+    sequences = [x for x in sequences if x]
+    others = {n: x for n, x in first_row.items() if not any(n in fills for fills in sequences)}
+    if not all(_is_of_the_whole_example(name, x) for name, x in others.items()):
+        return None
+    probe = {name: _made_up_value(x) for name, x in others.items()}
+    for name in set().union(*sequences):
+        probe[name] = _made_up_tokens(name, vocabulary).to(first_row[name])
+    forms = {name: _form_of(x) for name, x in others.items()}
+    return Padding(sequences, forms, _limits_of(trainer)), probe
+
+
+def _is_tokens(x: Any) -> bool:
+    is_matrix = isinstance(x, torch.Tensor) and x.layout == torch.strided and x.ndim == 2
+    return is_matrix and not x.is_floating_point()
+
+
+def _is_of_the_whole_example(name: str, x: Any) -> bool:
+    """An unknown field with a second axis might have to be padded along with the tokens."""
+    return x is None or (isinstance(x, torch.Tensor) and (x.ndim == 1 or name == "labels"))
+
+
+def _form_of(x: Any) -> Any:
+    return (x.shape, x.dtype) if isinstance(x, torch.Tensor) else type(x)
+
+
+def _made_up_value(x: torch.Tensor | None) -> torch.Tensor | None:
+    """Class 0 always exists, and a weight of 1 hides no gradient."""
+    return None if x is None else torch.full_like(x, x.is_floating_point())
+
+
+def _made_up_tokens(name: str, vocabulary: int) -> torch.Tensor:
+    positions = torch.arange(_PROBE_LENGTH, device="cpu")[None]
+    if name.endswith("input_ids"):
+        return (vocabulary // 2 + positions) % vocabulary
+    if name.endswith("labels"):
+        return positions % 2
+    return torch.full_like(positions, name.endswith("attention_mask"))
+
+
+def _limits_of(trainer: Any) -> list[int]:
+    """Position tables end at these lengths, longrope switches, and the data is truncated."""
+    tokenizers = trainer.processing_class, getattr(trainer.data_collator, "tokenizer", None)
+    found = [getattr(x, "model_max_length", None) for x in tokenizers]
+    found += [getattr(x, "max_length", None) for x in (trainer.args, trainer.data_collator)]
+    found += _limits_in(trainer.model.config.to_dict())
+    # Prompt tuning puts its own tokens in front of the example's.
+    adapters = getattr(trainer.model, "peft_config", {}).values()
+    prefixes = {0, *(getattr(x, "num_virtual_tokens", None) or 0 for x in adapters)}
+    limits = {x - n for x in found if type(x) is int for n in prefixes}
+    return sorted(x for x in limits if x > _PROBE_LENGTH)
+
+
+def _limits_in(settings: Mapping[Any, Any]) -> Iterator[Any]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _limits_in(value)
+        elif _LIMIT.search(str(name)):
+            yield value
