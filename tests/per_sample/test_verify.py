@@ -151,8 +151,9 @@ def test_rounding_that_the_model_magnifies_is_no_mismatch():
     layers = [x for _ in range(30) for x in (nn.Linear(64, 64), nn.Tanh())]
     for layer in layers[::2]:
         nn.init.normal_(layer.weight, std=0.5)
-    found = verify(loss, nn.Sequential(*layers), {"x": torch.randn(4, 3, 64)})
-    assert found.tolerance > 2e-3
+    # Whether a product of a few rows rounds as one of many does depends on the CPU.
+    batches = [{"x": torch.randn(4, rows, 64)} for rows in (1, 3)]
+    assert max(verify(loss, nn.Sequential(*layers), x).tolerance for x in batches) > 2e-3
 
 
 def test_it_leaves_the_model_and_the_generators_as_found():
