@@ -163,7 +163,7 @@ def make_report(ledger: Ledger, settings: Settings, delta: Any) -> PrivacyReport
         "the exposure of a few whole examples, which a delta this large allows": has_large_delta,
         f"{reset:,} steps from before the accountant was reset": reset,
         "the size of the data set, which counts as public": settings.uses_data_set_size,
-        "a person with several examples, beyond each single example": not by_group,
+        "people who have more than one example": not by_group,
     }
     return PrivacyReport(
         epsilon=epsilon,

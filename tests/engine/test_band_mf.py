@@ -135,7 +135,8 @@ def test_another_multiplier_starts_a_new_segment():
     run = banded()
     run.train(1)
     run.optimizer.noise_multiplier = 0.5
-    run.train(4)
+    with pytest.warns(UserWarning, match="noise multiplier has changed under BandMF"):
+        run.train(4)
     assert run.engine.accountant.history == [(1.0, 0.375, 1), (0.5, 0.375, 2)]
 
 

@@ -16,7 +16,7 @@ from tests.engine.runs import ADAPTIVE, Run, examples, in_parts, loss, no_gradie
 
 pytest.importorskip("opacus")  # Not on every GPU machine.
 
-TRACED = ("torch_bridge/dp/", "opacus/accountants/", "opacus/optimizers/")
+TRACED = ("torch_bridge/dp/", "jaxattn/_accounting/", "opacus/accountants/", "opacus/optimizers/")
 ROWS = examples(12)
 
 
