@@ -53,10 +53,10 @@ class Devices:
         shape = self.shared.mesh.shape if isinstance(self.shared, NamedSharding) else {}
         return math.prod(shape[axis] for axis in self.batch_axes)
 
-    def by_example(self, x: np.ndarray) -> jax.Array:
+    def by_example(self, x: np.ndarray) -> Any:
         """Each process sends its own rows to its own devices."""
         if not isinstance(self.shared, NamedSharding):
-            return jax.device_put(x, self.shared)
+            return x  # `jit` sends it to the parameters' device, and faster than `device_put`.
         sharding = self.shared.update(spec=P(self.batch_axes or None))
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
@@ -65,7 +65,7 @@ class Devices:
         shared = self.shared
         if isinstance(x, jax.Array) and x.committed:
             if shared is None or x.sharding.device_set == shared.device_set:
-                return x
+                return _with_sharding(x, _plainest(x.sharding))
             if len(x.sharding.device_set) > 1:
                 raise ValueError(
                     f"loss_fn uses an array on {x.sharding}, which is not where the parameters "
@@ -77,8 +77,12 @@ class Devices:
         copies = [jax.device_put(x, device) for device in shared.addressable_devices]
         return jax.make_array_from_single_device_arrays(np.shape(x), shared, copies)
 
-    def for_caller(self, x: jax.Array) -> jax.Array:
-        return x.addressable_data(0) if self.is_own_mesh else x
+    def like(self, parameter: jax.Array, grad: jax.Array) -> jax.Array:
+        """Gives a gradient the very sharding in which its parameter came."""
+        if self.is_own_mesh and parameter.is_fully_addressable:
+            return grad.addressable_data(0)
+        is_equal = parameter.committed and _plainest(parameter.sharding) == grad.sharding
+        return _with_sharding(grad, parameter.sharding) if is_equal else grad
 
 
 def check_batch_axes(axes: Any) -> tuple[str, ...] | None:
@@ -87,6 +91,25 @@ def check_batch_axes(axes: Any) -> tuple[str, ...] | None:
     if not (isinstance(axes, tuple | list) and all(isinstance(x, str) for x in axes)):
         raise TypeError(f"batch_axes must be None or names of mesh axes, got {axes!r}")
     return tuple(axes)
+
+
+def _plainest(sharding: Sharding) -> Sharding:
+    """A jitted update may turn `P("x", None)` into `P("x")`, and drop axes of size 1."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    mesh = sharding.mesh
+    idle = [axis for axis in mesh.auto_axes if mesh.shape[axis] == 1]
+    entries = [tuple(a for a in mesh_axes(x) if a not in idle) or None for x in sharding.spec]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return sharding.update(spec=P(*entries))
+
+
+def _with_sharding(x: jax.Array, equivalent: Sharding) -> jax.Array:
+    if x.sharding == equivalent:
+        return x
+    shards = [shard.data for shard in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(x.shape, equivalent, shards)
 
 
 def _require_axes(axes: tuple[str, ...], mesh: Mesh) -> None:

@@ -188,7 +188,8 @@ class PrivacyEngine:
             sums, aux = clipped.run(clipping, secret)
             with jax.set_mesh(None):  # The noise takes each parameter's sharding as it is drawn.
                 grads = self._release(sums, clipped, clipping.sensitivity)
-        grads = modules.as_nnx_grad_gives(clipped.skeleton.fill(map(devices.for_caller, grads)))
+        grads = clipped.skeleton.fill(map(devices.like, clipped.given_weights, grads))
+        grads = modules.as_nnx_grad_gives(grads)
         if self._target:
             self._target.warn_if_passed(ledger, stacklevel=2)
         return (grads, aux) if has_aux else grads

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import pickle
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +46,9 @@ def test_sixteen_bit_parameters_get_their_noise_in_float32():
 @pytest.mark.parametrize("options", [{}, SECURE], ids=["seeded", "secure"])
 def test_band_mf_correlates_the_noise_by_its_strategy_and_keeps_examples_apart(options):
     engine = make_engine(noise_multiplier=2.0, noise=BANDED, **options)
-    results = run(engine, 31)
+    with mock.patch.object(_noise, "gaussians", wraps=_noise.gaussians) as draws:
+        results = run(engine, 31)
+    assert draws.call_count == 31  # No step computes the earlier rows again.
     strategy = linalg.toeplitz([*BANDED.strategy(), *[0] * 28], np.zeros(31))
     assert_standard_and_independent(strategy @ [noise_in(x) / 2 for x in results])
     turns = {(i, turn % 3) for turn, (_, ids) in enumerate(results) for i in ids.tolist()}

@@ -27,7 +27,7 @@ KINDS = pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
 CASES = {
-    "both axes": ({"noise": BANDED, **ADAPTIVE}, ("x", "y")),
+    "one axis": ({"noise": BANDED, **ADAPTIVE}, ("x", None)),
     "groups": ({"group_by": np.arange(40) % 13}, (None, "y")),
 }
 
@@ -52,7 +52,9 @@ def test_a_mesh_gives_one_devices_step(kind, case):
         assert_sum(grads, flat(expected) * BATCH_SIZE)
         assert (ids.tolist(), bool(compiled)) == (expected_ids.tolist(), number == 0)
         assert grads["w"].sharding == params["w"].sharding
-        params["b"] = put(PARAMS["b"], mesh)  # As it is after an update.
+        # After a jitted update every parameter is on the mesh, and may be described otherwise.
+        respelled = spec[:1] if spec[1] is None else spec
+        params = {"b": put(PARAMS["b"], mesh, None), "w": put(PARAMS["w"], mesh, *respelled)}
 
 
 def test_secure_noise_is_whole_on_a_mesh():
