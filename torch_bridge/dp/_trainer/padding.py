@@ -14,7 +14,7 @@ import transformers
 IGNORED_LABEL = -100
 
 _SHORTEST = 16
-_PROBE_LENGTH = 5
+_PROBE_LENGTHS = (2, 5)  # In a short row, even a convolution's few taps reach the padding.
 # What each field of one value for each token is padded with. None stands for the pad token.
 _INPUT_FIELDS = {
     "input_ids": None,
@@ -69,8 +69,8 @@ class Padding:
         )
 
 
-def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, dict[str, Any]] | None:
-    """Returns a padding for rows with these fields, and a made-up row to try it on.
+def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, list[Any]] | None:
+    """Returns a padding for rows with these fields, and made-up rows to try it on.
 
     Nothing but the fields' names and types comes from the data, so no example decides how the
     others are padded.
@@ -101,11 +101,14 @@ def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, dict[str, An
     others = {n: x for n, x in first_row.items() if not any(n in fills for fills in sequences)}
     if not all(_is_of_the_whole_example(name, x) for name, x in others.items()):
         return None
-    probe = {name: _made_up_value(x) for name, x in others.items()}
-    for name in set().union(*sequences):
-        probe[name] = _made_up_tokens(name, vocabulary).to(first_row[name])
+    names = [name for fills in sequences for name in fills]
+    probes = [
+        {name: _made_up_value(x) for name, x in others.items()}
+        | {name: _made_up_tokens(name, length, vocabulary).to(first_row[name]) for name in names}
+        for length in _PROBE_LENGTHS
+    ]
     forms = {name: _form_of(x) for name, x in others.items()}
-    return Padding(sequences, forms, _limits_of(trainer)), probe
+    return Padding(sequences, forms, _limits_of(trainer)), probes
 
 
 def _is_tokens(x: Any) -> bool:
@@ -127,8 +130,8 @@ def _made_up_value(x: torch.Tensor | None) -> torch.Tensor | None:
     return None if x is None else torch.full_like(x, x.is_floating_point())
 
 
-def _made_up_tokens(name: str, vocabulary: int) -> torch.Tensor:
-    positions = torch.arange(_PROBE_LENGTH, device="cpu")[None]
+def _made_up_tokens(name: str, length: int, vocabulary: int) -> torch.Tensor:
+    positions = torch.arange(length, device="cpu")[None]
     if name.endswith("input_ids"):
         return (vocabulary // 2 + positions) % vocabulary
     if name.endswith("labels"):
@@ -146,7 +149,7 @@ def _limits_of(trainer: Any) -> list[int]:
     adapters = getattr(trainer.model, "peft_config", {}).values()
     prefixes = {0, *(getattr(x, "num_virtual_tokens", None) or 0 for x in adapters)}
     limits = {x - n for x in found if type(x) is int for n in prefixes}
-    return sorted(x for x in limits if x > _PROBE_LENGTH)
+    return sorted(x for x in limits if x > max(_PROBE_LENGTHS))
 
 
 def _limits_in(settings: Mapping[Any, Any]) -> Iterator[Any]:

@@ -97,7 +97,7 @@ class Plan:
 
 
 def _harmless_padding(trainer: Any, optimizer: Any, first_row: Any) -> Padding | None:
-    """Returns a padding that the trainer's loss does not notice, on a made-up example."""
+    """Returns a padding that the trainer's loss does not notice, on made-up examples."""
     collator = trainer.data_collator
     if collator is transformers.default_data_collator or isinstance(
         collator, transformers.DefaultDataCollator
@@ -105,13 +105,14 @@ def _harmless_padding(trainer: Any, optimizer: Any, first_row: Any) -> Padding |
         return None  # They cannot pad, so the examples have one length already.
     if not (proposal := propose_padding(trainer, first_row)):
         return None
-    padding, row = proposal
+    padding, rows = proposal
 
-    def is_harmless() -> bool | None:
+    def is_harmless() -> bool:
         with attempt(), trainers.before_the_first_step(trainer), example_loss(trainer) as loss_fn:
             is_same = SameGradient(loss_fn, trainer.model, False, optimizer.max_grad_norm)
-            return is_same(*(trainers.on_device(trainer, x) for x in (row, padding(row))))
-        return None
+            pairs = ([trainers.on_device(trainer, x) for x in (row, padding(row))] for row in rows)
+            return all(is_same(*pair) for pair in pairs)
+        return False
 
     trainer.model.train()
     shards = optimizer._accumulator.shards
