@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge._per_sample.for_engine import LossFn, RefusalError, check_batch, is_out_of_memory
-from torch_bridge.dp._distributed.verdicts import Verdicts
+from torch_bridge._per_sample.for_engine import LossFn, check_batch, is_out_of_memory
 
 _SKIPPED = (
     "the check of the first batch's gradients was skipped, because even its cheapest form ran out "
@@ -17,7 +16,6 @@ _SKIPPED = (
 class FirstBatchCheck:
     def __init__(self, module: torch.nn.Module, verify: bool) -> None:
         self._module, self._is_due = module, verify
-        self._verdicts = Verdicts(module)
         self._warned_of: set[str] = set()
         self._too_large: set[int | None] = set()  # The microbatch sizes that ran out of memory.
 
@@ -27,9 +25,6 @@ class FirstBatchCheck:
             return
         try:
             outcome = check_batch(loss_fn, self._module, batch, microbatch_size, has_aux)
-        except RefusalError as error:
-            self._verdicts.report_refusal(str(error))
-            raise
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -41,9 +36,9 @@ class FirstBatchCheck:
                 self._warn(message)
             self._is_due = outcome.needs_another_batch
 
-    def before_step(self) -> None:
-        """Call this on all ranks before a step is accounted. It raises if one rank has refused."""
-        self._verdicts.require_no_refusal(self._is_due and not self._too_large)
+    @property
+    def may_refuse(self) -> bool:
+        return self._is_due and not self._too_large
 
     def _warn(self, message: str) -> None:
         if message not in self._warned_of:

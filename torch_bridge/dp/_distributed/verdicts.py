@@ -1,4 +1,4 @@
-"""Tells all ranks that the first-batch check has refused on one, where they would wait for it.
+"""Tells all ranks that a check of the gradients has refused on one, where they would wait for it.
 
 The ranks check at different times, since some have empty batches. So the verdicts go through the
 process group's store: a rank that refuses waits for nobody, and the others wait only in a step.
@@ -32,14 +32,16 @@ class Verdicts:
             return
         rank, count = ranks.rank_and_count()
         _store().set(self._key(rank), _DUE if is_due else _DONE)
-        verdicts = [_store().get(self._key(other)).decode() for other in range(count)]
+        verdicts = [x.decode() for x in _store().multi_get(list(map(self._key, range(count))))]
+        if self._round:  # All have read the last round's, and a collator is checked for ever.
+            _store().delete_key(self._key(rank, rounds_ago=1))
         self._round, self._is_needed = self._round + 1, set(verdicts) != {_DONE}
         for other, verdict in enumerate(verdicts):
             if verdict not in (_DUE, _DONE):
-                raise RuntimeError(f"the first-batch check raised on rank {other}: {verdict}")
+                raise RuntimeError(f"the engine's check raised on rank {other}: {verdict}")
 
-    def _key(self, rank: int) -> str:
-        return f"jaxattn/first batch/{self._number}/{self._round}/{rank}"
+    def _key(self, rank: int, rounds_ago: int = 0) -> str:
+        return f"jaxattn/verdicts/{self._number}/{self._round - rounds_ago}/{rank}"
 
 
 def _store() -> dist.Store:

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from torch_bridge._per_sample.for_engine import ClippedBatch
+from torch_bridge._per_sample.for_engine import ClippedBatch, RefusalError
+from torch_bridge.dp._collation.check import CollationCheck
 from torch_bridge.dp._distributed.sums import ShardedSums
+from torch_bridge.dp._distributed.verdicts import Verdicts
 from torch_bridge.dp._first_batch import FirstBatchCheck
 from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
 from torch_bridge.dp._mechanisms.loss_scaling import scaled_loss
@@ -29,6 +31,8 @@ class Accumulator:
         self.pending: Pending | None = None  # The sums of the batch's parts so far.
         self._sums = ClippedSums(module, clipping, self.sampler, shards)
         self._first_batch = FirstBatchCheck(module, verify)
+        self._collation = CollationCheck(module, loader, verify)
+        self._verdicts = Verdicts(module)
         # What skipped steps keep from `clear`, and the loader's pass that it came from.
         self._held: tuple[Pending | None, Any] | None = None
 
@@ -47,8 +51,7 @@ class Accumulator:
         """Returns `earlier` with this part's sums added. The caller stores it in `pending`."""
 
         def clip() -> tuple[Pending, ClippedBatch]:
-            scaled = scaled_loss(call.loss_fn, call.loss_scale)
-            self._first_batch.run(scaled, part, call.microbatch_size, call.has_aux)
+            self._check(part, call, earlier.examples if earlier else 0)
             return self._sums.add(earlier or Pending({}), part, call)
 
         if not self.shards:
@@ -56,6 +59,15 @@ class Accumulator:
         # On a sharded model, the ranks' sums are added up at once, and not only in the step.
         (pending, clipped), shards = self.shards.compute(clip)
         return pending.plus(shards), clipped
+
+    def _check(self, part: Any, call: BackwardCall, offset: int) -> None:
+        try:
+            scaled = scaled_loss(call.loss_fn, call.loss_scale)
+            self._first_batch.run(scaled, part, call.microbatch_size, call.has_aux)
+            self._collation.run(call.loss_fn, part, call.has_aux, call.bound, offset)
+        except RefusalError as error:
+            self._verdicts.report_refusal(str(error))
+            raise
 
     def clear(self) -> None:
         self.pending = self._held[0] if self._held else None
@@ -69,7 +81,8 @@ class Accumulator:
     def complete(self) -> Pending:
         """Returns the whole batch's sums, once the other ranks have added their last parts."""
         assert self.pending
-        self._first_batch.before_step()
+        is_due = self._first_batch.may_refuse or self._collation.may_refuse
+        self._verdicts.require_no_refusal(is_due)
         for shards in self.shards.join_for_step() if self.shards else ():
             self.pending = self.pending.plus(shards)
         return self.pending

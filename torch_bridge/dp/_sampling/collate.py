@@ -26,17 +26,29 @@ class Collate:
         self._collate = _with_sparse_rows if collate_fn is default_collate else collate_fn
         self._dataset = dataset
 
+    @property
+    def function(self) -> Any:
+        return self._collate
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def is_default(self) -> bool:
+        return self._collate is _with_sparse_rows
+
     def __call__(self, examples: Any) -> Any:
         if len(examples):
             return self._collate(examples)
-        return _emptied(self._collate(self._fetch([0])))
+        return _emptied(self._collate(self.fetch([0])))
 
     def require_order_kept(self) -> None:
         """Rows are matched to their groups by position. Tries a few pairs, in both orders."""
         if isinstance(self._collate, CollatesAlone):
             return
         for other in range(1, min(len(self._dataset), _PROBED_ITEMS)):
-            if not isinstance(pair := self._fetch([0, other]), list):
+            if not isinstance(pair := self.fetch([0, other]), list):
                 return  # The data set collates by itself.
             one, swapped = (
                 _dense_tensors(self._collate(copy.deepcopy(x))) for x in (pair, pair[::-1])
@@ -47,7 +59,7 @@ class Collate:
                     "this one reorders them, as sorting by length does"
                 )
 
-    def _fetch(self, indices: list[int]) -> Any:
+    def fetch(self, indices: list[int]) -> Any:
         several = getattr(self._dataset, "__getitems__", None)
         return several(indices) if several else [self._dataset[i] for i in indices]
 
