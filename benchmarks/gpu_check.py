@@ -78,12 +78,11 @@ def tests(flags: list[str]) -> list[Step]:
         return Step(title, command, ("pytest", "hypothesis", *libraries), environment | variables)
 
     through_jax = ["tests/bridge", "--route=jax"]
-    clipping = [x for x in ("tests/per_sample", "tests/proofs") if (ROOT / x).is_dir()]
     return [
         step("JAX attention", 0.4, ["tests/attention", "tests/cuda", "tests/native"]),
         step("torch attention, direct", 0.25, ["tests/bridge"], "torch"),
         step("torch attention, through JAX", 0.2, through_jax, "torch", JAXATTN_BRIDGE="jax"),
-        step("torch clipping", 0.2, clipping, "torch"),
+        step("torch clipping", 0.2, ["tests/per_sample", "tests/proofs"], "torch"),
         step("JAX clipping", 0.15, ["tests/clipping"]),
         step("engine", 0, _ENGINE_TESTS, "torch", "opacus"),
     ]

@@ -81,3 +81,13 @@ def FORWARD_MODE() -> None:
 
 in_dual_level: Callable[[], bool] = FORWARD_MODE.function(lambda: forward_ad._current_level >= 0)
 is_forward_grad_enabled: Callable[[], bool] = FORWARD_MODE.function("torch._C._is_fwd_grad_enabled")
+
+
+def nodes_up_to(last: Any) -> set[Any]:
+    """Returns a node of autograd's graph and all that it was computed from. None has none."""
+    nodes, pending = set(), [last]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += (earlier for earlier, _ in node.next_functions)
+    return nodes

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.checkpoint import CheckpointError
 
 from torch_bridge._cleanup import with_cleanup
@@ -60,7 +60,7 @@ def _differentiate(
     with modes.no_function_handlers():
         output, *inputs = map(get_gradient_edge, (loss, *parameters))
         ones = [torch.ones_like(loss)]
-    nodes = _nodes_before(output)
+    nodes = graph.nodes_up_to(output.node)
     if not any(map(_may_hide_a_graph, nodes)):
         return torch.autograd.grad([output], inputs, ones, allow_unused=True)
     # The hidden graph can reach any of the model's parameters, also those that were not asked for.
@@ -79,15 +79,6 @@ def _differentiate(
             x.grad = grad
 
     return with_cleanup(backward, restore)
-
-
-def _nodes_before(output: GradientEdge) -> set[Any]:
-    nodes, pending = set(), [output.node]
-    while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            pending += (earlier for earlier, _ in node.next_functions)  # type: ignore[misc]
-    return nodes
 
 
 def _may_hide_a_graph(node: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge._compat import graph
 from torch_bridge._per_sample.batch.examples import Examples
 from torch_bridge._per_sample.batch_of_one import ordinary
 from torch_bridge._per_sample.batch_of_one.probes import NoDropout, RoundingNoise
@@ -146,7 +147,7 @@ class _Terms(NoDropout):
         return result
 
     def _keep_those_of(self, loss: torch.Tensor) -> None:
-        nodes = ordinary.nodes_of(loss)  # A metric is no term of the loss.
+        nodes = graph.nodes_up_to(loss.grad_fn)  # A metric is no term of the loss.
         for place, node, size in self._results:
             if node in nodes:
                 self.sizes[place] = max(self.sizes[place], size.nan_to_num(math.inf).item())

@@ -84,15 +84,6 @@ def attempt() -> Iterator[None]:
         traceback.clear_frames(error.__traceback__)  # They hold the activations.
 
 
-def nodes_of(loss: torch.Tensor) -> set[Any]:
-    """Returns the nodes of autograd's graph from which `loss` was computed."""
-    found, frontier = set[Any](), {loss.grad_fn} - {None}
-    while frontier:
-        found |= frontier
-        frontier = {x for node in frontier for x, _ in node.next_functions if x} - found  # type: ignore[union-attr]
-    return found
-
-
 def users_frames() -> list[FrameType]:
     """Returns this thread's frames of the user's or a model library's code, from the innermost."""
     packages = ("torch", "torch_bridge", "contextlib")

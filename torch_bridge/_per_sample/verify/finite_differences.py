@@ -110,7 +110,7 @@ class FiniteDifferences:
         return math.nan
 
     def _note(self, loss: torch.Tensor) -> None:
-        for function in filter(None, map(graph.function_of, ordinary.nodes_of(loss))):
+        for function in filter(None, map(graph.function_of, graph.nodes_up_to(loss.grad_fn))):
             if function.__module__.partition(".")[0] not in _LIBRARIES:
                 self.custom_functions.add(function.__name__)
 
