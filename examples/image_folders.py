@@ -47,6 +47,8 @@ def find_splits(root: Path) -> dict[str, list[File]]:
         raise ValueError(f"{root} holds no images")
     splits = {name: _classes(folder, paths) for name, folder in _split_folders(root, paths).items()}
     names = sorted({name for classes in splits.values() for name in classes if name})
+    if names:
+        print(f"classes: {', '.join(names)}")
     labels = {name: label for label, name in enumerate(names)}
     return {
         split: [
@@ -85,29 +87,45 @@ def _images_under(folder: Path, ancestors: set[Path]) -> Iterator[Path]:
 
 def _split_folders(root: Path, paths: list[Path]) -> dict[str, Path]:
     parts = [path.relative_to(root).parts for path in paths]
-    folders = {part[0]: _split_named(part[0]) for part in parts if len(part) > 1}
-    kinds = set(folders.values())
-    if len(folders) == 1 and all(len(part) > 2 for part in parts):
+    inside: dict[str, set[str]] = {part[0]: set() for part in parts if len(part) > 1}
+    for folder, subfolder, *_ in (part for part in parts if len(part) > 2):
+        inside[folder].add(subfolder)
+    if len(inside) == 1 and all(len(part) > 2 for part in parts):
         return _split_folders(root / parts[0][0], paths)  # Unpacking an archive adds this level.
-    if len(kinds) == len(folders) > 1 and None not in kinds:
-        for path in paths:
-            if path.parent == root:
-                print(f"skipping {path}: it is in no split", file=sys.stderr)
-        found = {kind: root / name for name, kind in folders.items()}
+    kinds = {name: kind for name in inside if (kind := _split_named(name))}
+    others = inside.keys() - kinds.keys()
+    # A class may well be called "train", but then it holds no classes of its own.
+    holds_classes = any(len(inside[name]) > 1 for name in kinds)
+    is_split = holds_classes or (len(kinds) > 1 and not others)
+    if is_split and len(set(kinds.values())) == len(kinds) and not any(map(inside.get, others)):
+        for path in [*(x for x in paths if x.parent == root), *(root / x for x in sorted(others))]:
+            print(f"skipping {path}: it is in no split", file=sys.stderr)
+        found = {kind: root / name for name, kind in kinds.items()}
         return {kind: found[kind] for kind in _SPLITS if kind in found}
-    # A class may well be called "train", but not beside one called "val".
-    if sum(name.lower() in words for name in folders for words in _SPLITS.values()) > 1:
+    plain_names = [name for name in inside if _is_only_a_splits_name(name)]
+    share_subfolders = any(len(a & b) > 1 for a, b in itertools.combinations(inside.values(), 2))
+    if holds_classes or len(plain_names) > 1 or share_subfolders:
         raise ValueError(
-            f"cannot tell splits from classes in {root}, which holds {', '.join(folders)}. "
-            "Leave one folder for each of training, validation and test, or name one of them."
+            f"cannot tell splits from classes in {root}, which holds {', '.join(inside)}. Arrange "
+            "it as class/image, or as split/class/image with the splits train, val and test."
         )
     return {"train": root}
 
 
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+
+
 def _split_named(name: str) -> str | None:
-    """The split that a name such as `Train`, `val2017` or `test_set` stands for."""
-    words = set(re.findall("[a-z]+", name.lower()))
+    """The split that a name such as `Train`, `val2017`, `test_set` or `TestSet` stands for."""
+    words = {re.sub("(set|data)$", "", word) for word in _words(name)}
     return next((split for split, names in _SPLITS.items() if words & names), None)
+
+
+def _is_only_a_splits_name(name: str) -> bool:
+    """True of `train`, `test_set` and `unlabeled`, but not of `test_tube`."""
+    words = _words(name) - {"set", "data", "images"}
+    return len(words) == 1 and bool(_split_named(name) or words & {"unlabeled", "unlabelled"})
 
 
 def _classes(split: Path, paths: list[Path]) -> dict[str, list[Path]]:

@@ -69,7 +69,14 @@ def test_a_bad_folder_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("train", "held_out"),
-    [("train", "val"), ("Training", "Test"), ("zip/seg_train", "zip/seg_test"), ("train2", "dev2")],
+    [
+        ("train", "val"),
+        ("Training", "Test"),
+        ("zip/seg_train", "zip/seg_test"),
+        ("train2", "dev2"),
+        ("TrainSet", "TestSet"),
+        ("trainset", "valset"),
+    ],
 )
 def test_splits_are_not_classes(tmp_path, train, held_out):
     fill(tmp_path, f"{train}/cat", f"{train}/caf\u00e9", f"{train}/dog")
@@ -79,6 +86,19 @@ def test_splits_are_not_classes(tmp_path, train, held_out):
     assert [e.label for e in tests] == [0, 2] * 3
     assert all(e.name.startswith(held_out) for e in tests)
     assert [e.name for e in load_folder(tmp_path)] == [e.name for e in training + tests]
+
+
+@pytest.mark.parametrize(
+    ("splits", "loose"),
+    [(["training_set", "test_set"], "single_prediction"), (["train"], "unlabeled")],
+)
+def test_a_folder_without_classes_beside_the_splits_is_skipped(tmp_path, capsys, splits, loose):
+    fill(tmp_path, loose, *(f"{split}/{name}" for split in splits for name in ("cat", "dog")))
+    training, _ = load_for_training(tmp_path)
+    assert labels_by_folder(training) == {f"{splits[0]}/cat": 0, f"{splits[0]}/dog": 1}
+    printed = capsys.readouterr()
+    assert printed.out == "classes: cat, dog\n"
+    assert printed.err == f"skipping {tmp_path / loose}: it is in no split\n"
 
 
 def test_the_held_out_set_is_the_first_labelled_split_or_a_fifth(tmp_path):
@@ -102,6 +122,9 @@ def test_a_class_may_be_called_train(tmp_path, names):
     ("folders", "message"),
     [
         (["train/a", "val/a", "extra/a"], "cannot tell splits from classes .* extra, train, val"),
+        (["train", "unlabeled"], "cannot tell splits from classes"),
+        (["learn/a", "learn/b", "check/a", "check/b"], "cannot tell splits from classes"),
+        (["a/train", "a/test", "b/train", "b/test"], "Arrange it as class/image"),
         (["train/a", "train/b", "val/A"], "of class 'A', which training lacks"),
         (["a", "b", "."], r"0\.png is in none"),
         (["val/a", "val/b", "test/a"], "five images or more to train on"),
