@@ -24,10 +24,11 @@ _FEWEST_EXAMPLES = 10
 def tokenized(pair: instructions.Pair, tokenizer: Any, length: int) -> dict[str, list[int]]:
     """Only the response and the token that ends it count towards the loss."""
     if tokenizer.chat_template:
-        turn = [{"role": "user", "content": pair.instruction}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+        encoded = tokenizer.apply_chat_template(pair.turns(), add_generation_prompt=True)
+        prompt = encoded["input_ids"]
     else:
-        prompt = tokenizer.encode(f"{pair.instruction}\n", add_special_tokens=False)
+        text = "".join(f"{turn['content']}\n" for turn in pair.turns())
+        prompt = tokenizer.encode(text, add_special_tokens=False)
         prompt = [tokenizer.bos_token_id, *prompt] if tokenizer.bos_token else prompt
     response = [*tokenizer.encode(pair.response, add_special_tokens=False), tokenizer.eos_token_id]
     labels = [_IGNORED_LABEL] * len(prompt) + response
@@ -37,7 +38,7 @@ def tokenized(pair: instructions.Pair, tokenizer: Any, length: int) -> dict[str,
 def load(arguments: argparse.Namespace, tokenizer: Any) -> tuple[list[Any], list[Any]]:
     """Returns the training examples and the held-out ones."""
     path = arguments.data
-    pairs = instructions.read_jsonl(path) if path else instructions.from_docstrings()
+    pairs = instructions.read_json(path) if path else instructions.from_docstrings()
     examples = [tokenized(pair, tokenizer, arguments.length) for pair in pairs]
     examples = [x for x in examples if x["labels"][-1] != _IGNORED_LABEL]
     if left_out := len(pairs) - len(examples):
@@ -54,7 +55,7 @@ def load(arguments: argparse.Namespace, tokenizer: Any) -> tuple[list[Any], list
 def parser_of_flags() -> argparse.ArgumentParser:
     parser = argument_parser("instruct", __doc__)
     add = parser.add_argument
-    add("--data", type=Path, help="a JSON Lines file; if None, Python's docstrings")
+    add("--data", type=Path, help="a JSON or JSON Lines file; if None, Python's docstrings")
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or folder")
     add("--length", type=positive(int), default=64, help="the most tokens in an example")
     add("--held-out", type=positive(int), default=200, help="examples; at most a tenth of all")

@@ -1,11 +1,16 @@
-"""Instructions with their responses, from a JSON Lines file or from Python's own docstrings."""
+"""Instructions with their responses, from a JSON file or from Python's own docstrings."""
 
 import ast
-import json
+import glob
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import datasets
+
+Message = dict[str, str]  # A "role" and a "content".
 
 # The names that TRL, Alpaca and Dolly give to the three parts of a record.
 _INSTRUCTION = ("prompt", "instruction")
@@ -14,42 +19,76 @@ _RESPONSE = ("completion", "output", "response")
 
 
 class Pair(NamedTuple):
-    instruction: str
+    instruction: str | list[Message]  # The user's one turn, or the conversation so far.
     response: str
 
+    def turns(self) -> list[Message]:
+        given = self.instruction
+        return [_message("user", given)] if isinstance(given, str) else given
 
-def read_jsonl(path: Path) -> list[Pair]:
+
+def read_json(path: Path) -> list[Pair]:
+    """Reads JSON Lines or a JSON array. Of a conversation, the last turn is the response."""
+    if not path.expanduser().is_file():
+        raise ValueError(f"{path} is not a file")
+    pattern = glob.escape(str(path.expanduser()))
     try:
-        lines = path.expanduser().read_text("utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot read {path} as UTF-8 text: {error}") from None
+        with tempfile.TemporaryDirectory() as cache:  # No copy of private data may stay behind.
+            records = datasets.Dataset.from_json(
+                pattern, cache_dir=cache, keep_in_memory=True, encoding="utf-8-sig"
+            )
+    except Exception as error:  # Its parsers raise many kinds.
+        raise ValueError(
+            f"cannot read {path}: {error.__cause__ or error!r}. It must hold JSON objects such as "
+            '{"prompt": "...", "completion": "..."}, one to a line or in an array, in UTF-8'
+        ) from None
     pairs = []
-    for number, line in enumerate(lines, 1):
+    for number, record in enumerate(records, 1):
         try:
-            if line.strip():
-                pairs.append(_pair_of(json.loads(line)))
+            pairs.append(_pair_of(record))
         except ValueError as error:
-            raise ValueError(
-                f"{path}, line {number}: {error}. Each line must be one JSON object, such as "
-                '{"prompt": "...", "completion": "..."}, in UTF-8'
-            ) from None
+            raise ValueError(f"{path}, record {number}: {error}") from None
     return pairs
 
 
-def _pair_of(record: Any) -> Pair:
-    if not isinstance(record, dict):
-        raise ValueError(f"found a {type(record).__name__}")
+def _pair_of(record: dict[str, Any]) -> Pair:
+    turns = [_message("system", record["system"])] if record.get("system") else []
+    for exchange in record.get("history") or ():
+        if not isinstance(exchange, list) or len(exchange) != 2:
+            raise ValueError("history must be a list of [instruction, response] pairs")
+        turns += map(_message, ("user", "assistant"), exchange)
+    if record.get("messages"):
+        turns += _messages(record["messages"], "user")
+    else:
+        instruction = _messages(_field(record, _INSTRUCTION), "user")
+        if context := _field(record, _CONTEXT, required=False):
+            instruction[-1]["content"] += "\n\n" + _message("user", context)["content"]
+        turns += instruction + _messages(_field(record, _RESPONSE), "assistant")
+    *earlier, last = turns
+    if last["role"] != "assistant" or not earlier:
+        raise ValueError("a conversation must end with the assistant's answer to an earlier turn")
+    is_one_turn = [turn["role"] for turn in earlier] == ["user"]
+    return Pair(earlier[0]["content"] if is_one_turn else earlier, last["content"])
 
-    def text(names: tuple[str, ...], required: bool = True) -> str:
-        found = [name for name in names if record.get(name) not in (None, "")]
-        if len(found) > 1 or (required and not found):
-            raise ValueError(f"expected text in one of {names}, found it in {found or 'none'}")
-        if found and not isinstance(record[found[0]], str):
-            raise ValueError(f"{found[0]} must be a string")
-        return record[found[0]] if found else ""
 
-    instruction = "\n\n".join(filter(None, [text(_INSTRUCTION), text(_CONTEXT, required=False)]))
-    return Pair(instruction, text(_RESPONSE))
+def _field(record: dict[str, Any], names: tuple[str, ...], required: bool = True) -> Any:
+    found = [name for name in names if record.get(name) not in (None, "", [])]
+    if len(found) > 1 or (required and not found):
+        raise ValueError(f"expected text in one of {names}, found it in {found or 'none'}")
+    return record[found[0]] if found else None
+
+
+def _messages(given: Any, role: str) -> list[Message]:
+    """A field holds one turn's text, or a list of turns with their own roles."""
+    if isinstance(given, list) and all(isinstance(x, dict) for x in given):
+        return [_message(x.get("role"), x.get("content")) for x in given]
+    return [_message(role, given)]
+
+
+def _message(role: Any, content: Any) -> Message:
+    if not isinstance(role, str) or not isinstance(content, str):
+        raise ValueError(f"role and content must be text, got {role!r} and {content!r:.60}")
+    return {"role": role, "content": content}
 
 
 def from_docstrings() -> list[Pair]:

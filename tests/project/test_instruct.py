@@ -49,8 +49,42 @@ def test_the_usual_field_names_are_read(tmp_path):
         {"instruction": "Add", "input": "1 2", "output": "3"},
         {"instruction": "Why", "context": "", "response": "So", "category": "qa"},
     ]
-    pairs = instructions.read_jsonl(write(tmp_path / "data", records, end="\r\n\r\n"))
+    pairs = instructions.read_json(write(tmp_path / "data", records, end="\r\n\r\n"))
     assert pairs == [("Ü\u2028?", "é"), ("Add\n\n1 2", "3"), ("Why", "So")]
+
+
+ROLES = ["system", "user", "assistant", "user", "assistant"]
+TURNS = [{"role": role, "content": text} for role, text in zip(ROLES, "sabcd", strict=True)]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"system": "s", "history": [["a", "b"]], "instruction": "c", "output": "d"},
+        {"messages": TURNS},
+        {"prompt": TURNS[:4], "completion": TURNS[4:]},
+    ],
+)
+def test_a_conversation_in_an_array_is_read_whole(tmp_path, record):
+    (path := tmp_path / "data.json").write_text(json.dumps([record], indent=2), "utf-8-sig")
+    (pair,) = instructions.read_json(path)
+    assert pair == (TURNS[:4], "d")
+    tokenizer = transformers.ByT5Tokenizer()
+    example = dp_instruct.tokenized(pair, tokenizer, 99)
+    assert tokenizer.decode(example["input_ids"]) == "s\na\nb\nc\nd</s>"
+
+
+def test_an_answer_that_looks_like_a_date_stays_text(tmp_path):
+    records = [{"prompt": "When?", "completion": x} for x in ("1969-07-20", "Later")]
+    pairs = instructions.read_json(write(tmp_path / "data [1].jsonl", records))
+    assert [pair.response for pair in pairs] == ["1969-07-20", "Later"]
+
+
+@pytest.mark.parametrize("text", ["", "prompt,completion\na,b\n", '{"prompt": "a", "comp'])
+def test_a_file_that_is_not_json_is_named(tmp_path, text):
+    (path := tmp_path / "data").write_text(text)
+    with pytest.raises(ValueError, match=r"cannot read .*data: .* must hold JSON objects"):
+        instructions.read_json(path)
 
 
 @pytest.mark.parametrize(
@@ -58,14 +92,15 @@ def test_the_usual_field_names_are_read(tmp_path):
     [
         ({"prompt": "a"}, "found it in none"),
         ({"prompt": "a", "output": "b", "response": "c"}, r"found it in \['output', 'response'\]"),
-        ({"prompt": [{"role": "user"}], "completion": "b"}, "prompt must be a string"),
-        ([], "found a list"),
+        ({"messages": [{"role": "user"}]}, "role and content must be text"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "must end with the assistant's answer"),
+        ({"prompt": "a", "output": "b", "history": ["c"]}, "history must be a list of"),
     ],
 )
-def test_a_bad_record_is_named_by_its_line(tmp_path, record, words):
+def test_a_bad_record_is_named_by_its_number(tmp_path, record, words):
     path = write(tmp_path / "data", [{"prompt": "a", "completion": "b"}, record])
-    with pytest.raises(ValueError, match=f"line 2: .*{words}"):
-        instructions.read_jsonl(path)
+    with pytest.raises(ValueError, match=f"record 2: .*{words}"):
+        instructions.read_json(path)
 
 
 def test_the_default_data_are_docstrings(monkeypatch):
