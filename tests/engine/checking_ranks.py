@@ -1,4 +1,4 @@
-"""One rank of a run in which the first-batch check ends differently on the two ranks."""
+"""One rank of a run in which the engine's checks end differently on the two ranks."""
 
 import datetime
 import sys
@@ -20,13 +20,32 @@ def cox(model, batch):
     return (risk.logcumsumexp(0) - risk).mean()
 
 
-def new_run(kind):
+def new_run(kind, loader=None):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
     if kind == "sharded":
         for module in (model[0], model):
             fully_shard(module)
-    return Run(model=model, loader=data.DataLoader(examples(), 2))
+    return Run(model=model, loader=loader or data.DataLoader(examples(), 2))
+
+
+def train_with_a_late_long_example(kind):
+    """The loss notices its padding, which only an example of the second rank's brings about."""
+
+    def pad(rows):
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+    torch.manual_seed(0)
+    rows = [torch.randn(9 if i == 1 else 2, 6) for i in range(40)]
+    run, steps = new_run(kind, data.DataLoader(rows, 8, collate_fn=pad)), 0
+    try:
+        while True:
+            for batch in run.loader:
+                run.optimizer.backward(lambda model, x: model(x).square().mean(), batch)
+                run.optimizer.step()
+                steps += 1
+    except RuntimeError as error:
+        return {"error": str(error), "steps": steps, "history": run.engine.accountant.history}
 
 
 def train(kind, loss_fn, sizes):
@@ -57,6 +76,7 @@ if __name__ == "__main__":
         results[kind, "first is empty"] = train(kind, cox, [(False, True)])
         results[kind, "first passes"] = train(kind, cox if rank else loss, [(True, True)])
         results[kind, "later"] = train(kind, loss, [(False, True), (True, False), (True, True)])
+        results[kind, "padding"] = train_with_a_late_long_example(kind)
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         spoil_the_loop(patch)
         assert train("sharded", loss, [(True, False)])["error"] is None

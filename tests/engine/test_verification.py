@@ -171,4 +171,9 @@ def test_a_refusal_on_one_rank_stops_both(tmp_path):
         for results in (first, second):
             assert results[kind, "later"]["error"] is None
             assert results[kind, "later"]["epsilon"] > 0
+            assert results[kind, "padding"]["history"] == [
+                (1, 1 / 5, first[kind, "padding"]["steps"])
+            ]
+        assert words in first[kind, "padding"]["error"]
+        assert "when collate_fn pads it" in second[kind, "padding"]["error"]
     assert "the plain loop is wrong" in first["overruled"]

@@ -48,7 +48,7 @@ class StepReleases:
 
     def mean(self, values: Any, bounds: Any, noise_multiplier: Any) -> float:
         """The ratio of a noisy sum and a noisy count. Each unit adds at most 1 to either."""
-        low, high = _checked_bounds(bounds)
+        low, high = checked_bounds(bounds)
         centred = 2 * self._in_unit_interval(values, low, high) - 1
         own = torch.stack([centred.sum(), centred.new_tensor(len(centred))])
         total, count = self._release(own, math.sqrt(2), noise_multiplier).tolist()
@@ -56,7 +56,7 @@ class StepReleases:
 
     def quantile(self, values: Any, q: Any, bounds: Any, noise_multiplier: Any) -> float:
         """Interpolates in a noisy histogram. Each unit adds 1 to one bin."""
-        low, high = _checked_bounds(bounds)
+        low, high = checked_bounds(bounds)
         if (q := check_positive("q", q, or_zero=True)) > 1:
             raise ValueError(f"q must be at most 1, got {q}")
         bins = (self._in_unit_interval(values, low, high) * _BINS).long().clamp(max=_BINS - 1)
@@ -91,11 +91,11 @@ class StepReleases:
         return noisy_total(own, multiplier * sensitivity, gaussian, self._module)
 
 
-def _checked_bounds(bounds: Any) -> tuple[float, float]:
+def checked_bounds(bounds: Any, name: str = "bounds") -> tuple[float, float]:
     try:
         low, high = map(float, bounds)
     except (TypeError, ValueError):
         low = high = math.nan
     if not -math.inf < low < high < math.inf:
-        raise ValueError(f"bounds must be two finite numbers, the lower first, got {bounds!r}")
+        raise ValueError(f"{name} must be two finite numbers, the lower first, got {bounds!r}")
     return low, high

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxattn._core.options import check_positive
+from torch_bridge.dp._mechanisms.releases import checked_bounds
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,10 @@ class PrivacyArguments:
         clipping_options: Opacus' arguments for `clipping="adaptive"`.
         microbatch_size: How many examples run at once; `per_device_train_batch_size` by default.
         log_training_loss: Logs `loss`, `train_loss` and `total_flos`, which have no noise.
+        noisy_loss_bounds: Logs a private `loss` and `train_loss`, for which each example's loss is
+            clamped to this range, such as `(0, 10)`. Epsilon includes their cost.
+        noisy_loss_ratio: The noise multiplier of that loss, as a multiple of the gradients'. With
+            `target_epsilon`, the default of 5 gives the gradients 2% more noise.
     """
 
     max_grad_norm: float | Sequence[float] | Mapping[str, float]
@@ -40,6 +45,8 @@ class PrivacyArguments:
     convert: bool = True
     verify: bool = True
     log_training_loss: bool = False
+    noisy_loss_bounds: tuple[float, float] | None = None
+    noisy_loss_ratio: float = 5.0
 
     def __post_init__(self) -> None:
         if check_positive("target_delta", self.target_delta) >= 1:
@@ -51,3 +58,18 @@ class PrivacyArguments:
         else:
             given = "neither" if self.target_epsilon is None else "both"
             raise ValueError(f"give target_epsilon or noise_multiplier, got {given}")
+        check_positive("noisy_loss_ratio", self.noisy_loss_ratio)
+        if self.noisy_loss_bounds is not None:
+            self._check_noisy_loss()
+
+    def _check_noisy_loss(self) -> None:
+        checked_bounds(self.noisy_loss_bounds, "noisy_loss_bounds")
+        if self.log_training_loss:
+            fault = "log_training_loss=True, which logs the loss without noise; give only one"
+        elif self.noise_multiplier == 0:
+            fault = "noise_multiplier=0; set log_training_loss=True for a run without privacy"
+        elif self.accountant == "gdp":
+            fault = 'accountant="gdp", which cannot add its cost; use "prv" or "pld"'
+        else:
+            return
+        raise ValueError(f"cannot honour noisy_loss_bounds with {fault}")

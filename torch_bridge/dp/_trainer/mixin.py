@@ -26,14 +26,15 @@ from torch_bridge.dp._trainer.batches import for_each_stack
 from torch_bridge.dp._trainer.generators import SecretGenerators
 from torch_bridge.dp._trainer.hook_calls import HookCalls
 from torch_bridge.dp._trainer.losses import example_loss
+from torch_bridge.dp._trainer.noisy_loss import NoisyLoss
 from torch_bridge.dp._trainer.plan import Plan
+from torch_bridge.dp._trainer.records import BUDGET_FILE, Records
 
 if TYPE_CHECKING:  # At run time, the class that is mixed in supplies Trainer's members.
     _Trainer = Any
 else:
     _Trainer = object
 
-_BUDGET_FILE = "privacy_state.pt"
 _UNNOISED_METRICS = ("loss", "train_loss", "total_flos")
 
 
@@ -62,6 +63,8 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         )
         self._generators = SecretGenerators(privacy.seed)
         self._last_epsilon: tuple[Any, float] = (None, 0.0)
+        self._records = Records(self.privacy_engine, privacy.target_delta)
+        self._noisy_loss: NoisyLoss | None = None
         self._computing_losses = False
         for given in (*args, *kwargs.values()):  # Before the data set is tokenized or packed.
             if isinstance(given, transformers.TrainingArguments):
@@ -70,18 +73,24 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         refusals.check_trainer(self)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Trainer's `train`. The result's `training_loss` is NaN unless `log_training_loss`."""
+        """Trainer's `train`. The result's `training_loss` is NaN unless the loss is logged."""
         refusals.check_arguments(self.args, self.privacy.log_training_loss)
         refusals.check_trainer(self)
         self._hook_calls.start(self)
+        is_released = self.privacy.noisy_loss_bounds is not None
+        self._noisy_loss = NoisyLoss(self.privacy) if is_released else None
         with contextlib.ExitStack() as self._until_train_ends:
-            self.add_callback(self._hook_calls)
-            self._until_train_ends.callback(self.pop_callback, self._hook_calls)
+            for callback in filter(None, (self._hook_calls, self._noisy_loss)):
+                self.add_callback(callback)
+                self._until_train_ends.callback(self.pop_callback, callback)
             step = for_each_stack(self.training_step)
             with replacing("transformers", (self, "training_step", step)):
                 result = super().train(*args, **kwargs)
         self._hook_calls.require("_prepare_for_training")  # Even if no callback was called.
-        return result if self.privacy.log_training_loss else result._replace(training_loss=math.nan)
+        if self.privacy.log_training_loss:
+            return result
+        loss = self._noisy_loss.mean() if self._noisy_loss else math.nan
+        return result._replace(training_loss=loss)
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(
@@ -101,6 +110,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         self._hook_calls.require("set_initial_training_values")
         if resume_from_checkpoint:
             self._hook_calls.require("_load_from_checkpoint")
+        self._records.warn_of_uncounted_budgets(self.model, self.args.output_dir)
         self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
         self.create_optimizer()
         key = (self.args.process_index, self.state.global_step)
@@ -108,6 +118,8 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             if resume_from_checkpoint:  # The restored steps are among those of the target.
                 warnings.filterwarnings("ignore", "target_epsilon counts from zero")
             self.optimizer, loader = self._plan.make_private(max_steps)
+        if self._noisy_loss and self.privacy.target_epsilon is not None:
+            self._noisy_loss.make_room(self.optimizer)
         self._batches = itertools.chain.from_iterable(itertools.repeat(loader))
         self._until_train_ends.callback(delattr, self, "_batches")  # Stops the loader's workers.
         if self.args.max_grad_norm not in (0, transformers.TrainingArguments.max_grad_norm):
@@ -158,6 +170,8 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             losses = self.optimizer.backward(loss_fn, trainers.on_device(self, inputs))
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             trainers.clear_device_cache()
+        if self._noisy_loss:
+            self._noisy_loss.add(losses)
         if not self.privacy.log_training_loss:
             return nothing
         return losses.sum().to(nothing) / self._mean_rows
@@ -190,8 +204,11 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             )
             return
         if not self.privacy.log_training_loss:
-            for name in _UNNOISED_METRICS:
-                logs.pop(name, None)
+            asked_for = [name for name in _UNNOISED_METRICS if logs.pop(name, None) is not None]
+            if self._noisy_loss and "loss" in asked_for:
+                logs["loss"] = self._noisy_loss.mean_since_the_last_log()
+            if self._noisy_loss and "train_loss" in asked_for:
+                logs["train_loss"] = self._noisy_loss.mean()
         engine = self.privacy_engine
         if (history := engine.accountant.history) != self._last_epsilon[0]:  # It can take seconds.
             self._last_epsilon = copy.copy(history), engine.get_epsilon(self.privacy.target_delta)
@@ -199,19 +216,31 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Writes the budget, and then the weights that it paid for."""
+        """Writes the budget and the privacy report, and then the weights that they are for."""
         self._hook_calls.note("save_model")
         if self.args.should_save:
-            folder = Path(self.args.output_dir if output_dir is None else output_dir)
-            folder.mkdir(parents=True, exist_ok=True)
-            files.write(self.privacy_engine.state_dict(), folder / _BUDGET_FILE, {})
+            folders = {Path(self.args.output_dir if output_dir is None else output_dir)}
+            if self.args.push_to_hub:  # Trainer copies a checkpoint's weights there, to push them.
+                folders.add(Path(self.args.output_dir))
+            self._records.warn_of_uncounted_budgets(
+                self.model, *(() if _internal_call else folders)
+            )
+            for folder in folders:
+                self._records.write(folder)
         super().save_model(output_dir, _internal_call)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Adds the privacy report to the trainer's own model card."""
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            self._records.warn_of_uncounted_budgets(self.model)
+            self._records.add_to_model_card(Path(self.args.output_dir))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self._hook_calls.note("_load_from_checkpoint")
-        if not (path := Path(resume_from_checkpoint, _BUDGET_FILE)).is_file():
+        if not (path := Path(resume_from_checkpoint, BUDGET_FILE)).is_file():
             raise ValueError(
-                f"cannot resume from {resume_from_checkpoint}: it has no {_BUDGET_FILE}, so its "
+                f"cannot resume from {resume_from_checkpoint}: it has no {BUDGET_FILE}, so its "
                 "budget is unknown. To start from weights that saw only public data, load them "
                 "with from_pretrained"
             )

@@ -1,0 +1,41 @@
+"""Releases each step's mean loss with noise, and charges the budget for it."""
+
+import math
+import statistics
+from typing import Any
+
+import torch
+import transformers
+
+from torch_bridge.dp._trainer.arguments import PrivacyArguments
+
+
+class NoisyLoss(transformers.TrainerCallback):
+    """The losses of one call of `train`. Every process holds the same released values."""
+
+    def __init__(self, privacy: PrivacyArguments) -> None:
+        self._bounds, self._ratio = privacy.noisy_loss_bounds, privacy.noisy_loss_ratio
+        self._losses: list[torch.Tensor] = []  # Of the step that is under way.
+        self._released: list[float] = []
+        self._logged = 0
+
+    def make_room(self, optimizer: Any) -> None:
+        """Raises a calibrated noise multiplier, so that a step and its release cost what it did."""
+        optimizer.noise_multiplier *= math.hypot(1, 1 / self._ratio) * (1 + 1e-12)  # Round up.
+
+    def add(self, losses: torch.Tensor) -> None:
+        self._losses.append(losses)
+
+    def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
+        losses, self._losses = self._losses, []
+        values = torch.cat(losses) if losses else []
+        multiplier = self._ratio * optimizer.noise_multiplier
+        mean = optimizer.release_mean(values, bounds=self._bounds, noise_multiplier=multiplier)
+        self._released.append(mean)
+
+    def mean(self) -> float:
+        return statistics.fmean(self._released or [math.nan])
+
+    def mean_since_the_last_log(self) -> float:
+        start, self._logged = self._logged, len(self._released)
+        return statistics.fmean(self._released[start:] or [math.nan])

@@ -1,0 +1,82 @@
+"""The budget and the privacy report beside a trainer's weights, and in its model card."""
+
+import copy
+import dataclasses
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+from jaxattn._accounting import history
+from jaxattn._accounting.ledger import ACCOUNTANT
+from jaxattn._accounting.report import PrivacyReport
+from torch_bridge.dp._accounting import files
+from torch_bridge.dp._engine import PrivacyEngine
+
+BUDGET_FILE, _REPORT_FILE, _MODEL_CARD = "privacy_state.pt", "privacy_report.json", "README.md"
+
+_START, _END = "<!-- jaxattn privacy report -->", "<!-- end of the privacy report -->"
+_SECTION = re.compile(f"{_START}.*?{_END}", re.DOTALL)
+_EARLIER_STAGE = "the earlier private training of the weights that this run started from"
+
+
+class Records:
+    def __init__(self, engine: PrivacyEngine, delta: float) -> None:
+        self._engine, self._delta = engine, delta
+        self._cached: tuple[Any, PrivacyReport] | None = None
+        self._warned_of: set[Path] = set()
+        self._starts_from: Any = None  # The budget that the model's first weights had cost.
+
+    def warn_of_uncounted_budgets(self, model: Any, *destinations: str | Path) -> None:
+        """Looks where the model was loaded from, and where this trainer will write."""
+        source = getattr(model, "name_or_path", None)
+        for folder in filter(None, (source, *destinations)):
+            path = Path(folder, BUDGET_FILE).resolve()
+            if path in self._warned_of or not path.is_file():
+                continue
+            if self._counts(state := files.read(path, {})):
+                continue
+            self._warned_of.add(path)
+            if folder is source:
+                self._starts_from = state
+            place = "the model was loaded from" if folder is source else "this trainer writes to"
+            warnings.warn(
+                f"{place} {folder}, whose {BUDGET_FILE} records private training that this "
+                "trainer's epsilon leaves out. If that used the same people's data, count it with "
+                f"trainer.privacy_engine.load_state_dict(torch.load({str(path)!r})) before "
+                "train(), or continue that run with resume_from_checkpoint.",
+                stacklevel=3,
+            )
+
+    def write(self, folder: Path) -> None:
+        """A model card that has the report is brought up to date, since the weights are new."""
+        folder.mkdir(parents=True, exist_ok=True)
+        files.write(self._engine.state_dict(), folder / BUDGET_FILE, {})
+        self._report().save(folder / _REPORT_FILE)
+        if (card := folder / _MODEL_CARD).is_file() and _START.encode() in card.read_bytes():
+            self.add_to_model_card(folder)
+
+    def add_to_model_card(self, folder: Path) -> None:
+        section = f"{_START}\n## Differential privacy\n\n{self._report()}\n{_END}"
+        card = folder / _MODEL_CARD
+        text = card.read_text("utf-8") if card.is_file() else ""
+        text, count = _SECTION.subn(lambda _: section, text)
+        card.write_text(text if count else f"{text.rstrip()}\n\n{section}\n", "utf-8")
+
+    def _report(self) -> PrivacyReport:
+        ledger = self._engine._ledger
+        progress = copy.copy(ledger.accountant.history), ledger.randomness.steps
+        if not self._cached or self._cached[0] != progress:  # Epsilon can take seconds.
+            self._cached = progress, self._engine.report(self._delta)
+        report = self._cached[1]
+        if self._starts_from is None or self._counts(self._starts_from):
+            return report
+        return dataclasses.replace(report, not_covered=(_EARLIER_STAGE, *report.not_covered))
+
+    def _counts(self, state: Any) -> bool:
+        """Whether the engine's budget includes every step of a saved one, of any accountant."""
+        ledger = self._engine._ledger
+        accountant = {**state[ACCOUNTANT], "mechanism": ledger.accountant.mechanism()}
+        saved = ledger.parse({**state, ACCOUNTANT: accountant})
+        runs = history.lengths(saved.lineage, history.steps_in(saved.history))
+        return all(ledger.runs().get(name, 0) >= steps for name, steps in runs.items())
