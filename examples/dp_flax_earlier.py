@@ -49,7 +49,7 @@ class EarlierEngine:
             batch = tuple(x[part] for x in self._data)
             total = add_clipped(loss, total, params, batch, part < 0, bound)
         words = self._seed(NOISE, self.steps_taken).generate_state(2)
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        key = jax.random.wrap_key_data(jax.numpy.asarray(words), impl="threefry2x32")
         self.steps_taken += 1
         return private_mean(total, self.noise_multiplier * bound, arguments.batch_size, key)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxattn._core.options import check_count
 from jaxattn._mechanisms.randomness import Randomness
 from jaxattn._mechanisms.sampling import Groups, Sampling
-from jaxattn.dp._data import Source, Stack
+from jaxattn.dp._data import Stack, source_of
 
 
 class Microbatch(NamedTuple):
@@ -55,17 +55,20 @@ class Batch(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, source: Source, batch_size: Any, group_by: Any, bands: int) -> None:
+    """Holds the data and the rate. The counts are the `Randomness`'s, so a state restores them."""
+
+    def __init__(self, data: Any, batch_size: Any, group_by: Any, bands: int) -> None:
+        size = check_count("batch_size", batch_size)
+        self.source = source = source_of(data, size)
         groups = None if group_by is None else Groups(group_by, len(source))
         units = len(groups.sizes) if groups else len(source)
-        if (size := check_count("batch_size", batch_size)) > units:
+        if size > units:
             cure = (
                 "groups. With group_by, batch_size counts groups"
                 if groups
                 else "examples. A list is taken for examples, so pass fields as a tuple or a dict"
             )
             raise ValueError(f"batch_size is {size}, and data has only {units} {cure}")
-        self.source = source
         self.sampling = Sampling(units, size / units, -(-units // size), size, groups, bands)
         self.sampling.checked()
         self._pools: tuple[str, list[np.ndarray]] | None = None
@@ -76,11 +79,11 @@ class Sampler:
     def draw(self, randomness: Randomness) -> Batch:
         """Returns the next batch, and changes no count: a step that fails meets it again."""
         units, groups = self._units(randomness), self.sampling.groups
-        if not len(units):
-            first = np.zeros(1, np.int64)
-            return Batch(first, self.source.read(first), groups and first + 1, is_empty=True)
-        items = np.array(groups.items_of(units)) if groups else units
-        return Batch(items, self.source.read(items), groups and groups.sizes[units], is_empty=False)
+        items, sizes = np.zeros(1, np.int64), np.ones(1, np.int64)
+        if len(units):
+            items = np.array(groups.items_of(units)) if groups else units
+            sizes = groups.sizes[units] if groups else sizes
+        return Batch(items, self.source.read(items), sizes if groups else None, not len(units))
 
     def microbatch_size(self, most: int | None, shards: int) -> int:
         """A multiple of `shards`, and no more than a mean group or nearly any batch needs."""
@@ -95,7 +98,9 @@ class Sampler:
     def _units(self, randomness: Randomness) -> np.ndarray:
         sampling = self.sampling
         if sampling.bands == 1:
-            return randomness.poisson_sample(randomness.batches, *sampling[:2])
+            return randomness.poisson_sample(
+                randomness.batches, sampling.units, sampling.sample_rate
+            )
         secret = randomness.fingerprint("pools")  # A copy or a fork has another.
         if not self._pools or self._pools[0] != secret:
             self._pools = secret, randomness.pools(sampling.units, sampling.bands)

@@ -80,12 +80,13 @@ class Items:
 Source = Columns | Items
 
 
-def source_of(data: Any) -> Source:
+def source_of(data: Any, batch_size: int) -> Source:
     """A list holds examples, though it is a pytree too. A tuple or a dict holds fields."""
     is_leaf = jax.tree_util.all_leaves([data])
     if isinstance(data, np.ndarray):
         return Items(data) if data.dtype == object else Columns(data)
     if isinstance(data, jax.Array | Mapping) or not (is_leaf or isinstance(data, list)):
+        _refuse_lists_of_examples(data, batch_size)
         return Columns(data)
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise TypeError(
@@ -122,6 +123,17 @@ class _Unreadable:
 jax.tree_util.register_pytree_node(
     _Unreadable, lambda x: ((), x.name), lambda name, _: _Unreadable(name)
 )
+
+
+def _refuse_lists_of_examples(data: Any, batch_size: int) -> None:
+    """Taking such a list for fields would protect their rows, and not the examples."""
+    for path, x in jax.tree.leaves_with_path(data, lambda x: type(x) is list):
+        if type(x) is list and len(x) >= max(batch_size, 2) and not _is_one_field(x):
+            raise ValueError(
+                f"data{jax.tree_util.keystr(path)} is a list that could hold fields, or one item "
+                "for each example. Use a tuple for fields; and stack examples into an array, or "
+                "pass data itself as a list of examples"
+            )
 
 
 def _with_arrays(tree: Any, name: str) -> Any:

@@ -87,7 +87,7 @@ class Devices:
 
 def check_batch_axes(axes: Any) -> tuple[str, ...] | None:
     if axes is None or isinstance(axes, str):
-        return axes and (axes,)
+        return None if axes is None else (axes,)
     if not (isinstance(axes, tuple | list) and all(isinstance(x, str) for x in axes)):
         raise TypeError(f"batch_axes must be None or names of mesh axes, got {axes!r}")
     return tuple(axes)

@@ -22,7 +22,6 @@ from jaxattn.dp import _noise, _options
 from jaxattn.dp._batches import Batch, Sampler
 from jaxattn.dp._bounds import Bounds, WeightFn
 from jaxattn.dp._clipped_batch import ClippedBatch, Loss
-from jaxattn.dp._data import source_of
 from jaxattn.dp._devices import Devices, check_batch_axes
 from jaxattn.dp._microbatch import Sums
 from jaxattn.dp._processes import Processes
@@ -89,7 +88,7 @@ class PrivacyEngine:
             raise TypeError(f"PrivacyEngine has no argument {next(iter(adaptive))!r}")
         self._microbatch_size = check_microbatch_size(microbatch_size)
         self._batch_axes = check_batch_axes(batch_axes)
-        self._sampler = Sampler(source_of(data), batch_size, group_by, _options.bands_of(noise))
+        self._sampler = Sampler(data, batch_size, group_by, _options.bands_of(noise))
         sampling = self._sampler.sampling
 
         target: dict[str, Any] = {"target_epsilon": target_epsilon, "target_delta": target_delta}

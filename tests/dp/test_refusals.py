@@ -68,6 +68,7 @@ TARGET = {"target_epsilon": 1.0, "target_delta": 1e-5, "steps": 3}
         ({"data": iter([])}, TypeError, "pass the data set, and not a loader or an iterator"),
         ({"data": [*DATA.values()]}, ValueError, "pass fields as a tuple or a dict"),
         ({"data": DATA | {"y": np.ones(3)}}, ValueError, r"example axis.*data\['y'\] \(3,\)"),
+        ({"data": {"x": list(DATA["x"])}}, ValueError, r"data\['x'\] is a list that could hold"),
         ({"data": DATA | {"y": 2.0}}, ValueError, "close over what all examples share"),
         ({"data": {"x": [[1], [2, 3]]}}, ValueError, "pass data as a list of examples"),
     ],

@@ -67,6 +67,7 @@ def test_secure_noise_is_whole_on_a_mesh():
     assert len(np.unique(noise.round(4))) > 380  # No shard repeats another's.
 
 
+@pytest.mark.slow
 def test_gradients_are_on_the_parameters_device():
     device = jax.devices("cpu")[3]
     grads, _ = step(make_engine(), jax.device_put(PARAMS, device))

@@ -43,7 +43,9 @@ def test_padding_adds_nothing_even_if_it_is_nan_and_an_empty_batch_takes_its_ste
     assert (len(empty) > 0, flat(empty).any(), engine.steps_taken) == (True, False, 30)
 
 
-@pytest.mark.parametrize("options", [{}, {"secure_mode": True, "seed": None}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"secure_mode": True, "seed": None}, marks=pytest.mark.slow)]
+)
 def test_sampling_is_poisson(options):
     taken = np.zeros((200, SIZE))
     for row, (_, ids) in zip(taken, run(make_engine(**options), 200), strict=True):
