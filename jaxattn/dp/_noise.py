@@ -127,8 +127,8 @@ def _zeros(result: Spec) -> jax.Array:
 
 def _normal(result: Spec, words: jax.Array) -> jax.Array:
     """Adds draws from two keys. One key's 64 bits could repeat in a long run, or be searched."""
-    keys = jax.random.wrap_key_data(words, impl="threefry2x32")
-    first, second = jax.vmap(lambda key: jax.random.normal(key, result.shape, result.dtype))(keys)
+    keys = (jax.random.wrap_key_data(pair, impl="threefry2x32") for pair in words)
+    first, second = (jax.random.normal(key, result.shape, result.dtype) for key in keys)
     return (first + second) * math.sqrt(0.5)
 
 
