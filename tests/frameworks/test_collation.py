@@ -51,6 +51,7 @@ def refused(run, words):
     assert torch.equal(run.weights(), before)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", TASKS)
 def test_one_long_example_moves_the_sum_by_the_clip_norm_or_the_run_is_refused(name):
     def moved(**options):
@@ -103,6 +104,7 @@ def with_own_mask(batch):
     return {**batch, "attention_mask": (batch["input_ids"] > 0).float() * 2}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["causal", "question answering"])
 @pytest.mark.parametrize("form", ["tuple", "renamed", "cast", "recomputed", "in place"])
 def test_a_loop_may_change_the_batch_on_its_way(name, form):
@@ -147,6 +149,29 @@ def test_padding_in_the_loop_gets_a_warning():
     run = new_run("text, with pad labels", data.default_collate, size=6)
     with pytest.warns(UserWarning, match="padded or transposed after collate_fn"):
         train(run, 9, change=lambda x: collate([{"text": text} for text in x["text"]]))
+
+
+def test_a_sequence_first_collator_gets_a_warning_though_its_first_batch_is_the_longest():
+    rows = [torch.randn(2 + i % 7, 6) for i in range(32)]
+    run = Run(loader=data.DataLoader(rows, 8, collate_fn=torch.nn.utils.rnn.pad_sequence))
+    lengths = itertools.count(8, -1)
+
+    def transposed(x):
+        return F.pad(x.transpose(0, 1), (0, 0, 0, next(lengths) - len(x)))
+
+    with pytest.warns(UserWarning, match="padded or transposed after collate_fn"):
+        train(run, 2, lambda model, x: model(x).square().mean(), transposed)
+
+
+@pytest.mark.filterwarnings("ignore:clipped_grad_sum runs one example at a time")
+def test_examples_of_their_own_shapes_in_a_list_are_not_padded():
+    def collate(rows):
+        return {"points": rows, "y": torch.zeros(len(rows))}
+
+    rows = [torch.randn(20 + i, 1 + i % 7, 6) for i in range(32)]
+    run = Run(loader=data.DataLoader(rows, 4, collate_fn=collate))
+    train(run, 8, lambda model, x: model(x["points"][0]).square().mean())
+    assert run.engine.accountant.history == [(1, 1 / 8, 8)]
 
 
 def test_a_data_set_that_pads_its_batches():
@@ -203,6 +228,7 @@ def test_noise_that_is_shaped_like_the_input_is_no_fault():
     assert model.bert.embeddings.training
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["tagging", "question answering"])
 def test_sixteen_bits_neither_cause_nor_hide_a_refusal(name, dtype):
@@ -289,6 +315,7 @@ def test_examples_of_one_shape_under_the_default_collator_are_fetched_once():
 
 
 @pytest.mark.filterwarnings("ignore:os.fork", "ignore:This process .* is multi-threaded")
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ["causal", "question answering"])
 @pytest.mark.parametrize("way", ["workers", "manager", "manager with workers", "accelerate"])
 def test_every_way_to_load_a_batch(name, way):

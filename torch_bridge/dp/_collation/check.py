@@ -9,15 +9,13 @@ import torch
 from torch.utils.data import Subset
 
 from torch_bridge._per_sample.for_engine import (
-    ExampleAxis,
     LossFn,
     RefusalError,
     SameGradient,
     attempt,
-    opened,
 )
 from torch_bridge.dp._collation.experiment import Drawn, Experiment, Finding
-from torch_bridge.dp._collation.fields import Shapes, shapes_of
+from torch_bridge.dp._collation.fields import Shapes, count_and_shapes
 from torch_bridge.dp._collation.probe import Probe
 from torch_bridge.dp._sampling.collate import Collate, CollatesAlone
 from torch_bridge.dp._sampling.loader import PoissonLoader
@@ -40,8 +38,8 @@ _REFUSALS = {
     ),
 }
 _UNCHECKED = (
-    "an example's row depends on the other examples of its batch, and the engine could not check "
-    "that its gradient does not, because {}. If it does, epsilon is wrong. To be safe, "
+    "an example's row seems to depend on the other examples of its batch, and the engine could "
+    "not check that its gradient does not, because {}. If it does, epsilon is wrong. To be safe, "
     f"{_FIXED_LENGTH}. verify=False turns this check off."
 )
 _MOVE = "; to have it checked, do that in collate_fn or in loss_fn"
@@ -68,46 +66,43 @@ class CollationCheck:
         self.may_refuse = self._is_on and not _only_stacks(collate)
         self._longest, self._has_warned = Shapes(), False
         self._calls, self._retry_at = 0, math.inf
+        self._awaits_another_shape = True
 
     def run(self, loss_fn: LossFn, part: Any, has_aux: bool, bound: float, offset: int) -> None:
         """Call this before each backward pass. `offset` counts the examples of earlier parts."""
         if not self._is_on:
             return
         self._calls += 1
-        shapes = shapes_of(part)
+        count, shapes = 0, Shapes()
+        with attempt():  # The backward pass says what is wrong with a batch.
+            count, shapes = count_and_shapes(part)
         longest = {path: _larger(x, self._longest.get(path, x)) for path, x in shapes.items()}
-        grown = [shapes[path] for path, x in longest.items() if x != self._longest.get(path, x)]
-        is_new = not self._longest
-        if not (is_new or grown or self._calls >= self._retry_at):
+        changed = [x for path, x in shapes.items() if x != self._longest.get(path, x)]
+        is_longer = not longest.items() <= self._longest.items()
+        is_due = is_longer or (changed and self._awaits_another_shape)
+        if not (is_due or self._calls >= self._retry_at):
             return
-        if (drawn := self._drawn(part, offset)) is None:
+        if count < 2 or (due := self._sampler.due()) is None or offset + count > due.examples:
             return
-        finding, explained = Finding.SAME_ROW, list[Shapes]()
-        with attempt(), self._probe.unnoticed():
-            if self.may_refuse or grown:
+        finding, alone = Finding.SAME_ROW, list[Shapes]()
+        if self.may_refuse or changed:
+            drawn = Drawn(self._sampler.indices(due.number, due.turn), offset, count)
+            scanned = count if is_longer or changed else _SCANNED_IN_A_RETRY
+            with attempt(), self._probe.unnoticed():
                 is_same = SameGradient(loss_fn, self._module, has_aux, bound)
-                scanned = drawn.examples if is_new or grown else _SCANNED_IN_A_RETRY
                 experiment = Experiment(self._probe, drawn, part, is_same, scanned)
                 finding = experiment.run() if self.may_refuse else finding
-                explained = experiment.shapes
+                alone = experiment.shapes
         if finding in _REFUSALS:
             raise RefusalError(_REFUSALS[finding])
         if finding in _REASONS:
             self._warn(_REASONS[finding])
-        elif finding is Finding.SAME_ROW and _are_unexplained(grown, explained):
+        elif finding is Finding.SAME_ROW and _are_unexplained(changed, alone):
             self._warn(_PADDED_ELSEWHERE)
+        has_passed = finding is Finding.SAME_GRADIENT
         self._longest |= longest
-        is_settled = finding is Finding.SAME_GRADIENT or not self.may_refuse
-        self._retry_at = math.inf if is_settled else 2 * self._calls
-
-    def _drawn(self, part: Any, offset: int) -> Drawn | None:
-        """Returns None unless the part has several examples, and fits the batch that is due."""
-        count, due = 0, self._sampler.due()
-        with attempt():  # The backward pass says what is wrong with a batch.
-            count = ExampleAxis(opened(part)).count
-        if count < 2 or due is None or offset + count > due.examples:
-            return None
-        return Drawn(self._sampler.indices(due.number, due.turn), offset, count)
+        self._awaits_another_shape &= not (has_passed or changed)
+        self._retry_at = math.inf if has_passed or not self.may_refuse else 2 * self._calls
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
@@ -126,6 +121,6 @@ def _larger(one: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(max, itertools.zip_longest(one, other, fillvalue=0)))
 
 
-def _are_unexplained(grown: list[tuple[int, ...]], alone: list[Shapes]) -> bool:
-    """Whether the batch has grown to a shape that the collator does not give its examples."""
-    return any(shape not in [x for row in alone for x in row.values()] for shape in grown)
+def _are_unexplained(changed: list[tuple[int, ...]], alone: list[Shapes]) -> bool:
+    """Whether the batch has changed to a shape that the collator does not give its examples."""
+    return any(shape not in [x for row in alone for x in row.values()] for shape in changed)

@@ -103,7 +103,11 @@ class Experiment:
         if translation.is_exact and not is_random:
             return self._judge(self._pairs(position, alone, beside), Finding.PADDING)
         pairs = translation.without_and_with_padding(alone, position)
-        return Finding.SAME_ROW if pairs is None else self._judge(pairs, Finding.PADDING)
+        finding = Finding.SAME_ROW if pairs is None else self._judge(pairs, Finding.PADDING)
+        crops = (cropped(row, row_shapes(alone), side) for row in beside for side in SIDES)
+        if finding in _FAULTS or is_random or any(are_equal(alone, x) for x in crops):
+            return finding
+        return Finding.NO_TRANSLATION  # The row has changed in more than its padding.
 
     def _pairs(self, position: int, alone: Row, beside: list[Row]) -> list[Pair]:
         """A collator may sort, so any row may be this example's. The likeliest comes first."""

@@ -60,14 +60,12 @@ def _comparable(x: Any) -> Any:
     return x.detach() if isinstance(x, torch.Tensor) else x
 
 
-def shapes_of(batch: Any) -> Shapes:
-    """Takes a row, or any batch. A list that has each example's own tensor is not padded."""
-    pairs = pytree.tree_leaves_with_path(opened(batch))
-    return {
-        pytree.keystr(path): tuple(x.shape[1:])
-        for path, x in pairs
-        if isinstance(x, np.ndarray) or (isinstance(x, torch.Tensor) and not x.is_nested)
-    }
+def count_and_shapes(batch: Any) -> tuple[int, Shapes]:
+    """A list that has each example's own tensor is left out, because it is not padded."""
+    axis = ExampleAxis(nest := opened(batch))
+    pairs = pytree.tree_leaves_with_path(nest, is_leaf=lambda x: id(x) in axis.lists)
+    arrays = ((path, x) for path, x in pairs if isinstance(x, torch.Tensor | np.ndarray))
+    return axis.count, {pytree.keystr(path): tuple(x.shape[1:]) for path, x in arrays}
 
 
 def row_shapes(row: Row) -> Shapes:

@@ -1,9 +1,10 @@
 """Fetches and collates chosen examples, without a trace in the run."""
 
 import contextlib
+import copy
 import inspect
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,6 @@ import torch
 from torch.utils.data import Subset
 
 from jaxattn._core import generators
-from torch_bridge._compat import pytree
-from torch_bridge._per_sample.for_engine import opened
 from torch_bridge.dp._collation.fields import (
     SIDES,
     Fields,
@@ -57,7 +56,7 @@ class Probe:
 
     def collated(self, indices: list[int]) -> Fields:
         # A collator may change its examples, which the data set may have kept.
-        examples = pytree.tree_map(_copy_of, opened(self._collate.fetch(indices)))
+        examples = _copy_of(self._collate.fetch(indices))
         fields = Fields(self._collate.function(examples))
         if fields.count != len(indices):
             raise ValueError(f"collate_fn made {fields.count} rows of {len(indices)} examples")
@@ -116,9 +115,14 @@ def _crops(rows: list[Row], alone: Row) -> list[Row]:
 
 
 def _copy_of(x: Any) -> Any:
+    """`deepcopy` would copy the whole storage of which an example's tensor is a view."""
     if isinstance(x, torch.Tensor):
         return x.clone()
-    return x.copy() if isinstance(x, np.ndarray) else x
+    if type(x) is dict:
+        return {key: _copy_of(value) for key, value in x.items()}
+    if type(x) is tuple or (type(x) is list and x and not isinstance(x[0], int | float)):
+        return type(x)(map(_copy_of, x))
+    return copy.copy(x) if isinstance(x, list | np.ndarray | Mapping) else x
 
 
 def _has_attributes(x: Any) -> bool:
@@ -129,7 +133,8 @@ class _Draws:
     """The states of the global generators, and of those that some objects hold."""
 
     def __init__(self, owners: list[Any]) -> None:
-        held, level = {id(torch.default_generator): torch.default_generator}, owners
+        defaults = torch.default_generator, *torch.cuda.default_generators
+        held, level = {id(x): x for x in defaults}, owners
         for _ in range(_SEARCH_DEPTH):
             found = (x for y in level for x in generators.variables_of(y).values())
             new = {id(x): x for x in found if id(x) not in held}

@@ -69,7 +69,7 @@ def _flattened(row: Any) -> _Row:
     return _Row(leaves, structure, kind, sum(math.prod(getattr(x, "shape", ())) for x in leaves))
 
 
-def _kind_of(x: Any) -> Hashable:
+def _kind_of(x: Any) -> Any:
     if isinstance(x, torch.Tensor) and x.layout in (torch.strided, torch.sparse_coo):
         return x.shape, x.dtype, x.layout, x.device
     if isinstance(x, np.ndarray):

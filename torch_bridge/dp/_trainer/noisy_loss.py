@@ -26,9 +26,9 @@ class NoisyLoss(transformers.TrainerCallback):
     def add(self, losses: torch.Tensor) -> None:
         self._losses.append(losses)
 
-    def on_optimizer_step(self, *_: Any, optimizer: Any, **__: Any) -> None:
-        losses, self._losses = self._losses, []
-        values = torch.cat(losses) if losses else []
+    def on_optimizer_step(self, *_: Any, **parts: Any) -> None:
+        optimizer, losses, self._losses = parts["optimizer"], self._losses, []
+        values: Any = torch.cat(losses) if losses else []
         multiplier = self._ratio * optimizer.noise_multiplier
         mean = optimizer.release_mean(values, bounds=self._bounds, noise_multiplier=multiplier)
         self._released.append(mean)

@@ -75,15 +75,15 @@ def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, list[Any]] |
     Nothing but the fields' names and types comes from the data, so no example decides how the
     others are padded.
     """
-    config = getattr(trainer.model, "config", None)
+    config: Any = getattr(trainer.model, "config", None)
     is_known = isinstance(config, transformers.PreTrainedConfig) and isinstance(first_row, Mapping)
     if not (is_known and _is_tokens(first_row.get("input_ids"))):
         return None
     text = config.get_text_config()
     if not isinstance(vocabulary := getattr(text, "vocab_size", None), int):
         return None
-    pad_token = getattr(text, "pad_token_id", None)
-    pad_token = pad_token if pad_token in range(vocabulary) else 0
+    named: Any = getattr(text, "pad_token_id", None)
+    pad_token: int = named if named in range(vocabulary) else 0
 
     def fills_of(fields: Mapping[str, int | None], shape: torch.Size | None) -> dict[str, int]:
         return {
