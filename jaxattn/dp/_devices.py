@@ -74,7 +74,8 @@ class Devices:
         if shared is None or shared.is_fully_addressable:
             return jax.device_put(x, shared)
         # `device_put` would gather it from all processes, to compare them.
-        copies = [jax.device_put(x, device) for device in shared.addressable_devices]
+        in_order = shared.addressable_devices_indices_map(np.shape(x))
+        copies = [jax.device_put(x, device) for device in in_order]
         return jax.make_array_from_single_device_arrays(np.shape(x), shared, copies)
 
     def like(self, parameter: jax.Array, grad: jax.Array) -> jax.Array:

@@ -1,15 +1,28 @@
 """One of two processes: `python -m tests.dp.processes NUMBER PORT FILE`. It pickles its results."""
 
 import copy
+import os
 import pickle
 import sys
+import traceback
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from tests.dp.support import ADAPTIVE, BANDED, DATA, PARAMS, compile_quickly, make_engine, run, step
+from jaxattn.dp._devices import Devices
+from tests.dp.support import (
+    ADAPTIVE,
+    BANDED,
+    DATA,
+    PARAMS,
+    compile_quickly,
+    make_engine,
+    run,
+    step,
+    with_dropout,
+)
 
 OPTIONS = {"noise_multiplier": 1.0, "noise": BANDED, **ADAPTIVE}
 
@@ -22,6 +35,11 @@ def refusal(action):
     return "not refused"
 
 
+def shared_key(devices):
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, ("x",)), jax.P())
+    return jax.random.key_data(Devices(everywhere).share(jax.random.key(5)))
+
+
 def results(number):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2)
     sharding, w = jax.NamedSharding(mesh, jax.P("x", "y")), PARAMS["w"]
@@ -30,10 +48,11 @@ def results(number):
         make_engine(**OPTIONS),
         jax.jit(lambda x: x, out_shardings=sharding.update(spec=jax.P())),
     )
-    sharded = [step(engine, params) for _ in range(3)]
+    sharded = [engine.noisy_grads(with_dropout, params, has_aux=True) for _ in range(3)]
     found = {
         "keeps sharding": sharded[0][0]["w"].sharding == sharding,
         "sharded": [(gather(grads), ids) for grads, ids in sharded],
+        "keys": [shared_key(jax.devices()[::order]) for order in (1, -1)],
         "state": engine.state_dict(),
         "local": run(make_engine(**OPTIONS), 3),
     }
@@ -73,4 +92,8 @@ if __name__ == "__main__":
     compile_quickly(pytest.MonkeyPatch())
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(number), coordinator_bind_address=address)
-    Path(file).write_bytes(pickle.dumps(results(int(number))))
+    try:
+        Path(file).write_bytes(pickle.dumps(results(int(number))))
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # An ordinary exit would wait for the other process.

@@ -37,6 +37,11 @@ def loss(params, batch):
     return jnp.square(jnp.tanh(batch["x"] @ params["w"] + params["b"])).sum(), batch["id"][0]
 
 
+def with_dropout(params, batch, key):
+    value, ids = loss(params, batch)
+    return value * jax.random.bits(key, dtype=np.uint8).astype(np.float32) / 128, ids
+
+
 def make_engine(data=DATA, **options):
     defaults = {"batch_size": BATCH_SIZE, "max_grad_norm": BOUND, "microbatch_size": 4, "seed": 0}
     return dp.PrivacyEngine(data, **defaults | {"noise_multiplier": 0.0} | options)

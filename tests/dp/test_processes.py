@@ -11,7 +11,15 @@ import pytest
 
 from tests.clipping.support import flat
 from tests.dp.processes import OPTIONS
-from tests.dp.support import BATCH_SIZE, assert_sum, make_engine, noise_in, run
+from tests.dp.support import (
+    BATCH_SIZE,
+    PARAMS,
+    assert_sum,
+    make_engine,
+    noise_in,
+    run,
+    with_dropout,
+)
 from tests.support import ROOT
 
 
@@ -22,27 +30,32 @@ def both(tmp_path_factory):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
 
-    def launch(number):
-        command = [sys.executable, "-m", "tests.dp.processes", number, str(port), folder / number]
-        child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
-        assert child.returncode == 0, child.stderr[-4000:]
-        return pickle.loads((folder / number).read_bytes())
-
+    command = [sys.executable, "-m", "tests.dp.processes"]
+    children = [subprocess.Popen([*command, x, str(port), folder / x], cwd=ROOT) for x in "01"]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        return list(pool.map(launch, "01"))
+        try:
+            exits = [pool.submit(child.wait) for child in children]
+            for done in concurrent.futures.as_completed(exits, timeout=300):
+                assert done.result() == 0
+        finally:  # If one has failed, the other would wait for it.
+            for child in children:
+                child.kill()
+    return [pickle.loads((folder / x).read_bytes()) for x in "01"]
 
 
 def test_they_make_one_processs_update_with_one_steps_noise(both):
     """One test, since the processes would otherwise be started by each of several workers."""
     engine = make_engine(**OPTIONS)
-    expected = run(engine, 3)
+    expected = [engine.noisy_grads(with_dropout, PARAMS, has_aux=True) for _ in range(3)]
+    expected += run(make_engine(**OPTIONS), 3)
     for found in both:
         for (grads, ids), (alone, its_ids) in zip(
-            found["sharded"] + found["local"], 2 * expected, strict=True
+            found["sharded"] + found["local"], expected, strict=True
         ):
             assert_sum(grads, flat(alone) * BATCH_SIZE)
             assert ids.tolist() == its_ids.tolist()
         assert found["keeps sharding"]
+        assert np.array_equal(found["keys"], [[0, 5]] * 2)  # Whatever the order of the devices.
         assert found["state"] == engine.state_dict()
 
     # Without a seed they share a secret, and a copy shares a new one.

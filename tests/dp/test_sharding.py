@@ -17,10 +17,10 @@ from tests.dp.support import (
     BOUND,
     PARAMS,
     assert_sum,
-    loss,
     make_engine,
     noise_in,
     step,
+    with_dropout,
 )
 
 KINDS = pytest.mark.parametrize(
@@ -30,11 +30,6 @@ CASES = {
     "one axis": ({"noise": BANDED, **ADAPTIVE}, ("x", None)),
     "groups": ({"group_by": np.arange(40) % 13}, (None, "y")),
 }
-
-
-def with_dropout(params, batch, key):
-    value, ids = loss(params, batch)
-    return value * jax.random.bits(key, dtype=np.uint8).astype(np.float32) / 128, ids
 
 
 @pytest.mark.sampled(2)
