@@ -12,8 +12,8 @@ TORCH_TESTS := $(addprefix tests/,bridge compat per_sample proofs engine framewo
 JAX_TESTS := tests $(addprefix --ignore=,$(TORCH_TESTS) tests/project tests/stored)
 NEWEST_TESTS := $(addprefix tests/,compat per_sample proofs stored project/test_demo.py) \
 	$(patsubst %,tests/bridge/test_%.py,attention models modules recomputation routes transforms) \
-	$(patsubst %,tests/engine/test_%.py,checkpoints engine loss_scaling) \
-	tests/frameworks/test_trainer.py tests/clipping/test_calls.py \
+	$(patsubst %,tests/engine/test_%.py,budget checkpoints engine loss_scaling) \
+	tests/frameworks/test_trainer.py tests/clipping/test_calls.py tests/dp/test_steps.py \
 	$(patsubst %,tests/attention/test_%.py,dropout vmap)
 QUICK_TESTS := tests/attention/test_dropout.py tests/bridge/test_attention.py \
 	tests/bridge/test_models.py tests/clipping/test_calls.py tests/cuda/test_emulated_wgmma.py \
