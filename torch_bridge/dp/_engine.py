@@ -111,7 +111,8 @@ class PrivacyEngine:
         In the training loop, `optimizer.backward(loss_fn, batch)` replaces `loss.backward()`. With
         `loss_reduction="mean"` the noisy sum is divided by the expected batch size. With
         `convert=False` the module keeps its own attention. Unless `verify=False`, the first batch
-        that is not empty also goes through `torch_bridge.verify`.
+        that is not empty also goes through `torch_bridge.verify`, and the engine checks that
+        `collate_fn` does not let one example change another's gradient.
 
         Args:
             max_grad_norm: The bound on one example's gradient. With `clipping="per_layer"`, also a
