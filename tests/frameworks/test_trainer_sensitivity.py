@@ -2,6 +2,7 @@
 
 import math
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -64,6 +65,21 @@ def test_one_long_example_moves_the_sum_by_its_own_clipped_gradient(tmp_path, na
     assert (with_it - sum_by_loop(task.model(), collator, examples)).norm() < 1e-3 * CLIP_NORM
     unpadded = sorted((SHORT.count(n), n) for n in set(SHORT))
     assert shapes_of(stacks) == ([(len(SHORT), task.length)] if task.length else unpadded)
+
+
+def test_a_data_set_that_pads_what_it_is_asked_for_is_asked_for_one_example(tmp_path):
+    def padded(columns):
+        longest = max(map(len, columns["input_ids"]))
+        rows = [x + [1] * (longest - len(x)) for x in columns["input_ids"]]
+        return {"input_ids": rows, "labels": rows}
+
+    def clipped_sum(lengths):
+        rows = datasets.Dataset.from_dict({"input_ids": [list(range(2, 2 + n)) for n in lengths]})
+        model, collator = TASKS["causal"].model(), transformers.default_data_collator
+        return one_step(tmp_path, model, collator, rows.with_transform(padded))[0]
+
+    moved = clipped_sum([*SHORT, 20]) - clipped_sum(SHORT)
+    assert moved.norm() == pytest.approx(CLIP_NORM, rel=1e-3)
 
 
 def test_a_collator_that_mixes_rows_has_nothing_to_mix(tmp_path):

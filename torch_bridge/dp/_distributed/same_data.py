@@ -63,7 +63,7 @@ def _probe(dataset: Any, indices: Iterator[int]) -> Digests:
 
 
 def _order_of(dataset: Any, name: str = "dataset") -> Digests:
-    if type(dataset) is data.Subset:
+    if isinstance(dataset, data.Subset):
         own = {f"{name}.indices": _digest(np.asarray(dataset.indices, np.int64))}
         return own | _order_of(dataset.dataset, f"{name}.dataset")
     if type(dataset) is data.TensorDataset:

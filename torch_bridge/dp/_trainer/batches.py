@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from torch_bridge._compat import pytree, trainers
 from torch_bridge._per_sample.for_engine import ExampleAxis, opened
@@ -20,6 +20,18 @@ from torch_bridge.dp._sampling.collate import Collate, CollatesAlone
 from torch_bridge.dp._trainer.padding import Padding
 
 _PLAIN = (type(None), str, bytes, bool, int, float, torch.dtype, torch.device)
+
+
+class FetchedAlone(Subset[Any]):
+    """Fetches each example by itself, because a data set's transform can pad a batch too."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, range(len(dataset)))
+
+    def __getitems__(self, indices: list[int]) -> list[Any]:
+        if several := getattr(self.dataset, "__getitems__", None):
+            return [several([i])[0] for i in indices]
+        return [self.dataset[i] for i in indices]
 
 
 class CollateInStacks(CollatesAlone):

@@ -14,7 +14,7 @@ from torch_bridge.dp._integrations.loader import original_of
 from torch_bridge.dp._sampling.loader_settings import AnyDefaultDeviceLoader, settings_of
 from torch_bridge.dp._sampling.plan import plan_sampling
 from torch_bridge.dp._trainer import sft
-from torch_bridge.dp._trainer.batches import CollateInStacks, Part, cut_into_parts
+from torch_bridge.dp._trainer.batches import CollateInStacks, FetchedAlone, Part, cut_into_parts
 from torch_bridge.dp._trainer.losses import example_loss
 from torch_bridge.dp._trainer.padding import Padding, propose_padding
 
@@ -63,7 +63,7 @@ class Plan:
         # Each pass draws its workers' seed, which would shift a resumed run's other draws.
         generator = torch.Generator("cpu").manual_seed(random.getrandbits(64))
         settings = settings_of(self._loader, collate_fn=collate, generator=generator)
-        loader = DataLoader(self._loader.dataset, self._batch_size, **settings)
+        loader = DataLoader(FetchedAlone(self._loader.dataset), self._batch_size, **settings)
         engine, budget = trainer.privacy_engine, {"noise_multiplier": privacy.noise_multiplier}
         make_private = engine.make_private
         if privacy.target_epsilon is not None:
