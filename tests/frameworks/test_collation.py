@@ -159,7 +159,7 @@ def test_a_sequence_first_collator_gets_a_warning_though_its_first_batch_is_the_
     def transposed(x):
         return F.pad(x.transpose(0, 1), (0, 0, 0, next(lengths) - len(x)))
 
-    with pytest.warns(UserWarning, match="padded or transposed after collate_fn"):
+    with pytest.warns(UserWarning, match="puts the sequence first"):
         train(run, 2, lambda model, x: model(x).square().mean(), transposed)
 
 

@@ -47,6 +47,10 @@ _REASONS = {
     Finding.NO_TRANSLATION: f"the batch is reshaped or recomputed on its way to backward{_MOVE}",
     Finding.NO_COMPARISON: "the loss raises, has no gradient, or is too random on a single example",
 }
+_NOT_ALONE = (
+    "collate_fn does not make one row of one example, as when it picks in-batch negatives or puts "
+    "the sequence first"
+)
 _PADDED_ELSEWHERE = f"the batch is padded or transposed after collate_fn{_MOVE}"
 
 
@@ -88,11 +92,14 @@ class CollationCheck:
         if self.may_refuse or changed:
             drawn = Drawn(self._sampler.indices(due.number, due.turn), offset, count)
             scanned = count if is_longer or changed else _SCANNED_IN_A_RETRY
+            has_run = False
             with attempt(), self._probe.unnoticed():
                 is_same = SameGradient(loss_fn, self._module, has_aux, bound)
                 experiment = Experiment(self._probe, drawn, part, is_same, scanned)
                 finding = experiment.run() if self.may_refuse else finding
-                alone = experiment.shapes
+                alone, has_run = experiment.shapes, True
+            if self.may_refuse and not has_run:
+                self._warn(_NOT_ALONE)
         if finding in _REFUSALS:
             raise RefusalError(_REFUSALS[finding])
         if finding in _REASONS:
