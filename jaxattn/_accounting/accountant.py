@@ -1,5 +1,6 @@
 """dp_accounting's accountants, behind the interface of Opacus'."""
 
+import logging
 import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -100,7 +101,16 @@ def _rdp_epsilon(history: History, delta: float, fractional: bool) -> float:
     from dp_accounting.rdp import RdpAccountant
 
     orders = sorted({*_WHOLE_ORDERS, *(1 + x / 10 for x in range(1, 100) if fractional)})
-    return float(RdpAccountant(orders).compose(_event(history)).get_epsilon(delta))
+    (logger := logging.getLogger("absl")).addFilter(_is_worth_logging)
+    try:
+        return float(RdpAccountant(orders).compose(_event(history)).get_epsilon(delta))
+    finally:
+        logger.removeFilter(_is_worth_logging)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """An order whose series does not converge is left out, and the others still give a bound."""
+    return "failed to converge" not in str(record.msg)
 
 
 def _event(history: History) -> Any:

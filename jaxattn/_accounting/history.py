@@ -9,6 +9,7 @@ History = list[tuple[float, float, int]]  # Runs of steps: noise multiplier, sam
 Step = tuple[float, float]
 
 ANONYMOUS = ""  # The name of saved steps whose checkpoint names no run.
+BRANCH = "+"  # In a name, it follows that of the run from which these steps diverged.
 
 
 class Stretch(NamedTuple):
@@ -68,8 +69,14 @@ def merged(own: tuple[History, Lineage], saved: tuple[History, Lineage]) -> tupl
 
     by_run = _by_run(names, steps)
     for name, others in _by_run(saved_names, saved_steps).items():
-        known = by_run.setdefault(name, [])
-        known += others[_common_length(known, others) :]
+        while others:
+            known = by_run.setdefault(name, [])
+            if (shared := _common_length(known, others)) == len(known):
+                known += others[shared:]
+                break
+            # The two have diverged. A name of its own lets the rest count once, however often it
+            # is loaded.
+            name, others = f"{name}{BRANCH}{shared}", others[shared:]
     alike = itertools.groupby(itertools.chain(*by_run.values()))
     history = [(*step, len(list(run))) for step, run in alike]
     return history, lineage_of({name: len(taken) for name, taken in by_run.items()})

@@ -4,16 +4,17 @@ An exception may strike between any two lines. So the history only ever changes 
 and before the weights or any count that it accounts for.
 """
 
+import collections
 import copy
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxattn._accounting import calibration
+from jaxattn._accounting import calibration, run_names
 from jaxattn._accounting import history as histories
 from jaxattn._accounting.accountant import Accountant, Bound
 from jaxattn._accounting.children import Children
-from jaxattn._accounting.history import History, Lineage, Stretch, steps_in
+from jaxattn._accounting.history import ANONYMOUS, BRANCH, History, Lineage, Stretch, steps_in
 from jaxattn._accounting.mechanism_state import MechanismState, Segment
 from jaxattn._accounting.progress import Progress, parse_progress
 from jaxattn._mechanisms.randomness import Randomness
@@ -27,6 +28,7 @@ class Ledger:
 
     # These are class defaults, because earlier releases' pickles lack them.
     mechanism = MechanismState()
+    first_weights = ""  # Their digest, which tells apart the runs of one seed.
     _is_just_loaded = False
     _lineage: Lineage = ()
     _steps_seen = 0  # A history with fewer has been reset by the user.
@@ -62,7 +64,7 @@ class Ledger:
         accountant = self.accountant
         if self.mechanism.segment:
             self.remember(segment=None)
-        self._name_next_step()
+        self._name_next_step(noise_multiplier, sample_rate)
         if not self.has_custom_accountant():
             draft = copy.copy(accountant)  # Opacus pops the last run of steps to extend it.
             draft.history = list(draft.history)
@@ -138,9 +140,24 @@ class Ledger:
         """Returns how many steps of the history each run took, by the run's name."""
         return histories.lengths(self._valid_lineage(), steps_in(self.accountant.history))
 
+    def counts(self, runs: Mapping[str, int]) -> bool:
+        """Whether the history includes the steps of these runs, as `runs` gives them."""
+        missing = collections.Counter[str]()
+        for sign, counted in ((1, runs), (-1, self.runs())):
+            for name, steps in counted.items():
+                missing[name.partition(BRANCH)[0]] += sign * steps
+        # Opacus' users load the accountant's state by hand, which leaves out the names.
+        lineage = self._valid_lineage()
+        by_hand = lineage[0].start if lineage else steps_in(self.accountant.history)
+        return (+missing).total() <= min(by_hand, max(-missing[ANONYMOUS], 0))
+
     def require_childrens_steps(self) -> None:
-        """Raises if a child process has spent budget that this ledger has not been given."""
-        self._children.require_counted(self.runs())
+        if not self.counts(self._children.runs()):
+            raise RuntimeError(
+                "a child process has trained with a copy of this engine, and its steps are not "
+                "counted here. Ask for epsilon in that process, or save its engine.state_dict() "
+                "after its last step and load that into this engine"
+            )
 
     def progress(self) -> Progress:
         history = list(self.accountant.history)
@@ -200,10 +217,9 @@ class Ledger:
             return ()
         return tuple(x for x in self._lineage if x.start < steps)
 
-    def _name_next_step(self) -> None:
-        """A stretch is named after its secret and its first noise, so equal names are one run."""
+    def _name_next_step(self, *step: float) -> None:
         lineage, steps = self._valid_lineage(), steps_in(self.accountant.history)
-        secret = self.randomness.fingerprint("run")[:16]
-        if not (lineage and lineage[-1].name.startswith(secret)):
-            lineage += (Stretch(f"{secret}-{max(self.randomness.steps, steps)}", steps),)
+        if not (lineage and run_names.has_secret_of(lineage[-1].name, self.randomness)):
+            first_noise, start = max(self.randomness.steps, steps), (self.first_weights, step)
+            lineage += (Stretch(run_names.name_of(self.randomness, first_noise, start), steps),)
         self._lineage, self._steps_seen = lineage, steps

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -102,7 +103,8 @@ def _rows(options: argparse.Namespace, accountant: Accountant) -> Iterator[Row]:
     sizes = options.batch_sizes or sorted({min(size, examples) for size in _BATCH_SIZES})
     for size, length in itertools.product(sizes, options.steps or options.epochs):
         rate = size / examples
-        steps = length if options.steps else max(round(length / rate), 1)
+        # The trainers and data loaders round an epoch up to whole batches.
+        steps = length if options.steps else math.ceil(length * math.ceil(examples / size))
         noise = options.noise_multiplier
         if noise is None:
             # It is accounted for as it is printed, so that copying it keeps the target.

@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxattn._accounting import run_names
 from jaxattn._accounting.history import steps_in, totals
 from jaxattn._accounting.ledger import Ledger
 from jaxattn._core.options import check_delta
@@ -20,7 +21,7 @@ _ACCOUNTANTS = {
     "rdp": "a Renyi DP accountant",
 }
 _NEVER_COVERED = (
-    "hyperparameter tuning and other runs on the same data",
+    "hyperparameter tuning, and any other training on the same data",
     "preprocessing that looks at the whole data set",
     "losses, norms and metrics that were computed without noise",
 )
@@ -61,7 +62,7 @@ class PrivacyReport:
             trusted, and "prv" in place of "gdp".
         history: All that was accounted for, as `(noise multiplier, sample rate, count)`. It
             includes earlier stages of training and released statistics.
-        secure_mode: Whether the engine draws from a cryptographic generator.
+        secure_mode: Whether every step drew from a cryptographic generator.
         not_covered: What the guarantee leaves out.
     """
 
@@ -74,7 +75,7 @@ class PrivacyReport:
     sample_rate: float | None
     expected_batch_size: float | None
     noise: str
-    bands: int
+    bands: int | None
     noise_multiplier: float | None
     clipping: str | None
     max_grad_norm: float | None
@@ -101,6 +102,8 @@ class PrivacyReport:
 
     def _sentences(self) -> list[str]:
         unit = self.unit
+        if not self.history:
+            return ["No step has been counted. That says nothing of any earlier training."]
         if math.isfinite(self.epsilon):
             claim = (
                 f"This run is (epsilon = {rounded_up(self.epsilon, 3):g}, delta = "
@@ -157,8 +160,13 @@ def make_report(ledger: Ledger, settings: Settings, delta: Any) -> PrivacyReport
     reset = 0 if progress.turns else progress.steps - accounted
     has_skipped = progress.mechanism.has_skipped
     has_large_delta = sampling and settings.uses_data_set_size and delta * sampling.units > 1
+    runs = ledger.runs()
+    is_seeded = ledger.randomness.is_seeded or any(map(run_names.is_seeded, runs))
+    has_reused = run_names.share_their_noise(runs)
+    is_banded = bands > 1 if sampling else progress.turns > 0
     left_out = {
-        "anyone who knows or guesses the run's seed": ledger.randomness.is_seeded,
+        "anyone who knows or guesses the run's seed": is_seeded,
+        "comparing the runs that shared a seed, whose noise cancels": has_reused,
         "what the skipped batches reveal, since epsilon assumes a step for each": has_skipped,
         "the exposure of a few whole examples, which a delta this large allows": has_large_delta,
         f"{reset:,} steps from before the accountant was reset": reset,
@@ -171,17 +179,17 @@ def make_report(ledger: Ledger, settings: Settings, delta: Any) -> PrivacyReport
         unit="group" if by_group else "example",
         adjacency="add or remove one",
         steps=progress.steps - reset,
-        sampling="cyclic Poisson" if bands > 1 else "Poisson",
+        sampling="cyclic Poisson" if is_banded else "Poisson",
         sample_rate=sampling.sample_rate if sampling else rate,
         expected_batch_size=sampling.expected_batch_size if sampling else None,
-        noise="custom" if settings.has_custom_noise else "BandMF" if bands > 1 else "Gaussian",
-        bands=bands,
+        noise="custom" if settings.has_custom_noise else "BandMF" if is_banded else "Gaussian",
+        bands=bands if sampling or not is_banded else None,
         noise_multiplier=settings.noise_multiplier if sampling else multiplier,
         clipping=settings.clipping,
         max_grad_norm=settings.max_grad_norm,
         accountant="custom" if ledger.has_custom_accountant() else accountant,
         history=tuple((float(x), float(q), int(n)) for x, q, n in totals(progress.history)),
-        secure_mode=ledger.randomness.is_secure,
+        secure_mode=all(map(run_names.is_secure, runs)) if runs else ledger.randomness.is_secure,
         not_covered=(*(text for text, applies in left_out.items() if applies), *_NEVER_COVERED),
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxattn._accounting.accountant import Accountant
 from jaxattn._accounting.ledger import Ledger
 from jaxattn._accounting.report import PrivacyReport, Settings, make_report
+from jaxattn._accounting.run_names import digest_of_weights
 from jaxattn._accounting.target import Target, warn_of_a_large_delta
 from jaxattn._clipping.inputs import modules
 from jaxattn._clipping.jaxpr.tracing import is_being_traced
@@ -183,6 +184,8 @@ class PrivacyEngine:
             clipping = self._bounds.for_step(params, clipped.skeleton)
             self._processes.require_one_step(batch, clipped, clipping.bounds, loss.key)
             self._warn_of_many_shapes(batch)
+            if randomness.is_seeded and not ledger.first_weights:
+                ledger.first_weights = _digest_of(clipped.given_weights)
             secret = randomness.hashed_words(2, Purpose.LOSS_KEYS, randomness.batches)
             sums, aux = clipped.run(clipping, secret)
             with jax.set_mesh(None):  # The noise takes each parameter's sharding as it is drawn.
@@ -209,6 +212,7 @@ class PrivacyEngine:
         """Returns the budget and the run's position, as one string of JSON that holds no secret."""
         with self._lock:
             self._bounds.settle()
+            self._ledger.require_childrens_steps()
             return _options.packed(self._ledger.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -241,6 +245,12 @@ class PrivacyEngine:
                 "as the next power of two",
                 stacklevel=3,
             )
+
+
+def _digest_of(weights: Sequence[Any]) -> str:
+    """A step's noise changes every weight, so the smallest few arrays will do."""
+    readable = [x for x in weights if getattr(x, "is_fully_addressable", True)]
+    return digest_of_weights(map(np.asarray, sorted(readable, key=np.size)[:4]))
 
 
 def _refuse_tracing(name: str) -> None:

@@ -1,5 +1,6 @@
 """Noise is never used twice, and budget is never lost without a word."""
 
+import concurrent.futures
 import copy
 import multiprocessing
 import pickle
@@ -42,29 +43,47 @@ def test_a_copy_of_a_seeded_engine_keeps_the_seed():
     assert noise_of(copy.deepcopy(engine)) == noise_of(engine)
 
 
-def train_in_child(engine, results):
+def train_in_child(engine):
     torch.set_num_threads(1)  # The parent's pool of threads does not survive a fork.
-    results.send((noise_of(engine), engine.state_dict(), engine.get_epsilon(1e-5)))
+    return noise_of(engine), engine.state_dict()
+
+
+def in_a_process(engine, context):
+    here, there = context.Pipe()
+    (child := context.Process(target=lambda: there.send(train_in_child(engine)))).start()
+    there.close()
+    result = here.recv()
+    child.join()
+    return result
+
+
+def in_a_pool(engine, context):
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(train_in_child, engine).result()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_a_child_process_has_its_own_noise_and_its_parent_asks_for_its_budget(method):
+@pytest.mark.parametrize(
+    ("method", "train"),
+    [
+        ("fork", in_a_process),
+        ("fork", in_a_pool),
+        pytest.param("spawn", in_a_pool, marks=pytest.mark.slow),
+    ],
+)
+def test_child_processes_have_their_own_noise_and_the_parent_asks_for_their_budgets(method, train):
     if method == "fork" and torch.cuda.is_initialized():
         pytest.skip("autograd refuses to run in a fork of a process that has used a GPU")
     engine, context = torch_bridge.dp.PrivacyEngine(), multiprocessing.get_context(method)
-    here, there = context.Pipe()
-    (child := context.Process(target=train_in_child, args=(engine, there))).start()
-    there.close()
-    noise, state, epsilon = here.recv()
-    child.join()
-    for ask in (engine.get_epsilon, engine.report):
-        with pytest.raises(RuntimeError, match="a child process has trained with a copy"):
-            ask(1e-5)
-    assert noise != noise_of(engine)
-    engine.load_state_dict(state)
-    assert engine.accountant.history == [(1.0, 0.25, 2)]
-    assert engine.get_epsilon(1e-5) > epsilon > 0
+    noises, states = zip(*(train(engine, context) for _ in range(2)), strict=True)
+    assert noises[0] != noises[1]
+    for state in reversed(states):
+        for ask in (engine.get_epsilon, engine.report, lambda _: engine.state_dict()):
+            with pytest.raises(RuntimeError, match="a child process has trained with a copy"):
+                ask(1e-5)
+        engine.load_state_dict(state)
+    assert noise_of(engine) not in noises
+    assert engine.report(1e-5).history == ((1.0, 0.25, 3),)
 
 
 @pytest.mark.parametrize("seeds", [(None, None), (1, 2)])
@@ -202,4 +221,65 @@ def test_band_mf_under_a_noise_scheduler_warns():
     run.train(3)
     scheduler.step()
     with pytest.warns(UserWarning, match="noise multiplier has changed under BandMF"):
+        run.train(1)
+
+
+def test_a_pass_for_evaluation_within_an_epoch_is_no_skip():
+    run = Run(loader=data.DataLoader(examples(), 4), verify=False)
+    for _ in range(8):
+        for number, batch in enumerate(run.loader):
+            run.step(batch)
+            if number == 4:
+                list(run.loader)
+    assert "skipped" not in str(run.engine.report(1e-5))
+
+
+def test_a_second_stage_with_the_same_seed_adds_up_and_is_reported():
+    (first := Run()).train(2)
+    first.model.requires_grad_(False)
+    second = Run(model=torch.nn.Sequential(first.model, torch.nn.Linear(3, 3)))
+    with pytest.warns(UserWarning, match="another engine has trained .* repeats the first one's"):
+        second.train(2)
+    second.engine.load_state_dict(first.engine.state_dict())
+    report = second.engine.report(1e-5)
+    assert report.steps == 4
+    assert "shared a seed" in " ".join(report.not_covered)
+
+
+def test_a_run_that_has_diverged_counts_once_however_often_it_is_loaded():
+    first, second = Run(), Run()
+    first.train(4), second.train(2)
+    second.optimizer.noise_multiplier = 2.0
+    second.train(1)
+    for _ in range(3):
+        second.engine.load_state_dict(first.engine.state_dict())
+    assert spent(second) == 2 + 2 + 1
+
+
+def test_a_budget_that_is_carried_over_by_hand_counts_as_given():
+    (first := Run(None)).train(2)
+    second = Run(None, model=first.model)
+    second.engine.accountant.load_state_dict(first.engine.accountant.state_dict())
+    second.train(1)
+    assert spent(second) == 3
+
+
+def test_the_report_remembers_how_loaded_steps_were_drawn():
+    (first := Run()).train(1)
+    (second := Run(None, secure=True)).train(1)
+    assert second.engine.report(1e-5).secure_mode
+    second.engine.load_state_dict(first.engine.state_dict())
+    report = second.engine.report(1e-5)
+    assert not report.secure_mode
+    assert "seed" in " ".join(report.not_covered)
+
+
+def test_a_collator_that_needs_several_examples_is_not_passed_in_silence():
+    def with_negatives(rows):
+        batch = data.default_collate(rows)
+        others = [torch.stack([y["x"] for y in rows if y is not x]).mean(0) for x in rows]
+        return batch | {"x": batch["x"] - torch.stack(others)}
+
+    run = Run(loader=data.DataLoader(examples(), 10, collate_fn=with_negatives))
+    with pytest.warns(UserWarning, match="does not make one row of one example"):
         run.train(1)

@@ -130,3 +130,10 @@ def test_a_budget_is_not_overwritten_in_silence(tmp_path, first_stage):
         trainer(first_stage, max_steps=1, private={"accountant": "pld"}).train()
     with pytest.warns(UserWarning, match="this trainer writes to .*first, whose privacy_state"):
         trainer(tmp_path / "other").save_model(first_stage)
+
+
+def test_a_trainer_that_has_not_trained_claims_no_guarantee(tmp_path):
+    (tmp_path / "privacy_state.pt").write_text("version 1")
+    with pytest.warns(UserWarning, match="this trainer writes to"):
+        trainer(tmp_path).save_model()
+    assert report_in(tmp_path)["statement"].startswith("No step has been counted")

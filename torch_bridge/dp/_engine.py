@@ -10,10 +10,12 @@ from opacus.accountants import create_accountant
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from opacus.optimizers import DPOptimizer
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
 from jaxattn._accounting.accountant import Accountant
 from jaxattn._accounting.report import PrivacyReport, Settings, make_report
+from jaxattn._accounting.run_names import digest_of_weights
 from jaxattn._accounting.target import Target, warn_of_a_large_delta
 from jaxattn._core.clipping import check_microbatch_size
 from jaxattn._core.options import check_count, check_delta, check_positive
@@ -176,6 +178,8 @@ class PrivacyEngine:
         ranks.copy_first_ranks_model(module)
         randomness = self._ledger.randomness
         randomness.secret = ranks.gather(randomness.secret, module)[0]
+        if randomness.is_seeded:
+            self._ledger.first_weights = ranks.gather(_digest_of(parameters), module)[0]
         loader = PoissonLoader(data_loader, sampling, randomness)
         self._ledger.draw_from(loader)
         is_used = was_used(optimizer, is_prepared=optimizer is not given_optimizer)
@@ -262,6 +266,7 @@ class PrivacyEngine:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the budget and the run's position, as plain values that hold no secret."""
+        self._ledger.require_childrens_steps()
         return self._ledger.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -285,6 +290,7 @@ class PrivacyEngine:
         For a model under `fully_shard`, every rank calls it, and the first writes whole tensors.
         """
         parts = _parts(module, optimizer, noise_scheduler, grad_clip_scheduler)
+        self._ledger.require_childrens_steps()
         contents = checkpoint.contents_of(parts, self._ledger, module_state_dict_kwargs or {})
         write = write_gathered if fsdp.is_sharded(module) else files.write
         write((checkpoint_dict or {}) | contents, path, torch_save_kwargs or {})
@@ -329,6 +335,13 @@ def _checked_shards(module: nn.Module, group_by: Any, noise: Any) -> ShardedSums
     shards = ShardedSums(module)
     shards.as_unsharded(lambda: check_model(module))
     return shards
+
+
+def _digest_of(parameters: list[torch.Tensor]) -> str:
+    """A step's noise changes every weight, so a few of each parameter's will do."""
+    local = (p.to_local() if isinstance(p, DTensor) else p for p in parameters if p.requires_grad)
+    samples = (x.detach().flatten()[:16].cpu().to(torch.complex64).numpy() for x in local)
+    return digest_of_weights(samples)
 
 
 def _secure_randomness(seed: int | None) -> Randomness:

@@ -14,7 +14,8 @@ _runs_on: weakref.WeakKeyDictionary[torch.nn.Module, Runs] = weakref.WeakKeyDict
 _OTHER_ENGINE = (
     "another engine has trained this model, and its budget is not counted here. If both stages use "
     "the same people's data, call make_private on the first engine again, or give this one the "
-    "first's budget with engine.load_state_dict(first.state_dict())."
+    "first's budget with engine.load_state_dict(first.state_dict()), before its first step. "
+    "Otherwise a second stage with the same seed repeats the first one's noise."
 )
 _USED_OPTIMIZER = (
     "the optimizer has taken steps or loaded a checkpoint, but the engine has no budget for "
@@ -32,7 +33,8 @@ class EarlierStages:
         layers = [
             x for x in module.modules() if any(p.requires_grad for p in x.parameters(recurse=False))
         ]
-        self._expected = {name: n for x in layers for name, n in _runs_on.get(x, {}).items()}
+        earlier = [_runs_on.get(x, {}) for x in module.modules()]  # They may be frozen by now.
+        self._expected = {name: steps for runs in earlier for name, steps in runs.items()}
         self._optimizer_was_used = optimizer_was_used
         self._runs = dict(self._expected)
         _runs_on.update(dict.fromkeys(layers, self._runs))
@@ -40,7 +42,7 @@ class EarlierStages:
     def warn_if_uncounted(self, ledger: Ledger, stacklevel: int) -> None:
         expected, optimizer_was_used = self._expected, self._optimizer_was_used
         self._expected, self._optimizer_was_used = {}, False
-        if any(ledger.runs().get(name, 0) < steps for name, steps in expected.items()):
+        if expected and not ledger.counts(expected):
             warnings.warn(_OTHER_ENGINE, stacklevel=stacklevel + 1)
         elif optimizer_was_used and not ledger.accountant.history:
             warnings.warn(_USED_OPTIMIZER, stacklevel=stacklevel + 1)

@@ -156,6 +156,8 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
 
         Peeking at a loader, leaving a pass early and fast-forwarding one are all harmless.
         """
+        if batch.drawn_in is not self.latest_pass:  # Its size has matched an abandoned batch's.
+            return False
         first = self.position.next_batch
         passed = [x for number, x in self._unused.items() if first <= number < batch.number]
         if passed and first > batch.drawn_in.numbers.start:  # It lies between two steps of a pass.

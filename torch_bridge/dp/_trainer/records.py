@@ -25,7 +25,7 @@ class Records:
         self._engine, self._delta = engine, delta
         self._cached: tuple[Any, PrivacyReport] | None = None
         self._warned_of: set[Path] = set()
-        self._starts_from: Any = None  # The budget that the model's first weights had cost.
+        self._starts_from: dict[str, int] = {}  # The runs that trained the model's first weights.
 
     def warn_of_uncounted_budgets(self, model: Any, *destinations: str | Path) -> None:
         """Looks where the model was loaded from, and where this trainer will write."""
@@ -34,17 +34,18 @@ class Records:
             path = Path(folder, BUDGET_FILE).resolve()
             if path in self._warned_of or not path.is_file():
                 continue
-            if self._counts(state := files.read(path, {})):
+            if self._engine._ledger.counts(runs := self._runs_in(path)):
                 continue
             self._warned_of.add(path)
             if folder is source:
-                self._starts_from = state
+                self._starts_from = runs
             place = "the model was loaded from" if folder is source else "this trainer writes to"
             warnings.warn(
                 f"{place} {folder}, whose {BUDGET_FILE} records private training that this "
                 "trainer's epsilon leaves out. If that used the same people's data, count it with "
                 f"trainer.privacy_engine.load_state_dict(torch.load({str(path)!r})) before "
-                "train(), or continue that run with resume_from_checkpoint.",
+                "train(), or continue that run with resume_from_checkpoint. Otherwise a second "
+                "stage with the same seed repeats the first one's noise.",
                 stacklevel=3,
             )
 
@@ -69,14 +70,17 @@ class Records:
         if not self._cached or self._cached[0] != progress:  # Epsilon can take seconds.
             self._cached = progress, self._engine.report(self._delta)
         report = self._cached[1]
-        if self._starts_from is None or self._counts(self._starts_from):
+        if ledger.counts(self._starts_from):
             return report
         return dataclasses.replace(report, not_covered=(_EARLIER_STAGE, *report.not_covered))
 
-    def _counts(self, state: Any) -> bool:
-        """Whether the engine's budget includes every step of a saved one, of any accountant."""
+    def _runs_in(self, path: Path) -> dict[str, int]:
+        """Reads a budget of any accountant. One that cannot be read is taken to be uncounted."""
         ledger = self._engine._ledger
-        accountant = {**state[ACCOUNTANT], "mechanism": ledger.accountant.mechanism()}
-        saved = ledger.parse({**state, ACCOUNTANT: accountant})
-        runs = history.lengths(saved.lineage, history.steps_in(saved.history))
-        return all(ledger.runs().get(name, 0) >= steps for name, steps in runs.items())
+        try:
+            state = files.read(path, {})
+            accountant = {**state[ACCOUNTANT], "mechanism": ledger.accountant.mechanism()}
+            saved = ledger.parse({**state, ACCOUNTANT: accountant})
+        except (ValueError, LookupError, TypeError):
+            return {str(path): 1}
+        return history.lengths(saved.lineage, history.steps_in(saved.history))
