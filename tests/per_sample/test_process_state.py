@@ -151,6 +151,10 @@ def test_threads_that_overlap_leave_no_setting_changed():
     assert all(torch.equal(x, own[0]) for own in norms for x in own)
 
 
+# Without a GPU, a CUDA build of torch 2.11 crashes later if the first thread to compile has ended.
+LASTING_THREAD = concurrent.futures.ThreadPoolExecutor(1)
+
+
 def test_another_thread_still_compiles_during_a_call():
     graphs = []
 
@@ -158,9 +162,11 @@ def test_another_thread_still_compiles_during_a_call():
         graphs.append(graph)
         return graph
 
+    def compile_and_run():
+        torch.compile(lambda y: y.sin(), backend=backend)(BATCH["x"] + 1)
+
     def forward(m, x):
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            pool.submit(lambda: torch.compile(lambda y: y.sin(), backend=backend)(BATCH["x"] + 1))
+        LASTING_THREAD.submit(compile_and_run).result()
         return plain(m, torch.compile(lambda y: y.cos(), backend=backend)(x))
 
     clipped_grad_sum(loss, two_layers(forward), {"x": torch.ones(2, 4)}, max_grad_norm=1)
