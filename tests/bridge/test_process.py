@@ -126,7 +126,7 @@ def test_dynamo_never_traces_the_self_check(monkeypatch):
 
 
 WITHOUT_JAX = """
-import multiprocessing, os, torch, torch_bridge
+import multiprocessing, os, time, torch, torch_bridge
 from jax._src import xla_bridge
 
 def gradient(x, **options):
@@ -134,6 +134,7 @@ def gradient(x, **options):
     return torch.autograd.grad(out, x, out)[0].detach().numpy()
 
 def threads():
+    time.sleep(0.3)  # A probe's thread is listed for a moment after it has been joined.
     return len(os.listdir("/proc/self/task"))
 
 def in_child(function):
