@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._accounting.accountant import Accountant
@@ -248,9 +249,9 @@ class PrivacyEngine:
 
 
 def _digest_of(weights: Sequence[Any]) -> str:
-    """A step's noise changes every weight, so the smallest few arrays will do."""
-    readable = [x for x in weights if getattr(x, "is_fully_addressable", True)]
-    return digest_of_weights(map(np.asarray, sorted(readable, key=np.size)[:4]))
+    """A step's noise changes every weight, and a maximum does not depend on the sharding."""
+    smallest = sorted((x for x in weights if np.size(x)), key=np.size)[:4]
+    return digest_of_weights(np.asarray(jnp.max(jnp.real(x))) for x in smallest)
 
 
 def _refuse_tracing(name: str) -> None:

@@ -29,6 +29,7 @@ def run(experiment, folder, *flags):
     return record
 
 
+@pytest.mark.filterwarnings("ignore:target_delta is")  # A large one lets a short run learn.
 def test_a_vit_learns_the_digits(tmp_path):
     tiny_vit().save_pretrained(tmp_path / "model")
     flags = [
