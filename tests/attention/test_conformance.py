@@ -26,7 +26,7 @@ def vary(case, **changes):
     [Case(), vary(LONG, options=CAUSAL), EVERYTHING],
     ids=["plain", "long_causal", "everything"],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_dtypes(implementation, case, dtype):
     assert_conforms(vary(case, dtype=dtype), implementation)
 
@@ -64,6 +64,7 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("case", FEATURES.values(), ids=FEATURES)
+@pytest.mark.sampled(2)
 def test_features(implementation, case):
     assert_conforms(case, implementation)
 
@@ -250,6 +251,7 @@ def test_zero_sized_inputs(implementation, empty):
         assert not results[name].any()
 
 
+@pytest.mark.slow
 def test_more_than_65535_pairs(implementation):
     arguments = Case(batch=(1030,), queries=2, keys=3, heads=64, key_heads=64, dim=8).arguments()
     last = {name: x[-1:] if isinstance(x, np.ndarray) else x for name, x in arguments.items()}

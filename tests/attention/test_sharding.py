@@ -110,7 +110,7 @@ def problem(name, case=CASE):
 @mesh_kinds
 @splits
 @pytest.mark.parametrize("wrap", [lambda f: f, per_example], ids=["grad", "vmap_grad"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_under_jit(name, kind, examples, heads, wrap):
     function, arrays = problem(name)
     specs = specs_of(arrays, examples, heads, heads)

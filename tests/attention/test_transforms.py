@@ -107,7 +107,7 @@ def expected(name):
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_transform(implementation, name):
     assert_close(jax.jit(TRANSFORMS[name](ours(implementation)))(INPUTS), expected(name))
 

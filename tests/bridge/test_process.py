@@ -62,6 +62,7 @@ print(weight.grad.mean().round().item())
 """
 
 
+@pytest.mark.slow
 def test_training_with_dataloader_workers():
     assert run_python("-c", LOADER, JAXATTN_BRIDGE="jax").stdout.strip() == "80.0"
 

@@ -95,7 +95,7 @@ def test_gradient_checkpointing_with_dropout(reentrant):
     ("name", "before", "count"),
     [("bert", "sdpa", 4), ("llama", "sdpa", 4), ("llama", "jaxattn", 4), ("llama", "eager", 8)],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_a_converted_model_compiles_whole(calls, name, before, count):
     register_with_transformers()
     model = MODELS[name]().eval()

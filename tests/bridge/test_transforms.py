@@ -26,6 +26,7 @@ def loss_of(function):
     return lambda *x: function(*x, enable_gqa=True).sin().sum()
 
 
+@pytest.mark.slow
 def test_gradcheck_and_gradgradcheck():
     shapes = [(2, 2, 3, 2), (1, 1, 4, 2), (2, 1, 4, 3), (2, 1, 4), (2,)]
     inputs = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes]
@@ -85,6 +86,7 @@ TRANSFORMS = {
 
 @both_routes
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.sampled(2)
 def test_transform(device, name):
     tensors = tensors_of(device=device)
     if "vmap" in name:
@@ -101,6 +103,7 @@ def test_jacrev_is_one_backward_call(calls):
     assert calls == ["cpu", "cpu"]
 
 
+@pytest.mark.slow
 def test_a_third_derivative():
     x = torch.randn(2, 5, 8, dtype=torch.float64)
 

@@ -165,6 +165,7 @@ OTHERS = {
     ],
     ids=["matmuls", "lookups", "scans", "convolutions", "others"],
 )
+@pytest.mark.sampled(2)
 def test_uses_of_a_weight(uses, whole):
     def loss(params, batch):
         outputs = [

@@ -105,6 +105,7 @@ def test_shard_map_refuses_a_loss_that_mixes_devices(check_vma):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
+@pytest.mark.sampled(2)
 def test_factors_under_scan_with_per_layer_bounds_and_aux(kind):
     def scanned(params, x):
         x = lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, params["stacked"])[0]

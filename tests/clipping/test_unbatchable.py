@@ -58,6 +58,7 @@ def mixture(product, how="plain"):
 
 
 @pytest.mark.parametrize("how", ["plain", "shared sizes", "jit", "remat", "scan", "cond"])
+@pytest.mark.sampled(2)
 def test_ragged_dot(how):
     program, _ = assert_equals_loop(mixture(lax.ragged_dot, how), PARAMS, BATCH)
     assert held_whole(program, {"in": PARAMS["in"]}, SIZE) == set()  # It keeps its factors.

@@ -141,6 +141,7 @@ os.wait()
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_that_cannot_tell_whether_jax_has_started_does_not_use_it():
     last_line = run_python("-c", FORKING).stderr.splitlines()[-1]
     assert f"UnsupportedVersionError: jax {sys.modules['jax'].__version__} has changed" in last_line

@@ -48,7 +48,7 @@ KERNELS = {
         if kernel != "bfloat16_64" or arch not in ARCHS  # test_counts.py compiles those.
     ],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_both_passes_compile_within_the_gpus_limits(arch, kernel):
     for backward in (False, True):
         specialisation, spec = Specialisation(backward, **KERNELS[kernel]), GpuSpec(arch)

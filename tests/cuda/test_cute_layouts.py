@@ -1,5 +1,7 @@
 """The kernels and the emulator could share a mistake about layouts. CuTe does not share it."""
 
+import pytest
+
 from tests.cuda.support import cute_include_folders
 from tests.support import ROOT, compile_native, run
 
@@ -23,6 +25,7 @@ def test_the_emulators_fragment_layouts_are_cutes(tmp_path):
     assert found == dict.fromkeys(names, 0)
 
 
+@pytest.mark.slow
 def test_swizzles_descriptors_and_wgmma_are_cutes(tmp_path):
     found = mismatches_with_cute(tmp_path, "cute_wgmma.cc", "tensor_core.cc", "wgmma_product.cc")
     # Tiles of 64 or 128 rows and columns, in both majors, whole and in halves; and three products.

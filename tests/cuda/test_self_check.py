@@ -53,6 +53,7 @@ RIGHT = [
 
 
 @pytest.mark.parametrize("variant", RIGHT, ids=str)
+@pytest.mark.sampled(2)
 def test_a_right_kernel_passes_with_room_to_spare(variant):
     device = emulator.EmulatedGpu(emulator.spec())
     for case in self_check._CASES:

@@ -75,6 +75,7 @@ def test_an_interrupted_backward_adds_nothing():
         assert spent(run) == 1
 
 
+@pytest.mark.slow
 def test_no_step_follows_an_interrupted_first_backward():
     def prepare():
         run = small_run(verify=True)
@@ -98,6 +99,7 @@ def backward_again(run, batch):
     ("accountant", "retry"), [("prv", step_again), ("rdp", backward_again), ("gdp", Run.step)]
 )
 @pytest.mark.filterwarnings("ignore:GDP accounting")
+@pytest.mark.sampled(2)
 def test_an_interrupted_step_and_its_retry_are_one_step_at_most(accountant, retry):
     def prepare():
         run = small_run(1, accountant)
@@ -147,6 +149,7 @@ def test_an_interrupted_save_leaves_the_old_checkpoint_or_the_new(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["checkpoint", "optimizer"])
+@pytest.mark.sampled(2)
 def test_an_interrupted_load_leaves_the_budget_as_spent_as_the_weights(tmp_path, way):
     trained = small_run(5)
     trained.engine.save_checkpoint(path=tmp_path / "run.pt", **trained.parts())
@@ -173,6 +176,7 @@ def banded_run(steps=0):
     return small_run(steps, noise=torch_bridge.dp.BandMF(2, coefficients=[2, 1]), **ADAPTIVE)
 
 
+@pytest.mark.slow
 def test_an_interrupted_backward_leaves_an_unfinished_group_as_it_was():
     def prepare():
         torch.manual_seed(0)

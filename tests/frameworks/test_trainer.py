@@ -192,6 +192,7 @@ def test_the_engines_options_reach_it(tmp_path, monkeypatch, private):
     assert run.privacy_engine.accountant.history == [(1, 4 / 22, 1)]
 
 
+@pytest.mark.slow
 def test_the_engine_needs_no_framework():
     code = (
         "import sys; sys.modules.update(transformers=None, accelerate=None, lightning=None)\n"

@@ -81,6 +81,7 @@ def counting(m, x):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.usefixtures("reduced_precision")
 @pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.sampled(2)
 def test_an_interrupt_at_any_line_propagates_and_leaves_nothing_behind(loops):
     model, batch = two_layers(counting), {"x": BATCH["x"][:2]}
     model.loops = loops

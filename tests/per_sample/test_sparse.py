@@ -86,5 +86,6 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 @pytest.mark.skipif(
     sys.platform != "linux" or bool(torch.version.cuda), reason="measures the CPU build"
 )
+@pytest.mark.slow
 def test_a_batch_too_wide_to_be_dense():
     assert int(run_python("-c", WIDE).stdout) * 1024 < 1.5e9

@@ -46,6 +46,7 @@ def test_a_vit_learns_the_digits(tmp_path):
     assert "123456" not in json.dumps(record)
 
 
+@pytest.mark.slow
 def test_a_gpt2_learns_a_text(tmp_path):
     tokenizer = transformers.ByT5Tokenizer()
     config = transformers.GPT2Config(

@@ -48,6 +48,7 @@ def rehearse(folder, *flags, **environment):
     return path.read_text()
 
 
+@pytest.mark.slow
 def test_a_rehearsal_without_the_optional_libraries(tmp_path):
     hide = f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL.split()}))"
     (tmp_path / "sitecustomize.py").write_text(hide)

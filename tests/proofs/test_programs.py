@@ -35,6 +35,7 @@ def runs_plainly(model, batch):
 
 @pytest.mark.filterwarnings("ignore", "error:There is a performance drop")
 @pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.sampled(2)
 def test_a_random_program_equals_the_loop_and_keeps_the_examples_apart(part, seed, exhaustive):
     routes = collections.Counter()
 
