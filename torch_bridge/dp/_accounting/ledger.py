@@ -9,6 +9,7 @@ from jaxattn._accounting import ledger
 from jaxattn._accounting.accountant import Accountant, Bound
 from jaxattn._accounting.history import History
 from jaxattn._accounting.ledger import ACCOUNTANT, COUNTS
+from jaxattn._accounting.progress import Progress
 from jaxattn._accounting.report import Settings
 from jaxattn._mechanisms.sampling import Position
 from torch_bridge.dp._accounting import opacus_bounds
@@ -73,10 +74,14 @@ class Ledger(ledger.Ledger):
             return super().least_noise(epsilon, delta, rate, steps)
         return opacus_bounds.least_noise(self.accountant.mechanism(), epsilon, delta, rate, steps)
 
+    def parse_for_any_accountant(self, state: Mapping[str, Any]) -> Progress:
+        """`parse`, whichever kind of accountant wrote the state."""
+        accountant = {**state[ACCOUNTANT], "mechanism": self.accountant.mechanism()}
+        return self.parse({**state, ACCOUNTANT: accountant})
+
     def adopt_from_optimizer(self, state: Mapping[str, Any]) -> None:
         """`adopt`, but the next epoch stays whole: a framework skips finished steps by itself."""
-        accountant = {**state[ACCOUNTANT], "mechanism": self.accountant.mechanism()}
-        saved = self.parse({**state, ACCOUNTANT: accountant})
+        saved = self.parse_for_any_accountant(state)
         # Frameworks reload the current state, to move it between devices.
         if (saved.history, state[COUNTS]) != (self.accountant.history, self.state_dict()[COUNTS]):
             self.adopt(saved._replace(position=Position(saved.position.next_batch, 0)))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxattn._accounting import history
-from jaxattn._accounting.ledger import ACCOUNTANT
 from jaxattn._accounting.report import PrivacyReport
 from torch_bridge.dp._accounting import files
 from torch_bridge.dp._engine import PrivacyEngine
@@ -76,11 +75,8 @@ class Records:
 
     def _runs_in(self, path: Path) -> dict[str, int]:
         """Reads a budget of any accountant. One that cannot be read is taken to be uncounted."""
-        ledger = self._engine._ledger
         try:
-            state = files.read(path, {})
-            accountant = {**state[ACCOUNTANT], "mechanism": ledger.accountant.mechanism()}
-            saved = ledger.parse({**state, ACCOUNTANT: accountant})
+            saved = self._engine._ledger.parse_for_any_accountant(files.read(path, {}))
         except (ValueError, LookupError, TypeError):
             return {str(path): 1}
         return history.lengths(saved.lineage, history.steps_in(saved.history))
