@@ -16,7 +16,7 @@ import opacus
 import torch
 import torch.nn.functional as F
 from clipping_plot import plot_costs
-from clipping_tasks import SETTINGS, Task, bert
+from clipping_tasks import CHUNKED, CONVERTED, PEERS, SETTINGS, Setting, Task, bert
 from measure import Ratio, peak_megabytes, raised, take_turns, write_whole
 
 import torch_bridge
@@ -24,6 +24,8 @@ import torch_bridge
 Grads = dict[str, torch.Tensor]
 Step = Callable[[], Grads]
 BOUND, THREADS = 0.1, torch.get_num_threads()
+ORDINARY, OURS, TRAINER = "ordinary", "clipped_grad_sum", "SFTTrainer"
+_CHUNK = 128  # The tokens whose logits the chunked loss holds at once.
 
 
 def logits_of(model: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -37,13 +39,21 @@ def loss_fn(model: Any, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tenso
     return F.cross_entropy(logits_of(model, batch[0]).flatten(0, -2), batch[1].flatten())
 
 
+def chunked_loss_fn(model: Any, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+    """`loss_fn` for a decoder, by torch's own head that forms its logits in chunks."""
+    hidden = model.get_decoder()(batch[0]).last_hidden_state.flatten(0, 1)
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=_CHUNK, chunking_method=None)
+    head = model.get_output_embeddings().weight
+    return F.linear_cross_entropy(hidden, head, batch[1].flatten(), options=options)
+
+
 def trained(model: Any) -> dict[str, Any]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
-def ordinary(task: Task) -> Step:
+def ordinary(task: Task, loss: Callable[..., torch.Tensor] = loss_fn) -> Step:
     def step() -> Grads:
-        loss_fn(task.model, task[1:]).backward()
+        loss(task.model, task[1:]).backward()
         task.model.zero_grad()
         return {}
 
@@ -109,21 +119,20 @@ def with_opacus(task: Task, mode: str) -> Step:
     return step
 
 
-def contenders(
-    task: Task, peers: bool, microbatch_size: int | None = None
-) -> dict[str, Callable[[], Step]]:
-    converted = task._replace(model=torch_bridge.convert(copy.deepcopy(task.model)))
-    own = {
-        "ordinary": lambda: ordinary(task),
-        "ordinary, converted": lambda: ordinary(converted),
-        "clipped_grad_sum": lambda: ours(converted, microbatch_size),
-    }
-    others = {
+def contenders(task: Task, setting: Setting) -> dict[str, Callable[[], Step]]:
+    converted = task
+    if setting.has_attention:
+        converted = task._replace(model=torch_bridge.convert(copy.deepcopy(task.model)))
+    makers = {
+        ORDINARY: lambda: ordinary(task),
+        CONVERTED: lambda: ordinary(converted),
+        CHUNKED: lambda: ordinary(task, chunked_loss_fn),
+        OURS: lambda: ours(converted, setting.microbatch_size),
         "vmap(grad)": lambda: vmap_grad(task),
         "Opacus hooks": lambda: with_opacus(copy.deepcopy(task), "hooks"),
         "Opacus ghost": lambda: with_opacus(copy.deepcopy(task), "ghost"),
     }
-    return own | others if peers else own
+    return {name: x for name, x in makers.items() if name in (ORDINARY, OURS, *setting.beside)}
 
 
 def without_dropout(task: Task) -> Task:
@@ -133,14 +142,16 @@ def without_dropout(task: Task) -> Task:
     return task
 
 
-def errors_against_ours(task: Task, peers: bool) -> dict[str, str]:
+def errors_against_ours(setting: Setting) -> dict[str, str]:
     """A peer that fails is left out of the timing, and its row gives the reason."""
-    makers = contenders(without_dropout(task), peers)
-    exact, errors = makers["clipped_grad_sum"]()(), {}
+    if not (peers := [name for name in setting.beside if name in PEERS]):
+        return {}
+    makers = contenders(without_dropout(setting.make_task(2)), setting)
+    exact, errors = makers[OURS]()(), {}
     size = torch.stack([x.norm() for x in exact.values()]).norm()
-    for name, make in list(makers.items())[3:]:
+    for name in peers:
         try:
-            grads = make()()
+            grads = makers[name]()()
             gap = torch.stack([(grads[n] - x).norm() for n, x in exact.items()]).norm() / size
             errors[name] = f"{gap:.0e}"
         except Exception as error:
@@ -150,34 +161,34 @@ def errors_against_ours(task: Task, peers: bool) -> dict[str, str]:
 
 def compare(name: str, arguments: argparse.Namespace) -> dict[str, Ratio]:
     """Prints a model's table, and returns each contender's time over the ordinary step's."""
-    make_task, batch_size, threads, rounds, microbatch_size = SETTINGS[name]
-    torch.set_num_threads(threads or THREADS)
-    errors = errors_against_ours(make_task(2), arguments.peers)
-    task = make_task(arguments.batch_size or batch_size)
-    makers = contenders(task, arguments.peers, microbatch_size)
+    setting = SETTINGS[name]
+    if not arguments.peers:
+        setting = setting._replace(beside=tuple(x for x in setting.beside if x not in PEERS))
+    torch.set_num_threads(setting.threads or THREADS)
+    errors = errors_against_ours(setting)
+    task = setting.make_task(arguments.batch_size or setting.batch_size)
+    makers = contenders(task, setting)
     steps = {n: make() for n, make in makers.items() if "raises" not in errors.get(n, "")}
-    steps["clipped_grad_sum"]()  # Loads the kernels.
+    steps[OURS]()  # Loads the kernels.
     peaks = {contender: peak_megabytes(step) for contender, step in steps.items()}
     own = {contender: step for contender, step in steps.items() if contender not in errors}
-    times = take_turns(own, arguments.rounds or rounds)
-    seconds = statistics.median(times["ordinary"])
-    ratios = {contender: Ratio.of(x, times["ordinary"]) for contender, x in times.items()}
+    times = take_turns(own, arguments.rounds or setting.rounds)
+    seconds = statistics.median(times[ORDINARY])
+    ratios = {contender: Ratio.of(x, times[ORDINARY]) for contender, x in times.items()}
     if peers := {contender: steps[contender] for contender in errors if contender in steps}:
-        peer_rounds = arguments.peer_rounds or max(2, rounds // 4)
-        times = take_turns(peers | {"ordinary": steps["ordinary"]}, peer_rounds)
-        ratios |= {contender: Ratio.of(times[contender], times["ordinary"]) for contender in peers}
+        peer_rounds = arguments.peer_rounds or max(2, setting.rounds // 4)
+        times = take_turns(peers | {ORDINARY: steps[ORDINARY]}, peer_rounds)
+        ratios |= {contender: Ratio.of(times[contender], times[ORDINARY]) for contender in peers}
     gradient = sum(4e-6 * p.numel() for p in trained(task.model).values())
-    print(
-        f"\n{name}: an ordinary step takes {seconds:.3f} s and {peaks['ordinary']:.0f} MB", end=""
-    )
+    print(f"\n{name}: an ordinary step takes {seconds:.3f} s and {peaks[ORDINARY]:.0f} MB", end="")
     print(f", and a float32 gradient {gradient:.0f} MB")
-    print(f"  {'':22}{'time (quartiles)':20}{'memory':8}difference from ours")
+    print(f"  {'':26}{'time (quartiles)':20}{'memory':8}difference from ours")
     for contender in makers:
         time, memory = "", ""
         if contender in steps:
             time = str(ratios[contender])
-            memory = f"{peaks[contender] / max(peaks['ordinary'], 1):.2f}"
-        print(f"  {contender:22}{time:20}{memory:8}{errors.get(contender, '')}", flush=True)
+            memory = f"{peaks[contender] / max(peaks[ORDINARY], 1):.2f}"
+        print(f"  {contender:26}{time:20}{memory:8}{errors.get(contender, '')}", flush=True)
     return ratios
 
 
@@ -190,22 +201,30 @@ def microbatches() -> None:
         print(f"  batch {batch:3}: {peak_megabytes(ours(task, 4)):.0f} MB")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=SETTINGS, default=list(SETTINGS))
+def main(argv: list[str] | None = None) -> None:
+    parser, names = argparse.ArgumentParser(description=__doc__), [*SETTINGS, TRAINER]
+    parser.add_argument("--models", nargs="*", choices=names, default=names)
     parser.add_argument("--batch-size", type=int, help="in place of each model's own")
     parser.add_argument("--rounds", type=int, help="in place of each model's own")
     parser.add_argument("--peer-rounds", type=int, help="by default a quarter as many")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     warnings.filterwarnings("ignore", "Secure RNG|Full backward hook|There is a perf|In CPU autoc")
     torch.manual_seed(0)
     ratios = {}
-    for name in arguments.models:
+    for name in filter(SETTINGS.__contains__, arguments.models):
         ratios[name] = compare(name, arguments)
         write_whole(arguments.output / "clipping.json", json.dumps(ratios, indent=1))
-    plot_costs(ratios, arguments.output / "clipping.svg")
+    with_peers = {name: x for name, x in ratios.items() if PEERS[-1] in SETTINGS[name].beside}
+    if arguments.peers and with_peers:
+        plot_costs(with_peers, arguments.output / "clipping.svg")
+    if TRAINER in arguments.models:
+        import clipping_trainer  # TRL takes seconds to import.
+
+        torch.set_num_threads(THREADS)
+        peaks = json.dumps(clipping_trainer.compare(), indent=1)
+        write_whole(arguments.output / "trainer_megabytes.json", peaks)
     if arguments.peers and "BERT-6" in arguments.models:
         microbatches()
 

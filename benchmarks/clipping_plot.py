@@ -10,7 +10,10 @@ _COLOURS = {"jaxattn": "#1f6fd0", "Opacus, its faster mode": "#e08a1e"}
 
 
 def plot_costs(ratios: dict[str, dict[str, Ratio]], path: Path) -> None:
-    """Draws two bars for each model: our time, and Opacus', over that of an ordinary step."""
+    """Draws two bars for each model: our time, and Opacus', over that of an ordinary step.
+
+    Opacus must have been tried on every model, because a missing ratio is drawn as a failure.
+    """
     figure = Figure(figsize=(7, 1.2 + 0.3 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     for row, found in enumerate(ratios.values()):

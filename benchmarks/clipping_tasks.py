@@ -1,12 +1,16 @@
 """The models and batches of the clipping benchmark. Weights and data are random."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import peft
 import torch
 import transformers as tf
+
+CONVERTED, CHUNKED = "ordinary, converted", "ordinary, chunked loss"
+PEERS = ("vmap(grad)", "Opacus hooks", "Opacus ghost")
 
 
 class Task(NamedTuple):
@@ -21,6 +25,8 @@ class Setting(NamedTuple):
     threads: int | None = None
     rounds: int = 7
     microbatch_size: int | None = None
+    beside: tuple[str, ...] = (CONVERTED, *PEERS)  # What runs beside ours and the ordinary step.
+    has_attention: bool = True
 
 
 def _sizes(layers: int, width: int, head_dim: int = 64, **more: Any) -> dict[str, Any]:
@@ -75,6 +81,35 @@ def long_decoder(batch: int, tokens: int, dtype: torch.dtype, checkpointing: boo
     return task._replace(model=task.model.to(dtype))
 
 
+def narrow_head(batch: int, vocab_size: int = 100_000, tokens: int = 500, **more: Any) -> Task:
+    """A decoder whose logits are nearly all of its memory and its arithmetic."""
+    sizes = _sizes(2, 64, head_dim=32, vocab_size=vocab_size)
+    return fine_tuned(batch, tokens=tokens, **sizes | more)
+
+
+class Recurrent(torch.nn.Module):
+    """Classifies a sequence of 128 features by the last state of two layers."""
+
+    def __init__(self, kind: type[torch.nn.GRU | torch.nn.LSTM]) -> None:
+        super().__init__()
+        self.layers = kind(128, 256, num_layers=2, batch_first=True)
+        self.head = torch.nn.Linear(256, 10)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return types.SimpleNamespace(logits=self.head(self.layers(x)[0][:, -1]))
+
+
+def recurrent(batch: int, kind: type[torch.nn.GRU | torch.nn.LSTM]) -> Task:
+    return Task(Recurrent(kind), torch.randn(batch, 50, 128), torch.randint(10, (batch,)))
+
+
+def standardised_resnet(batch: int) -> Task:
+    """BiT, with one block in each stage: group norms, and convolutions of standardised weights."""
+    config = tf.BitConfig.from_dict({"depths": [1, 1, 1, 1], "num_labels": 10})
+    images = torch.randn(batch, 3, 64, 64)
+    return Task(tf.BitForImageClassification(config), images, torch.randint(10, (batch,)))
+
+
 _NARROW = _sizes(12, 64, head_dim=16, vocab_size=1000)
 _TIED = _sizes(4, 512, vocab_size=8000, tie_word_embeddings=True)
 _CIFAR = _sizes(6, 128, head_dim=32, image_size=32, patch_size=8)
@@ -84,6 +119,8 @@ _EXPERTS: dict[str, Any] = {
     "intermediate_size": 1024,
 }
 _with = functools.partial
+_large_vocabulary = _with(Setting, batch_size=4, rounds=3, beside=(CHUNKED,))
+_without_attention = _with(Setting, beside=(), has_attention=False)
 
 SETTINGS = {
     # These have next to no arithmetic, so they show the host's time, which a GPU's user waits for.
@@ -99,6 +136,11 @@ SETTINGS = {
     "checkpointed-LoRA": Setting(_with(fine_tuned, checkpointing=True, lora=True), 24),
     "LoRA": Setting(_with(fine_tuned, lora=True), 24),
     "8-experts": Setting(_with(fine_tuned, kind="mixtral", **_EXPERTS), 24),
+    "large-vocabulary-LoRA": _large_vocabulary(_with(narrow_head, lora=True)),
+    "large-vocabulary-tied": _large_vocabulary(_with(narrow_head, tie_word_embeddings=True)),
+    "GRU": _without_attention(_with(recurrent, kind=torch.nn.GRU), 32),
+    "LSTM": _without_attention(_with(recurrent, kind=torch.nn.LSTM), 32),
+    "standardised-ResNet": _without_attention(standardised_resnet, rounds=5),
     **{
         f"{tokens}-tokens-{name}": Setting(
             _with(long_decoder, tokens=tokens, dtype=getattr(torch, name)), batch_size
