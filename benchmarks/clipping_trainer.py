@@ -28,9 +28,9 @@ def training_megabytes(vocabulary: int, tokens: int, privacy: dict[str, Any] | N
     kind: Any = trl.SFTTrainer
     extra = {}
     if privacy is not None:
-        settings = privacy | {"noise_multiplier": 1.0, "target_delta": 1e-5, "accountant": "rdp"}
+        settings: Any = privacy | {"noise_multiplier": 1.0, "target_delta": 1e-5}
         kind = PrivateSFTTrainer
-        extra = {"privacy": dp.PrivacyArguments(max_grad_norm=1.0, **settings)}
+        extra = {"privacy": dp.PrivacyArguments(max_grad_norm=1, accountant="rdp", **settings)}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         arguments = trl.SFTConfig(
             folder,
