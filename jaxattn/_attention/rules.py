@@ -33,19 +33,22 @@ def _attend(options: Options, operands: Arrays) -> Arrays:
 def _attend_forward(options: Options, primals: dict[str, Any]) -> tuple[Arrays, Any]:
     operands = {name: primal.value for name, primal in primals.items()}
     results = _differentiable_pass(Pass(options), operands)
-    # The backward rule needs these names as Python values, so they travel as a pytree's keys.
-    perturbed = {name: None for name, primal in primals.items() if primal.perturbed}
-    return results, (operands, results, perturbed)
+    # The backward rule needs to know statically which operands are perturbed, so each says it by an
+    # empty array's shape. The residuals' structure must not say it: JAX caches this rule for each
+    # set of perturbed operands, but keeps only the structure that it traced last.
+    flags = {name: jnp.zeros((0, int(primal.perturbed))) for name, primal in primals.items()}
+    return results, (operands, results, flags)
 
 
 def _attend_backward(options: Options, residuals: Any, cotangents: Arrays) -> tuple[Any]:
-    operands, results, perturbed = residuals
+    operands, results, flags = residuals
+    perturbed = {name for name, flag in flags.items() if flag.shape[-1]}
     grads: dict[str, jax.Array | None] = dict.fromkeys(operands)
     if isinstance(cotangents["out"], SymbolicZero):
         return (grads,)
     step = Pass(options, bias_grad="bias" in perturbed)
     found = _differentiable_pass(step, operands | results | {"out_grad": cotangents["out"]})
-    for name in perturbed.keys() & DIFFERENTIABLE:
+    for name in sorted(perturbed.intersection(DIFFERENTIABLE)):
         x = operands[name]
         grad = sum_to(found[f"{name}_grad"], x.shape).astype(x.dtype)
         grads[name] = sharding.shard_like(grad, x)

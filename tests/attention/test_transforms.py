@@ -197,3 +197,13 @@ def test_an_exported_gradient_gives_the_same_bits():
     exported = jax.export.export(function, platforms=["cpu"], disabled_checks=allowed)(INPUTS)
     assert cases.kernel_calls(exported.mlir_module()) == ["cpu", "cpu"]
     assert_same_bits(exported.call(INPUTS), function(INPUTS))
+
+
+def test_a_gradient_does_not_depend_on_those_taken_before(fused, fresh):
+    """JAX keeps one trace of the call, and differentiates it by each set of operands."""
+    loss = loss_of(ours(fused))
+    first = jax.grad(loss)(INPUTS)
+    jax.grad(lambda key: loss(INPUTS | {"key": key}))(INPUTS["key"])
+    assert_close(jax.grad(jax.jit(loss))(INPUTS), first)
+    jax.grad(lambda bias: loss(INPUTS | {"bias": bias}))(INPUTS["bias"])
+    assert_close(jax.grad(jax.checkpoint(loss))(INPUTS), first)
