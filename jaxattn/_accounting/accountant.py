@@ -14,7 +14,8 @@ NAMES = ("pld", "rdp")
 
 # Composing by Fourier transform loses about this much probability to rounding with each step.
 _ROUNDING_PER_STEP = 1e-16
-_LEAST_DELTA_OVER_ROUNDING = 100  # At 10, "prv" already falls below the true epsilon at times.
+# Delta must be this many times the total rounding error. At 10, "prv" can understate epsilon.
+_LEAST_DELTA_OVER_ROUNDING = 100
 # A small epsilon or a small delta needs higher orders than the libraries try by default.
 HIGH_ORDERS = (80, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 _WHOLE_ORDERS = (*range(2, 64), *HIGH_ORDERS)
@@ -22,11 +23,11 @@ _WHOLE_ORDERS = (*range(2, 64), *HIGH_ORDERS)
 
 class Bound(NamedTuple):
     epsilon: float
-    accountant: str  # The one that gave it, which is "rdp" where a tighter one cannot be trusted.
+    accountant: str  # The one that computed it. It is "rdp" where a tighter one cannot be trusted.
 
 
 class Accountant:
-    """Keeps a history of Poisson-subsampled Gaussian steps, for adding or removing one unit."""
+    """Records Poisson-subsampled Gaussian steps, and bounds their add-or-remove-one epsilon."""
 
     def __init__(self, name: str) -> None:
         if name not in NAMES:
@@ -65,7 +66,7 @@ class Accountant:
         return {"history": list(self.history), "mechanism": self._name}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes the history of any accountant of Gaussian steps, Opacus' too."""
+        """Loads the history of any accountant of Gaussian steps, including Opacus'."""
         if not isinstance(state_dict, Mapping) or "history" not in state_dict:
             raise ValueError("the accountant's state has no history")
         if (name := state_dict.get("mechanism")) not in (*NAMES, "prv", "gdp"):
@@ -74,7 +75,7 @@ class Accountant:
 
 
 def convolution_resolves(delta: float, history: History) -> bool:
-    """Whether delta stands clear of the rounding errors of the "pld" and "prv" accountants."""
+    """Whether delta is well above the rounding error of the "pld" and "prv" accountants."""
     return delta >= _LEAST_DELTA_OVER_ROUNDING * _ROUNDING_PER_STEP * steps_in(history)
 
 
@@ -86,14 +87,17 @@ def _pld_epsilon(history: History, delta: float) -> float:
 
 
 def _grid_spacing(history: History, delta: float) -> float:
-    """Any spacing gives a true bound. It is tight if it resolves one step's privacy loss."""
+    """Chooses the PLD's grid. Any spacing gives a valid bound; a finer one is tighter but slower.
+
+    The bound is tight once the grid resolves the privacy loss of a single step.
+    """
     variance = sum(n * rate**2 * math.expm1(min(noise**-2, 50)) for noise, rate, n in history)
     deviation = math.sqrt(variance / steps_in(history))
-    # No step's privacy loss goes further than this, with all but negligible probability.
-    reach = max(np.logaddexp(0, math.log(q) + 10 / s + s**-2 / 2) for s, q, _ in history)
-    rough = _rdp_epsilon(history, delta, fractional=False)
-    wanted = min(deviation / 20, rough / 2000)
-    affordable = max(reach, rough) / 2**17
+    # A step's privacy loss exceeds this only with negligible probability.
+    max_loss = max(np.logaddexp(0, math.log(q) + 10 / s + s**-2 / 2) for s, q, _ in history)
+    rough_epsilon = _rdp_epsilon(history, delta, fractional=False)
+    wanted = min(deviation / 20, rough_epsilon / 2000)
+    affordable = max(max_loss, rough_epsilon) / 2**17
     return 2.0 ** math.floor(math.log2(max(wanted, affordable)))
 
 
@@ -109,7 +113,7 @@ def _rdp_epsilon(history: History, delta: float, fractional: bool) -> float:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """An order whose series does not converge is left out, and the others still give a bound."""
+    """Hides the warning that an order did not converge. The remaining orders still give a bound."""
     return "failed to converge" not in str(record.msg)
 
 

@@ -20,11 +20,11 @@ def least_noise(bound_of: BoundFn, epsilon: float, delta: float, rate: float, st
 
     @functools.cache
     def excess(log_noise: float) -> float:
-        """On these scales the curve is nearly straight, so a few evaluations find its root."""
+        """On a log-log scale the curve is nearly straight, so a few evaluations find its root."""
         spent = bound_of([(math.exp(log_noise), rate, steps)], delta).epsilon
         return math.log(max(spent / epsilon, 1e-3))
 
-    # Little noise takes long to account for, so the search comes from above.
+    # The accountant is slow for small multipliers, so the search starts from a large one.
     high, stride = math.log(4), math.log(2)
     while excess(high) > 0:
         if (high := high + stride) > math.log(_MOST_NOISE):
@@ -35,7 +35,7 @@ def least_noise(bound_of: BoundFn, epsilon: float, delta: float, rate: float, st
     while excess(low := high - stride) <= 0:
         if (high := low) <= math.log(_LEAST_NOISE):
             return math.exp(high)
-    found = optimize.brentq(excess, low, high, xtol=_TOLERANCE)
-    while excess(found) > 0:
-        found = min(found + _TOLERANCE, high)
-    return math.exp(found)
+    root = optimize.brentq(excess, low, high, xtol=_TOLERANCE)
+    while excess(root) > 0:
+        root = min(root + _TOLERANCE, high)
+    return math.exp(root)

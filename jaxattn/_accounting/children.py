@@ -11,9 +11,11 @@ from typing import Any
 
 
 class Children:
-    """Names a temporary folder, in which each child's run has a file with a byte for each step.
+    """Counts the steps that copies of an engine take in child processes.
 
-    A fork and `multiprocessing` pass the name on. Any other copy is an engine of its own.
+    Each child's run writes a file to a temporary folder, with one byte for each step. The parent's
+    engine removes the folder. Only a fork and `multiprocessing` pass the folder's name on; any
+    other copy is an independent engine.
     """
 
     def __init__(self, parent: int | None = None, token: str | None = None) -> None:

@@ -1,15 +1,18 @@
-"""The steps that have spent budget, and which run took each of them."""
+"""The steps that have spent budget, and which training run took each of them.
+
+The runs' names decide whether a loaded checkpoint's steps are new, or are counted already.
+"""
 
 import collections
 import itertools
 import operator
 from typing import NamedTuple
 
-History = list[tuple[float, float, int]]  # Runs of steps: noise multiplier, sample rate, count.
-Step = tuple[float, float]
+History = list[tuple[float, float, int]]  # As in Opacus: (noise multiplier, sample rate, steps).
+Step = tuple[float, float]  # Its noise multiplier and sample rate.
 
-ANONYMOUS = ""  # The name of saved steps whose checkpoint names no run.
-BRANCH = "+"  # In a name, it follows that of the run from which these steps diverged.
+ANONYMOUS = ""  # The run name of steps from a checkpoint that has no names.
+BRANCH = "+"  # The name "run+5" is for steps that diverged from "run" after its fifth.
 
 
 class Stretch(NamedTuple):
@@ -19,7 +22,7 @@ class Stretch(NamedTuple):
     start: int
 
 
-# Steps before the first stretch are those that the user has written into the accountant.
+# Steps before the first stretch are those that the user has loaded into the accountant by hand.
 Lineage = tuple[Stretch, ...]
 
 
@@ -28,7 +31,7 @@ def steps_in(history: History) -> int:
 
 
 def totals(history: History) -> History:
-    """Joins equal steps wherever they are. Their order does not matter to epsilon."""
+    """Adds up the counts of equal steps, adjacent or not. Epsilon does not depend on the order."""
     counts = collections.Counter[Step]()
     for multiplier, rate, count in history:
         counts[multiplier, rate] += count
@@ -36,10 +39,11 @@ def totals(history: History) -> History:
 
 
 def with_last_multiplier(history: History, at_most: float) -> History:
+    """Returns the history with its last step's noise multiplier lowered to `at_most`."""
     *earlier, (last, rate, count) = history
-    runs = [*earlier, (last, rate, count - 1), (min(last, at_most), rate, 1)]
-    alike = itertools.groupby((run for run in runs if run[2]), lambda run: (run[0], run[1]))
-    return [(*step, steps_in(list(run))) for step, run in alike]
+    entries = [*earlier, (last, rate, count - 1), (min(last, at_most), rate, 1)]
+    alike = itertools.groupby((x for x in entries if x[2]), lambda x: (x[0], x[1]))
+    return [(*step, steps_in(list(group))) for step, group in alike]
 
 
 def lengths(lineage: Lineage, steps: int) -> dict[str, int]:
@@ -74,8 +78,8 @@ def merged(own: tuple[History, Lineage], saved: tuple[History, Lineage]) -> tupl
             if (shared := _common_length(known, others)) == len(known):
                 known += others[shared:]
                 break
-            # The two have diverged. A name of its own lets the rest count once, however often it
-            # is loaded.
+            # The two histories have diverged. The saved one's remaining steps get a new name, so
+            # that they count once however often the checkpoint is loaded.
             name, others = f"{name}{BRANCH}{shared}", others[shared:]
     alike = itertools.groupby(itertools.chain(*by_run.values()))
     history = [(*step, len(list(run))) for step, run in alike]

@@ -1,7 +1,7 @@
-"""The budget spent so far, and how far the sampling and the noise have come.
+"""Tracks the budget spent so far, and how many batches and noise draws have been used.
 
-An exception may strike between any two lines. So the history only ever changes by one assignment,
-and before the weights or any count that it accounts for.
+Ctrl-C can interrupt any line. So the history changes only by a single assignment, and always before
+the weights or the counters that it accounts for.
 """
 
 import collections
@@ -28,10 +28,10 @@ class Ledger:
 
     # These are class defaults, because earlier releases' pickles lack them.
     mechanism = MechanismState()
-    first_weights = ""  # Their digest, which tells apart the runs of one seed.
+    first_weights = ""  # A digest of the initial weights. It tells apart runs with the same seed.
     _is_just_loaded = False
     _lineage: Lineage = ()
-    _steps_seen = 0  # A history with fewer has been reset by the user.
+    _steps_seen = 0  # If the history has fewer steps than this, the user has reset it.
 
     def __init__(self, accountant: Any, randomness: Randomness) -> None:
         """`accountant` is an `Accountant`, or one with the same interface, such as Opacus'."""
@@ -42,16 +42,17 @@ class Ledger:
         vars(self).update({"_children": Children(), **state})
 
     def remember(self, **fields: Any) -> None:
+        """Updates fields of the mechanism's state, which checkpoints hold."""
         self.mechanism = self.mechanism._replace(**fields)
 
     def has_custom_accountant(self) -> bool:
         return type(self.accountant) is not Accountant or "step" in vars(self.accountant)
 
     def require_accountable(self, history: History) -> None:
-        """Raises if the accountant would count less than all of this history."""
+        """Raises if the accountant would leave out some steps of this history."""
 
     def require_one_unit(self, by_group: bool) -> None:
-        """An epsilon for groups and one for examples do not add up to either."""
+        """Refuses to mix steps that protect groups with steps that protect single examples."""
         if self.accountant.history and self.mechanism.by_group not in (None, by_group):
             raise ValueError(
                 f"the budget so far was spent {'without' if by_group else 'with'} group_by, so its "
@@ -60,13 +61,14 @@ class Ledger:
         self.remember(by_group=by_group)
 
     def spend(self, noise_multiplier: float, sample_rate: float) -> None:
-        """Accounts for one step, and moves on to noise that no accounted step has used."""
+        """Accounts for one step, and advances the noise counter so that the step's noise is new."""
         accountant = self.accountant
         if self.mechanism.segment:
             self.remember(segment=None)
         self._name_next_step(noise_multiplier, sample_rate)
         if not self.has_custom_accountant():
-            draft = copy.copy(accountant)  # Opacus pops the last run of steps to extend it.
+            # Opacus pops the last entry to extend it, so an interrupt could lose that entry.
+            draft = copy.copy(accountant)
             draft.history = list(draft.history)
             draft.step(noise_multiplier=noise_multiplier, sample_rate=sample_rate)
             accountant.history = draft.history
@@ -86,9 +88,10 @@ class Ledger:
     def spend_turn(
         self, noise_multiplier: float, rate: float, turn: int, bands: int, fingerprint: str
     ) -> None:
-        """`spend` for BandMF, where a round of `bands` turns costs as much as one step of DP-SGD.
+        """Accounts for a step of BandMF, which uses row `turn` of the correlated noise.
 
-        A round is paid for at its first step. This is jax-privacy's `amplified_bandmf_event`.
+        A round of `bands` turns costs as much as one step of DP-SGD, as in jax-privacy's
+        `amplified_bandmf_event`. The whole round is charged at its first step.
         """
         randomness, segment = self.randomness, self.mechanism.segment
         if not (segment and segment.fingerprint == fingerprint and self.accountant.history):
@@ -104,11 +107,11 @@ class Ledger:
         self.remember(segment=segment)
 
     def lower_last_multiplier(self, noise_multiplier: float) -> None:
-        """Charges the last step again, as one with no more than this much noise."""
+        """Changes the last step's recorded noise multiplier to at most `noise_multiplier`."""
         if self.has_custom_accountant() or self.accountant.mechanism() == "gdp":
             raise ValueError(
                 "a release changes the noise multiplier of the last step in the history, which "
-                'only Opacus\' own "prv" and "rdp" accountants allow, and "pld"'
+                'this accountant does not allow; use accountant="prv", "pld" or "rdp"'
             )
         history = histories.with_last_multiplier(self.accountant.history, noise_multiplier)
         self.accountant.history = history
@@ -126,11 +129,11 @@ class Ledger:
         return self.bound_of(histories.totals(history), delta)
 
     def true_bound(self, delta: float) -> Bound:
-        """`bound`, but from another accountant if this ledger's only estimates epsilon."""
+        """Like `bound`, but replaces a mere estimate, such as that of "gdp", by an upper bound."""
         return self.bound(delta)
 
     def bound_of(self, history: History, delta: float) -> Bound:
-        """Returns what this ledger's kind of accountant gives for another history."""
+        """Returns the epsilon of another history, by the same kind of accountant."""
         return self.accountant.bound_of(history, delta)
 
     def least_noise(self, epsilon: float, delta: float, rate: float, steps: int) -> float:
@@ -141,7 +144,7 @@ class Ledger:
         return histories.lengths(self._valid_lineage(), steps_in(self.accountant.history))
 
     def counts(self, runs: Mapping[str, int]) -> bool:
-        """Whether the history includes the steps of these runs, as `runs` gives them."""
+        """Whether the history counts all these steps, given as a number for each run's name."""
         missing = collections.Counter[str]()
         for sign, counted in ((1, runs), (-1, self.runs())):
             for name, steps in counted.items():
@@ -152,6 +155,7 @@ class Ledger:
         return (+missing).total() <= min(by_hand, max(-missing[ANONYMOUS], 0))
 
     def require_childrens_steps(self) -> None:
+        """Raises if a copy of the engine in a child process has taken steps that are missing."""
         if not self.counts(self._children.runs()):
             raise RuntimeError(
                 "a child process has trained with a copy of this engine, and its steps are not "
@@ -170,7 +174,7 @@ class Ledger:
         return {ACCOUNTANT: self.accountant.state_dict(), COUNTS: self.progress().as_plain_values()}
 
     def parse(self, state: Mapping[str, Any]) -> Progress:
-        """Checks what `state_dict` or Opacus wrote, and changes nothing."""
+        """Validates a state that `state_dict` or Opacus wrote, without loading it."""
         if not isinstance(state, Mapping) or ACCOUNTANT not in state:
             raise ValueError(f"the state has no {ACCOUNTANT}; pass what engine.state_dict() gave")
         draft = copy.copy(self.accountant)
@@ -178,13 +182,13 @@ class Ledger:
         return parse_progress(draft.history, (state[COUNTS] or {}) if COUNTS in state else None)
 
     def adopt(self, saved: Progress) -> None:
-        """Adds a saved run's budget, and continues from it unless this run has come further."""
+        """Adds a saved run's budget, and resumes at its position unless this run is further on."""
         own = self.progress()
         history, lineage = histories.merged(own[:2], saved[:2])
         self.require_accountable(history)
         if saved.mechanism.by_group is not None:
             self.require_one_unit(saved.mechanism.by_group)
-        # BandMF's segment goes on only in a run whose last round is the history's last step.
+        # BandMF's noise sequence can continue only if the merge has added no steps after it.
         segment = None
         for run in (own, saved):
             if run.history == history and run.turns >= max(saved.turns, own.turns):
@@ -212,6 +216,7 @@ class Ledger:
         self.randomness.batches = position.next_batch
 
     def _valid_lineage(self) -> Lineage:
+        """Returns the stretches that the history still has. After a reset there are none."""
         steps = steps_in(self.accountant.history)
         if steps < self._steps_seen:
             return ()

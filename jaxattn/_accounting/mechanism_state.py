@@ -7,9 +7,9 @@ from jaxattn._core.options import check_positive
 
 
 class Segment(NamedTuple):
-    """A stretch of steps whose BandMF noise is correlated. Segments compose as separate runs."""
+    """Consecutive steps whose BandMF noise is correlated. Segments compose like separate runs."""
 
-    fingerprint: str  # Of the secret and the settings. When either changes, a new segment begins.
+    fingerprint: str  # A hash of the secret and the settings. If it changes, a new segment begins.
     first_step: int
     first_turn: int
 
@@ -19,7 +19,7 @@ class MechanismState(NamedTuple):
     loss_scale: float | None = None
     by_group: bool | None = None  # Whether the steps so far protect groups. None if unknown.
     segment: Segment | None = None
-    has_skipped: bool = False  # Whether the loop has passed over a batch without a step.
+    has_skipped: bool = False  # Whether the training loop has skipped the step of some batch.
 
     def as_plain_values(self) -> dict[str, Any]:
         """Returns only the fields that are in use, so plain DP-SGD has none."""
@@ -29,7 +29,7 @@ class MechanismState(NamedTuple):
 
 
 def parse_mechanism_state(saved: Any, has_steps: bool) -> MechanismState:
-    """Raises a TypeError or a ValueError unless `as_plain_values` could have returned `saved`."""
+    """Reads what `as_plain_values` wrote. Anything else raises a TypeError or a ValueError."""
     if not isinstance(saved, Mapping):
         raise TypeError(f"expected a mapping, got {saved!r}")
     state = MechanismState(**saved)

@@ -1,4 +1,4 @@
-"""`python -m jaxattn plan`: what an epsilon buys, or what a noise multiplier costs."""
+"""`python -m jaxattn plan`: the noise that a target epsilon needs, or the epsilon of some noise."""
 
 import argparse
 import itertools
@@ -31,7 +31,7 @@ class Row(NamedTuple):
     epochs: float
     noise_multiplier: float
     epsilon: float
-    noise_on_mean: float  # The deviation of each coordinate of the mean gradient.
+    noise_on_mean: float  # The noise's standard deviation in each coordinate of the mean gradient.
     accountant: str
     length: str  # As the user gave it, such as "3 epochs".
 
@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> None:
         "size."
     )
     if any(row.accountant != options.accountant for row in rows):
-        print('* By "rdp", because delta is too small for the tighter accountant at so many steps.')
+        print('* From "rdp", because the tighter accountant is unreliable at so small a delta.')
     if options.plot:
         _plot(rows, options)
         print(f"Saved {options.plot}")
@@ -107,7 +107,7 @@ def _rows(options: argparse.Namespace, accountant: Accountant) -> Iterator[Row]:
         steps = length if options.steps else math.ceil(length * math.ceil(examples / size))
         noise = options.noise_multiplier
         if noise is None:
-            # It is accounted for as it is printed, so that copying it keeps the target.
+            # Epsilon is computed for the rounded multiplier, which is the one that users will copy.
             least = least_noise(accountant.bound_of, options.epsilon, delta, rate, steps)
             noise = rounded_up(least, digits=4)
         epsilon, name = accountant.bound_of([(noise, rate, steps)], delta)
@@ -129,7 +129,7 @@ def _formatted(row: Row) -> str:
 
 
 def _plot(rows: Sequence[Row], options: argparse.Namespace) -> None:
-    """Draws whichever of the noise and epsilon was not given, with a line for each length."""
+    """Plots the noise or epsilon against the batch size, with a line for each training length."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 4), layout="constrained")

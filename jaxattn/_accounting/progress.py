@@ -1,4 +1,4 @@
-"""The budget as a checkpoint holds it. docs/internals.md gives the format."""
+"""The budget as a checkpoint stores it. docs/internals.md gives the format."""
 
 import math
 import numbers
@@ -14,6 +14,8 @@ _FORMAT_VERSION = 1
 
 
 class Progress(NamedTuple):
+    """All that an engine needs to resume. `steps` counts noise draws, and `turns` BandMF's rows."""
+
     history: History
     lineage: Lineage
     steps: int
@@ -22,7 +24,7 @@ class Progress(NamedTuple):
     mechanism: MechanismState
 
     def as_plain_values(self) -> dict[str, Any]:
-        """Returns all but the history, which the accountant saves. It holds no secret."""
+        """Returns the fields other than the history, which the accountant saves. None is secret."""
         accounted = steps_in(self.history)
         counts = {"version": _FORMAT_VERSION, "steps": accounted, **self.position._asdict()}
         runs = lengths(self.lineage, accounted)
@@ -37,14 +39,16 @@ class Progress(NamedTuple):
 
 
 def parse_progress(saved_history: Any, saved: Any) -> Progress:
-    """Checks a history, and what `as_plain_values` wrote. Opacus' checkpoints have None for it."""
+    """Validates a history and the output of `as_plain_values`, which is None for Opacus' files."""
     history = _checked_history(saved_history)
     accounted = steps_in(history)
     if saved is None:
         lineage, position = _checked_lineage([], accounted), Position(accounted, 0)
         return Progress(history, lineage, accounted, position, 0, MechanismState())
     if (version := _count(saved, "version")) > _FORMAT_VERSION:
-        raise ValueError(f"the checkpoint has format {version}; upgrade jaxattn")
+        raise ValueError(
+            f"the checkpoint has format {version}, which a newer release wrote; upgrade jaxattn"
+        )
     counts = {"steps_before_reset": 0, "turns": 0, "mechanism": {}, "runs": [], **saved}
     steps, next_batch, left = (_count(counts, n) for n in ("steps", *Position._fields))
     if steps > accounted:

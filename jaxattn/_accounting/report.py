@@ -45,22 +45,22 @@ class PrivacyReport:
     A setting is None if the engine does not know it, as when it has only loaded a budget.
 
     Attributes:
-        epsilon: An upper bound, for `delta`.
-        delta: As given to `report`.
-        unit: What is protected: "example", or with `group_by` "group".
+        epsilon: An upper bound on the privacy loss at `delta`.
+        delta: The one that was passed to `report`.
+        unit: What is protected: "example", or "group" with `group_by`.
         adjacency: How neighbouring data sets differ: "add or remove one".
         steps: How many steps have been taken.
-        sampling: "Poisson", or with BandMF "cyclic Poisson".
-        sample_rate: The chance that a step takes a given unit.
+        sampling: "Poisson", or "cyclic Poisson" with BandMF.
+        sample_rate: The probability that a step samples a given unit.
         expected_batch_size: The mean number of units in a step.
         noise: "Gaussian", "BandMF" or "custom".
-        bands: BandMF's, and otherwise 1.
-        noise_multiplier: The latest step's.
+        bands: BandMF's number of bands, or 1 for independent noise.
+        noise_multiplier: The noise multiplier of the latest step.
         clipping: The clipping rule.
         max_grad_norm: The latest bound on a unit's whole gradient.
-        accountant: The one that gave `epsilon`. It is "rdp" where the engine's own cannot be
-            trusted, and "prv" in place of "gdp".
-        history: All that was accounted for, as `(noise multiplier, sample rate, count)`. It
+        accountant: The accountant that computed `epsilon`. It is "rdp" where the engine's own
+            cannot be trusted, and "prv" in place of "gdp".
+        history: Every step that `epsilon` counts, as `(noise multiplier, sample rate, count)`. It
             includes earlier stages of training and released statistics.
         secure_mode: Whether every step drew from a cryptographic generator.
         not_covered: What the guarantee leaves out.
@@ -85,7 +85,7 @@ class PrivacyReport:
     not_covered: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the fields as JSON's values, in which an infinite epsilon is None."""
+        """Returns the fields and the paragraph as JSON values. An infinite epsilon becomes None."""
         return dataclasses.asdict(self) | {
             "epsilon": self.epsilon if math.isfinite(self.epsilon) else None,
             "history": [list(run) for run in self.history],
@@ -135,7 +135,7 @@ class PrivacyReport:
         ]
 
     def _other_steps(self) -> str:
-        """Says what was accounted for, if the latest settings alone do not give it."""
+        """Describes the whole history, if the latest settings alone would misdescribe it."""
         latest = (self.noise_multiplier, self.sample_rate)
         is_stated = self.max_grad_norm and self.bands == 1
         if all(is_stated and run[:2] == latest for run in self.history):
@@ -195,7 +195,7 @@ def make_report(ledger: Ledger, settings: Settings, delta: Any) -> PrivacyReport
 
 
 def rounded_up(x: float, digits: int) -> float:
-    """A smaller epsilon or delta would be a false claim, and less noise would make one."""
+    """Rounds up, since a smaller epsilon, delta or noise multiplier would make a claim false."""
     context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
     return float(context.create_decimal(repr(x)))
 

@@ -1,4 +1,4 @@
-"""Names a stretch of steps, so that two with equal names are the same steps of the same run."""
+"""Names training runs, so that steps with equal names are known to be the same steps."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _SEEDED, _SECURE = "seeded", "secure"
 
 
 def name_of(randomness: Randomness, first_noise: int, start: object) -> str:
-    """A seed may be used again, so a seeded run's name also says what it starts from."""
+    """Two runs may share a seed, so a seeded run's name also hashes its weights and settings."""
     kind = _SECURE if randomness.is_secure else ""
     if randomness.is_seeded:
         kind = _SEEDED + hashlib.sha256(repr(start).encode()).hexdigest()[:8]

@@ -11,7 +11,11 @@ _NOTABLY_LESS_NOISE = 0.95
 
 
 class Target:
-    """Computing epsilon can take a second, so it is done rarely, and never within the plan."""
+    """Calibrates the noise for a target epsilon, and notices when the run passes that target.
+
+    Computing epsilon can take a second. So it is skipped while the run keeps to the planned noise,
+    rate and number of steps, and is done only now and then after that.
+    """
 
     def __init__(self, epsilon: Any, delta: Any, rate: float, steps: int, ledger: Ledger) -> None:
         self._epsilon = check_positive("target_epsilon", epsilon)
@@ -34,14 +38,16 @@ class Target:
         with warnings.catch_warnings(action="ignore"):  # The user never sees this epsilon.
             epsilon = ledger.bound(self._delta).epsilon
         if epsilon <= self._epsilon:
-            # Equal steps add less and less epsilon, so half the linear estimate is safe to skip.
+            # Each equal step adds less epsilon than the last, so it is safe to skip half of the
+            # steps that a linear estimate allows.
             headroom = min(self._epsilon / max(epsilon, 1e-9) - 1, 1)
             self._next_check, self._least_checked = steps + int(steps * headroom / 2), least
             return
         self._next_check = None
         warnings.warn(
             f"this run has passed its target_epsilon of {self._epsilon:g}: epsilon is now "
-            f"{epsilon:.4f} at delta {self._delta:g}. Stop here, or report engine.get_epsilon.",
+            f"{epsilon:.4f} at delta {self._delta:g}. Stop here, or report the epsilon that "
+            "engine.get_epsilon gives.",
             stacklevel=stacklevel + 1,
         )
 
@@ -50,7 +56,7 @@ def warn_of_a_large_delta(name: str, delta: float, units: int, stacklevel: int) 
     if delta * units > 1:
         warnings.warn(
             f"{name} is {delta:g}, which is more than 1 / {units:,}, the size of the data set. "
-            f"Publishing each example whole with that chance, {delta * units:,.0f} of them on "
-            f"average, would meet such a guarantee. Choose a delta well below {1 / units:.1g}.",
+            f"Such a guarantee is weak: publishing {delta * units:,.0f} random examples whole, on "
+            f"average, would meet it. Choose a delta well below {1 / units:.1g}.",
             stacklevel=stacklevel + 1,
         )

@@ -16,21 +16,23 @@ class Adaptive(NamedTuple):
     unclipped_num_std: float
 
     def gradient_multiplier(self, noise_multiplier: float) -> float:
-        """Returns the gradient's noise that, with the count's, costs as much as the multiplier.
+        """Returns the gradient's noise multiplier, after the noisy count has taken its share.
 
-        This is the paper's Theorem 1. The count is centred, so one example moves it by 1/2.
+        Together they cost as much as one step at `noise_multiplier` (the paper's Theorem 1). Each
+        example adds 1/2 to the count if its norm is within the bound, and -1/2 if not.
         """
         if not noise_multiplier:
             return 0.0
         if noise_multiplier >= 2 * self.unclipped_num_std:
             raise ValueError(
                 f"noise_multiplier must be below 2 * unclipped_num_std, got {noise_multiplier:g} "
-                f"and {self.unclipped_num_std:g}; raise unclipped_num_std"
+                f"and {self.unclipped_num_std:g}: the noisy count alone would use up the step's "
+                "budget; raise unclipped_num_std"
             )
         return (noise_multiplier**-2 - (2 * self.unclipped_num_std) ** -2) ** -0.5
 
     def next_bound(self, bound: float, noisy_count: float, expected_batch_size: float) -> float:
-        """The real batch size has no noise, so the count is divided by the expected one."""
+        """Updates the bound. It uses the expected batch size, because the real one is secret."""
         excess = noisy_count / expected_batch_size + 0.5 - self.target_unclipped_quantile
         logarithm = math.log(bound) - self.clipbound_learning_rate * excess
         if logarithm >= math.log(self.max_clipbound):

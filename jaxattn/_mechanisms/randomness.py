@@ -1,6 +1,6 @@
-"""Each batch and each step's noise has a generator of its own, from one secret and a count.
+"""Derives a generator for each batch and for each step's noise, from one secret and a counter.
 
-So a checkpoint needs only the counts. A generator's state would give away all the noise so far.
+So a checkpoint needs only the counters. A saved generator state would reveal all the noise so far.
 """
 
 import enum
@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxattn._core.optional import require_installed
 
-# A secret from the system has more bits than this, but for one chance in four billion.
+# A secret from the operating system is longer than this, except once in four billion times.
 _MOST_BITS_OF_A_TYPED_SEED = 96
 
 
@@ -30,14 +30,14 @@ class Purpose(enum.IntEnum):
 
 
 class Randomness:
-    """Without a seed, the secret never leaves this object and this process.
+    """Holds the secret and the counters. An unseeded secret is never copied or pickled.
 
     A copy, an unpickled object and a forked process each draw a new one, so that no two of them
     ever add the same noise.
     """
 
     is_secure = False
-    turns = 0  # The steps that BandMF has taken or passed over. The first release had none.
+    turns = 0  # How many rows of BandMF's noise have been used or skipped. Old pickles lack it.
 
     def __init__(self, seed: int | None) -> None:
         if seed is not None and (type(seed) is not int or seed < 0):
@@ -64,7 +64,7 @@ class Randomness:
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         secret = state.pop("secret")
-        if "is_seeded" not in state:  # Earlier releases pickled any secret, and go on with it.
+        if "is_seeded" not in state:  # Earlier releases pickled even an unseeded engine's secret.
             state["is_seeded"] = secret.bit_length() <= _MOST_BITS_OF_A_TYPED_SEED
             if not state["is_seeded"]:
                 warnings.warn(
@@ -78,11 +78,11 @@ class Randomness:
     def poisson_sample(self, number: int, count: int, rate: float) -> np.ndarray:
         """Returns batch `number`: sorted indices below `count`, each taken with chance `rate`."""
         generator = np.random.default_rng(self.sequence(Purpose.SAMPLING, number))
-        # This has the distribution of a coin for each index, at the cost of the batch alone.
+        # This equals a coin toss for each index, but takes time only in proportion to the batch.
         return np.sort(generator.choice(count, generator.binomial(count, rate), replace=False))
 
     def pools(self, count: int, bands: int) -> list[np.ndarray]:
-        """Deals each index into one of `bands` pools, independently. One band needs no pools."""
+        """Assigns each index to one of `bands` pools, independently. One band needs no pools."""
         if bands == 1:
             return []
         labels = self._pool_labels(count, bands)
@@ -94,9 +94,9 @@ class Randomness:
         return np.random.SeedSequence(self.secret, spawn_key=key)
 
     def hashed_words(self, count: int, *key: int) -> np.ndarray:
-        """Returns `uint32[count]`, for generators whose own keys are short enough to search.
+        """Returns `uint32[count]`, to seed generators whose keys are short enough to brute-force.
 
-        Unlike a `sequence`'s words, some of these tell nothing of the others, nor of the secret.
+        Unlike with a `SeedSequence`, knowing some words reveals neither the others nor the secret.
         """
         name = ",".join(str(int(part)) for part in (self.secret, *key))
         return np.frombuffer(hashlib.shake_256(name.encode()).digest(4 * count), "<u4")
@@ -116,5 +116,8 @@ class Randomness:
 def check_secure_mode(seed: int | None, extra: str = "secure") -> None:
     """Call this before importing `SecureRandomness`."""
     if seed is not None:
-        raise ValueError("secure_mode=True cannot have a seed, which would give away the noise")
+        raise ValueError(
+            "secure_mode=True cannot have a seed, because whoever knows the seed can subtract the "
+            "noise; drop one of the two"
+        )
     require_installed("cryptography", cause="secure_mode needs cryptography", extra=extra)

@@ -29,18 +29,18 @@ class Groups:
 
 
 class Sampling(NamedTuple):
-    """A unit is what the guarantee protects: an example, or with `group_by` a group."""
+    """How batches are drawn. A unit is what the guarantee protects: an example, or a group."""
 
     units: int
     sample_rate: float
     batches_per_epoch: int
     expected_batch_size: float  # The divisor of the noisy sum.
     groups: Groups | None = None
-    bands: int = 1  # The units are dealt into this many pools, which take turns to be sampled.
+    bands: int = 1  # BandMF splits the units into this many pools, and samples them in turn.
 
     @property
     def rate_in_pool(self) -> float:
-        """The chance of a unit whose pool has its turn. The accountant counts at this rate."""
+        """The sample rate within the pool whose turn it is. The accountant uses this rate."""
         return min(self.sample_rate * self.bands, 1.0)
 
     def checked(self) -> "Sampling":
@@ -54,7 +54,7 @@ class Sampling(NamedTuple):
         return self
 
     def summary(self) -> dict[str, Any]:
-        """Returns what all ranks must agree on, by the names that an error gives."""
+        """Returns the settings that all ranks must share, under the names that errors use."""
         return {
             "number of batches": self.batches_per_epoch,
             "group_by": self.groups and self.groups.digest,

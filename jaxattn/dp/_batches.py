@@ -13,10 +13,13 @@ from jaxattn.dp._data import Stack, source_of
 
 
 class Microbatch(NamedTuple):
-    """Its padding repeats its first row, so a loss never meets an input unlike the data."""
+    """Rows of one stack, padded to the compiled size by repeating the first row.
 
-    stack: int  # Its place in the batch's `stacks`.
-    rows: np.ndarray  # Of that stack, padding included.
+    Padding with real data means that the loss never sees an unusual input, such as all zeros.
+    """
+
+    stack: int  # An index into the batch's `stacks`.
+    rows: np.ndarray  # Indices into that stack, padding included.
     is_real: np.ndarray
     group: int = 0  # With `group_by`, all rows belong to one group.
     group_size: int = 1
@@ -49,13 +52,13 @@ class Batch(NamedTuple):
 
     def _rows_by_group(self, stack: Stack) -> Iterator[tuple[int, np.ndarray]]:
         sizes = [len(self.items)] if self.group_sizes is None else self.group_sizes
-        owners = np.searchsorted(np.cumsum(sizes), stack.places, side="right")
+        owners = np.searchsorted(np.cumsum(sizes), stack.positions, side="right")
         groups, starts = np.unique(owners, return_index=True)
         return zip(groups.tolist(), np.split(np.arange(len(owners)), starts[1:]), strict=True)
 
 
 class Sampler:
-    """Holds the data and the rate. The counts are the `Randomness`'s, so a state restores them."""
+    """Draws Poisson batches. Its counters are in `Randomness`, so loading a state restores them."""
 
     def __init__(self, data: Any, batch_size: Any, group_by: Any, bands: int) -> None:
         size = check_count("batch_size", batch_size)
@@ -66,7 +69,8 @@ class Sampler:
             cure = (
                 "groups. With group_by, batch_size counts groups"
                 if groups
-                else "examples. A list is taken for examples, so pass fields as a tuple or a dict"
+                else "examples. A list is read as a list of examples, so pass fields as a tuple or "
+                "a dict"
             )
             raise ValueError(f"batch_size is {size}, and data has only {units} {cure}")
         self.sampling = Sampling(units, size / units, -(-units // size), size, groups, bands)
@@ -74,10 +78,10 @@ class Sampler:
         self._pools: tuple[str, list[np.ndarray]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pools": None}  # They are as secret as the batches.
+        return vars(self) | {"_pools": None}  # The pools are as secret as the batches.
 
     def draw(self, randomness: Randomness) -> Batch:
-        """Returns the next batch, and changes no count: a step that fails meets it again."""
+        """Returns the next batch without advancing the counter, so a failed step can be retried."""
         units, groups = self._units(randomness), self.sampling.groups
         items, sizes = np.zeros(1, np.int64), np.ones(1, np.int64)
         if len(units):
@@ -86,7 +90,7 @@ class Sampler:
         return Batch(items, self.source.read(items), sizes if groups else None, not len(units))
 
     def microbatch_size(self, most: int | None, shards: int) -> int:
-        """A multiple of `shards`, and no more than a mean group or nearly any batch needs."""
+        """Returns a multiple of `shards`, at most what nearly any batch, or a mean group, needs."""
         units, rate, _, expected, groups, _ = self.sampling
         if groups:
             needed = math.ceil(groups.sizes.mean())
@@ -101,7 +105,7 @@ class Sampler:
             return randomness.poisson_sample(
                 randomness.batches, sampling.units, sampling.sample_rate
             )
-        secret = randomness.fingerprint("pools")  # A copy or a fork has another.
+        secret = randomness.fingerprint("pools")  # A copy or a fork has a new secret, so new pools.
         if not self._pools or self._pools[0] != secret:
             self._pools = secret, randomness.pools(sampling.units, sampling.bands)
         pool = self._pools[1][randomness.turns % sampling.bands]

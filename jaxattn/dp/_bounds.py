@@ -29,6 +29,8 @@ class StepClipping(NamedTuple):
 
 
 class Bounds:
+    """Holds the clipping rule and its bounds, and updates the bound of adaptive clipping."""
+
     def __init__(
         self, clipping: str | WeightFn, max_grad_norm: Any, options: dict[str, Any], ledger: Ledger
     ) -> None:
@@ -49,16 +51,16 @@ class Bounds:
         elif getattr(max_grad_norm, "ndim", 0) == 1:
             given = list(max_grad_norm)
         self._sensitivity = math.hypot(*(check_positive("max_grad_norm", x) for x in given))
-        # The last step's count of unclipped units, on the device, and the noise that it is owed.
+        # The last step's count of unclipped units, the noise to add to it, and the batch size.
         self._pending: tuple[jax.Array, float, float] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pending": None}  # The engine has settled it.
+        return vars(self) | {"_pending": None}  # The engine applies it before it is pickled.
 
     @property
     def sensitivity(self) -> float:
-        """The next step's. The ledger keeps an adaptive one, for checkpoints."""
-        self.settle()
+        """The next step's bound. The ledger keeps an adaptive one, so that checkpoints hold it."""
+        self.apply_pending_count()
         return (self.adaptive and self._ledger.mechanism.adaptive_bound) or self._sensitivity
 
     def for_step(self, params: Any, skeleton: Skeleton) -> StepClipping:
@@ -71,12 +73,12 @@ class Bounds:
         return StepClipping(rule, grouping, policy.bounds, policy.sensitivity)
 
     def adapt(self, centred_count: jax.Array, standard_noise: float, batch_size: float) -> None:
-        """The count is read only when the bound is next needed, so that no step waits for it."""
+        """Stores a step's count. It is read later, so that the step never waits for the device."""
         assert self.adaptive
         self._pending = centred_count, standard_noise * self.adaptive.unclipped_num_std, batch_size
 
-    def settle(self) -> None:
-        """Moves the bound by the last step's noisy count."""
+    def apply_pending_count(self) -> None:
+        """Updates the adaptive bound from the last step's noisy count, unless that is done."""
         pending, self._pending = self._pending, None
         if pending and self.adaptive:
             count, noise, batch_size = pending

@@ -27,7 +27,7 @@ class Loss(NamedTuple):
     key: jax.Array | None
 
     def with_key_if_required(self) -> "Loss":
-        """A loss that cannot be called without a third argument needs no `key=` to get one."""
+        """Supplies a key if the loss requires a third argument and the user passed no `key`."""
         if self.key is not None:
             arguments.check_key(self.key)
             return self
@@ -37,11 +37,14 @@ class Loss(NamedTuple):
 
 
 class ClippedBatch:
-    """The loss is traced in every step, because nothing else tells whether its closure changed."""
+    """Sums the clipped gradients of one batch.
+
+    The loss is traced in every step, because nothing else shows whether its closure has changed.
+    """
 
     def __init__(self, loss: Loss, batch: Batch, devices: Devices, size: int, data: Any) -> None:
         self._batch, self._devices, self._parts = batch, devices, batch.microbatches(size)
-        self._key = None if loss.key is None else devices.share(loss.key)
+        self._key = None if loss.key is None else devices.replicate(loss.key)
         self._traced: dict[int, Traced] = {}  # One for each shape of example.
         for number, part in {part.stack: part for part in self._parts}.items():
             examples = batch.stacks[number].structure.unflatten(self._examples(part))
@@ -49,17 +52,17 @@ class ClippedBatch:
                 loss.loss_fn, loss.params, examples, self._key, loss.has_aux, loss.wrt
             )
             traced = objective.trace(data=data, stacklevel=3)
-            self._traced[number] = traced._replace(consts=[*map(devices.share, traced.consts)])
-        self._require_alike_aux()
+            self._traced[number] = traced._replace(consts=[*map(devices.replicate, traced.consts)])
+        self._require_equal_aux_shapes()
         self.skeleton, self.given_weights = objective.skeleton, traced.weights
-        self._weights = [devices.share(x) for x in traced.weights]
+        self._weights = [devices.replicate(x) for x in traced.weights]
         self.specs = {
             name: _noise.Spec(x.shape, np.dtype(sum_dtype(x)), x.sharding if x.committed else None)
             for name, x in zip(self.skeleton.names, self._weights, strict=True)
         }
 
     def run(self, clipping: StepClipping, secret: np.ndarray) -> tuple[Sums, Any]:
-        """Returns the sums, and the real examples' `aux`. `secret` is for the examples' keys."""
+        """Returns the sums, and the real examples' `aux`. `secret` seeds the examples' keys."""
         specs, devices = list(self.specs.values()), self._devices
         by_group = self._batch.group_sizes is not None
         options = clipping.rule, clipping.grouping, tuple(x.sharding for x in specs), devices.shared
@@ -78,21 +81,21 @@ class ClippedBatch:
         for part in self._parts:
             consts = self._traced[part.stack].consts
             shared = Shared(consts, self._weights, bounds, self._key, secret)
-            items = self._batch.items[self._places(part)].astype(np.uint32)
-            flags = devices.by_example(items), devices.by_example(part.is_real)
+            items = self._batch.items[self._positions(part)].astype(np.uint32)
+            flags = devices.shard_examples(items), devices.shard_examples(part.is_real)
             rows = Rows(self._examples(part), *flags, 1 / part.group_size, part.ends_group)
             sums, aux = compiled[part.stack](sums, shared, rows)
             auxes.append(aux)
-        return sums, self._joined(auxes)
+        return sums, self._stack_aux(auxes)
 
     def _examples(self, part: Microbatch) -> Arrays:
         arrays = self._batch.stacks[part.stack].arrays
-        return [self._devices.by_example(x[part.rows]) for x in arrays]
+        return [self._devices.shard_examples(x[part.rows]) for x in arrays]
 
-    def _places(self, part: Microbatch) -> np.ndarray:
-        return self._batch.stacks[part.stack].places[part.rows]
+    def _positions(self, part: Microbatch) -> np.ndarray:
+        return self._batch.stacks[part.stack].positions[part.rows]
 
-    def _require_alike_aux(self) -> None:
+    def _require_equal_aux_shapes(self) -> None:
         gradients = [x.gradient for x in self._traced.values()]
         if len({(x.aux, *(leaf.shape for leaf in x.results[1:])) for x in gradients}) > 1:
             raise ValueError(
@@ -100,11 +103,11 @@ class ClippedBatch:
                 "stacked: reduce it in loss_fn, for instance to a sum over the tokens"
             )
 
-    def _joined(self, auxes: list[Arrays]) -> Any:
-        """It drops the padding on the host, since each new length would compile on a device."""
+    def _stack_aux(self, auxes: list[Arrays]) -> Any:
+        """Stacks the `aux` on the host. On a device, each new batch size would compile again."""
         structure = next(iter(self._traced.values())).gradient.aux
         real = np.flatnonzero(np.concatenate([part.is_real for part in self._parts]))
-        order = real[np.argsort(np.concatenate([*map(self._places, self._parts)])[real])]
+        order = real[np.argsort(np.concatenate([*map(self._positions, self._parts)])[real])]
         leaves = zip(*jax.device_get(auxes), strict=True)
         return structure.unflatten(np.concatenate(parts)[order] for parts in leaves)
 

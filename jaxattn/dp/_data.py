@@ -18,11 +18,11 @@ _ARRAYS_CURE = (
 
 
 class Stack(NamedTuple):
-    """Examples of one shape. None is ever padded to fit another, which its loss could notice."""
+    """Examples of one shape. None is padded to fit another, because the loss could notice."""
 
     structure: Any
     arrays: list[np.ndarray]
-    places: np.ndarray  # Of its examples, among those that were asked for, in rising order.
+    positions: np.ndarray  # Each example's position in the batch, in ascending order.
 
 
 class Columns:
@@ -100,14 +100,14 @@ def source_of(data: Any, batch_size: int) -> Source:
 def digest_of(stacks: Iterable[Stack]) -> str:
     digest = hashlib.sha256()
     for stack in stacks:
-        for x in (stack.places, *stack.arrays):
+        for x in (stack.positions, *stack.arrays):
             digest.update(f"{x.dtype}{x.shape}".encode())
             digest.update(x.tobytes())
     return digest.hexdigest()
 
 
 class _Unreadable:
-    """Takes the place of a field that no array can hold, such as text. The loss may ignore it."""
+    """Replaces a field that is not numeric, such as text. It raises only if the loss reads it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -126,7 +126,7 @@ jax.tree_util.register_pytree_node(
 
 
 def _refuse_lists_of_examples(data: Any, batch_size: int) -> None:
-    """Taking such a list for fields would protect their rows, and not the examples."""
+    """If a list of examples were read as fields, the guarantee would protect the wrong unit."""
     for path, x in jax.tree.leaves_with_path(data, lambda x: type(x) is list):
         if type(x) is list and len(x) >= max(batch_size, 2) and not _is_one_field(x):
             raise ValueError(
@@ -138,7 +138,7 @@ def _refuse_lists_of_examples(data: Any, batch_size: int) -> None:
 
 def _with_arrays(tree: Any, name: str) -> Any:
     def convert(path: Any, x: Any) -> Any:
-        if isinstance(x, Mapping):  # One that is no pytree, such as a tokenizer's BatchEncoding.
+        if isinstance(x, Mapping):  # One that is not a pytree, such as a tokenizer's BatchEncoding.
             return jax.tree.map_with_path(convert, dict(x), is_leaf=_is_one_field)
         array = _as_numbers(x, name)
         return _Unreadable(name + jax.tree_util.keystr(path)) if array is None else array

@@ -1,4 +1,4 @@
-"""Decides where a step runs, from where the parameters lie, and moves its arrays there."""
+"""Chooses a step's devices from the parameters' shardings, and moves its arrays there."""
 
 import dataclasses
 import math
@@ -15,21 +15,22 @@ from jaxattn._clipping.inputs.placement import mesh_axes
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    """Each kind of argument always gets the same sharding, because another would compile again."""
+    """Shards each kind of argument in the same way at every step, so that nothing recompiles."""
 
-    shared: Sharding | None  # Of an array that every example reads. None leaves it to JAX.
+    shared: Sharding | None  # For arrays that every example reads. None leaves the choice to JAX.
     batch_axes: tuple[str, ...] = ()
-    is_own_mesh: bool = False  # Whether the caller knows of no mesh, and wants local arrays back.
+    is_own_mesh: bool = False  # Whether we made the mesh. The caller then gets local arrays back.
 
     @classmethod
     def of(cls, leaves: Sequence[Any], batch_axes: tuple[str, ...] | None) -> "Devices":
-        """`leaves` are those of the parameters."""
+        """Chooses the devices for parameters with these leaves."""
         shardings = [x.sharding for x in leaves if isinstance(x, jax.Array) and x.committed]
         named = [x for x in shardings if isinstance(x, NamedSharding)]
         mesh = next((x.mesh for x in named), None) or jax.sharding.get_mesh()
         assert isinstance(mesh, Mesh)
         if jax.process_count() > 1 and (mesh.empty or mesh.size == 1):
-            # Noise that each process added to a sum of its own would cancel between them.
+            # If each process added the same noise to a different sum, subtracting two of their
+            # results would cancel the noise. So all of them compute one sum.
             everywhere = Mesh(np.array(jax.devices()), ("examples",))
             _require_axes(batch_axes or (), mesh)
             return cls(NamedSharding(everywhere, P()), ("examples",), is_own_mesh=True)
@@ -53,19 +54,19 @@ class Devices:
         shape = self.shared.mesh.shape if isinstance(self.shared, NamedSharding) else {}
         return math.prod(shape[axis] for axis in self.batch_axes)
 
-    def by_example(self, x: np.ndarray) -> Any:
-        """Each process sends its own rows to its own devices."""
+    def shard_examples(self, x: np.ndarray) -> Any:
+        """Shards `x` along its example axis. Each process sends only its own devices' rows."""
         if not isinstance(self.shared, NamedSharding):
             return x  # `jit` sends it to the parameters' device, and faster than `device_put`.
         sharding = self.shared.update(spec=P(self.batch_axes or None))
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
-    def share(self, x: Any) -> jax.Array:
+    def replicate(self, x: Any) -> jax.Array:
         """Replicates an array, unless it lies on these devices already."""
         shared = self.shared
         if isinstance(x, jax.Array) and x.committed:
             if shared is None or x.sharding.device_set == shared.device_set:
-                return _with_sharding(x, _plainest(x.sharding))
+                return _with_sharding(x, _normalised(x.sharding))
             if len(x.sharding.device_set) > 1:
                 raise ValueError(
                     f"loss_fn uses an array on {x.sharding}, which is not where the parameters "
@@ -78,11 +79,11 @@ class Devices:
         copies = [jax.device_put(x, device) for device in in_order]
         return jax.make_array_from_single_device_arrays(np.shape(x), shared, copies)
 
-    def like(self, parameter: jax.Array, grad: jax.Array) -> jax.Array:
-        """Gives a gradient the very sharding in which its parameter came."""
+    def sharded_like(self, parameter: jax.Array, grad: jax.Array) -> jax.Array:
+        """Returns `grad` with a sharding that compares equal to the parameter's own."""
         if self.is_own_mesh and parameter.is_fully_addressable:
             return grad.addressable_data(0)
-        is_equal = parameter.committed and _plainest(parameter.sharding) == grad.sharding
+        is_equal = parameter.committed and _normalised(parameter.sharding) == grad.sharding
         return _with_sharding(grad, parameter.sharding) if is_equal else grad
 
 
@@ -94,8 +95,8 @@ def check_batch_axes(axes: Any) -> tuple[str, ...] | None:
     return tuple(axes)
 
 
-def _plainest(sharding: Sharding) -> Sharding:
-    """A jitted update may turn `P("x", None)` into `P("x")`, and drop axes of size 1."""
+def _normalised(sharding: Sharding) -> Sharding:
+    """Gives equivalent shardings one spelling. `jit` may turn `P("x", None)` into `P("x")`."""
     if not isinstance(sharding, NamedSharding):
         return sharding
     mesh = sharding.mesh
@@ -115,5 +116,5 @@ def _with_sharding(x: jax.Array, equivalent: Sharding) -> jax.Array:
 
 def _require_axes(axes: tuple[str, ...], mesh: Mesh) -> None:
     if not set(axes) <= set(mesh.axis_names):
-        found = "lie on no mesh" if mesh.empty else f"lie on a mesh with axes {mesh.axis_names}"
-        raise ValueError(f"batch_axes is {axes}, and the parameters {found}")
+        actual = "lie on no mesh" if mesh.empty else f"lie on a mesh with axes {mesh.axis_names}"
+        raise ValueError(f"batch_axes is {axes}, and the parameters {actual}")

@@ -44,23 +44,24 @@ class PrivacyEngine:
             sample rate is `batch_size / len(data)`. With `group_by` both count groups.
         max_grad_norm: The bound on one example's gradient. With `clipping="per_layer"`, also
             several bounds, as `clipped_grad_sum` takes them.
-        microbatch_size: At most this many examples are on the devices at once, but at least one
-            on each. By default it is enough for nearly every batch.
-        seed: Repeats the sampling and the noise, and so removes privacy from whoever knows it. By
-            default the operating system seeds them. No state holds it.
-        noise_multiplier: The noise's standard deviation, as a multiple of the bound.
+        microbatch_size: The most examples that are on the devices at once, though each device gets
+            at least one. By default, nearly every batch fits in one microbatch.
+        seed: Makes the sampling and the noise repeatable. Whoever knows it can subtract the noise,
+            so leave it out for a real release. No saved state holds it.
+        noise_multiplier: The noise's standard deviation, as a multiple of `max_grad_norm`.
         target_epsilon: Chooses the least noise that keeps `steps` steps within this epsilon, at
-            `target_delta`. The step that passes the target warns.
-        clipping: "flat", "per_layer", "automatic", "adaptive" with Opacus' five arguments, or a
-            function from one example's norm to its weight.
+            `target_delta`. The engine warns at the step that exceeds the target.
+        clipping: "flat", "per_layer", "automatic", "adaptive", or a function from one example's
+            norm to its weight. "adaptive" needs Opacus' `target_unclipped_quantile`,
+            `clipbound_learning_rate`, `min_clipbound`, `max_clipbound` and `unclipped_num_std`.
         group_by: One id for each example. Groups are then sampled and protected in place of
             examples, and a group's mean gradient is clipped as one.
         noise: None for independent Gaussian noise, or `BandMF`.
         secure_mode: Takes the sampling and the noise from a cryptographic generator, and guards
             the noise against floating-point attacks. It cannot have a seed.
-        accountant: dp_accounting's "pld", which is the tighter, or its "rdp".
-        batch_axes: The mesh axes that divide a microbatch. By default they are those that divide
-            no parameter, or if there are none, the mesh's first.
+        accountant: "pld" or "rdp", both from dp_accounting. "pld" gives the tighter bound.
+        batch_axes: The mesh axes over which a microbatch is sharded. By default they are the axes
+            that shard no parameter, or the mesh's first axis if there are none.
     """
 
     def __init__(
@@ -120,10 +121,10 @@ class PrivacyEngine:
         }
         self._processes = Processes(ledger, self._sampler.source, settings)
         self._processes.share_secret()
-        self._lock = threading.RLock()  # Two threads must not take one batch or one noise.
+        self._lock = threading.RLock()  # Two threads must not use the same batch or noise.
 
     def __getstate__(self) -> dict[str, Any]:
-        self._bounds.settle()
+        self._bounds.apply_pending_count()
         return {name: x for name, x in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -131,7 +132,7 @@ class PrivacyEngine:
 
     @property
     def noise_multiplier(self) -> float:
-        """The one that was given, or that was found for `target_epsilon`."""
+        """The noise multiplier that was given, or that was calibrated for `target_epsilon`."""
         return self._multiplier
 
     @property
@@ -163,8 +164,8 @@ class PrivacyEngine:
             params: A pytree, or an Equinox or NNX module, as for `clipped_grad_sum`.
             has_aux: If true, `loss_fn` returns `(loss, aux)`.
             wrt: What to train, if not all, as for `clipped_grad_sum`.
-            key: Makes `loss_fn` get its third argument even if that is optional. The engine mixes
-                its secret into the key, so the same key will do for every step.
+            key: Pass any key if the third argument of `loss_fn` is optional and you want it filled.
+                The engine mixes its secret into the key, so the same one will do for every step.
 
         Returns:
             The gradients, with the parameters' dtypes and shardings, and with None for what is not
@@ -191,7 +192,7 @@ class PrivacyEngine:
             sums, aux = clipped.run(clipping, secret)
             with jax.set_mesh(None):  # The noise takes each parameter's sharding as it is drawn.
                 grads = self._release(sums, clipped, clipping.sensitivity)
-        grads = clipped.skeleton.fill(map(devices.like, clipped.given_weights, grads))
+        grads = clipped.skeleton.fill(map(devices.sharded_like, clipped.given_weights, grads))
         grads = modules.as_nnx_grad_gives(grads)
         if self._target:
             self._target.warn_if_passed(ledger, stacklevel=2)
@@ -212,18 +213,18 @@ class PrivacyEngine:
     def state_dict(self) -> dict[str, str]:
         """Returns the budget and the run's position, as one string of JSON that holds no secret."""
         with self._lock:
-            self._bounds.settle()
+            self._bounds.apply_pending_count()
             self._ledger.require_childrens_steps()
             return _options.packed(self._ledger.state_dict())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from `state_dict`. Going back to an earlier state refunds no budget."""
         with self._lock:
-            self._bounds.settle()
+            self._bounds.apply_pending_count()
             self._ledger.adopt(self._ledger.parse(_options.unpacked(state)))
 
     def _release(self, sums: Sums, clipped: ClippedBatch, sensitivity: float) -> list[jax.Array]:
-        """Moves past the batch and spends the budget before any noise exists."""
+        """Returns the noisy gradients. It uses up the batch and the budget before drawing noise."""
         randomness, divisor = self._ledger.randomness, self._sampler.sampling.expected_batch_size
         randomness.batches += 1
         specs = clipped.specs
@@ -242,14 +243,14 @@ class PrivacyEngine:
         if len(batch.stacks) > _MANY_SHAPES:
             warnings.warn(
                 f"the examples have more than {_MANY_SHAPES} shapes, and each shape is traced and "
-                "compiled apart. Pad each example to a length that depends only on its own, such "
-                "as the next power of two",
+                "compiled separately. Pad each example to a length that depends only on its own, "
+                "such as the next power of two",
                 stacklevel=3,
             )
 
 
 def _digest_of(weights: Sequence[Any]) -> str:
-    """A step's noise changes every weight, and a maximum does not depend on the sharding."""
+    """Hashes a few maxima. They change with every noisy step, but not with the sharding."""
     smallest = sorted((x for x in weights if np.size(x)), key=np.size)[:4]
     return digest_of_weights(np.asarray(jnp.max(jnp.real(x))) for x in smallest)
 
@@ -257,7 +258,7 @@ def _digest_of(weights: Sequence[Any]) -> str:
 def _refuse_tracing(name: str) -> None:
     if is_being_traced():
         raise RuntimeError(
-            f"{name} cannot run under jit, vmap, grad or scan: a trace would use one batch and one "
-            "noise many times, and count them once. Call it from Python, where it compiles its own "
-            "work, and jit only the optimizer's update"
+            f"{name} cannot run under jit, vmap, grad or scan: the traced program would reuse one "
+            "batch and its noise, and the engine would count a single step. Call it from Python, "
+            "where it compiles its own work, and jit only the optimizer's update"
         )

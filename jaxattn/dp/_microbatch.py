@@ -34,12 +34,12 @@ class Shared(NamedTuple):
     weights: Arrays
     bounds: Any
     key: jax.Array | None
-    secret: Any  # Two words that make the key this step's own.
+    secret: Any  # Two secret words that are folded into the key, different for each step.
 
 
 class Rows(NamedTuple):
     examples: Arrays
-    items: jax.Array  # Their numbers in the data set.
+    items: jax.Array  # The examples' indices in the data set.
     is_real: jax.Array
     group_share: Any  # One over the group's size.
     ends_group: Any
@@ -47,10 +47,10 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Programs that compare equal compute the same, and share an executable."""
+    """One microbatch's computation. Programs that compare equal share an executable."""
 
     gradient: Gradient = dataclasses.field(compare=False)
-    fingerprint: Hashable  # Stands for the gradient.
+    fingerprint: Hashable  # Compared in place of `gradient`.
     placement: Placement
     rule: Rule
     grouping: Grouping
@@ -59,7 +59,7 @@ class Program:
     by_group: bool
 
     def compiled(self) -> Callable[[Sums, Shared, Rows], tuple[Sums, Arrays]]:
-        """Returns the new sums and the leaves of `aux`. It takes over the old sums' memory."""
+        """Returns `add` under `jit`. It donates the old sums, and returns new ones and `aux`."""
         return _compiled(self)
 
     def add(self, sums: Sums, shared: Shared, rows: Rows) -> tuple[Sums, Arrays]:
@@ -67,25 +67,25 @@ class Program:
         traced = Traced(self.gradient, self.placement, shared.consts, shared.weights, examples)
         if not self.by_group:
             options = program.Options(self.rule, self.grouping, None)
-            found, (norms, _, *aux) = program.clipped_sum(
+            added, (norms, _, *aux) = program.clipped_sum(
                 traced, options, rows.is_real, shared.bounds
             )
             count = sums.centred_count + _centred_count(norms, rows.is_real, shared.bounds)
-            return Sums(list(map(jnp.add, sums.clipped, found)), [], count), aux
+            return Sums(list(map(jnp.add, sums.clipped, added)), [], count), aux
 
         unclipped = program.Options("flat", Grouping.whole(len(shared.weights)), None)
         no_bound = jnp.full(1, jnp.inf)
-        found, (norms, _, *aux) = program.clipped_sum(traced, unclipped, rows.is_real, no_bound)
-        # One example that is not finite voids its whole group, however the group was cut.
+        added, (norms, _, *aux) = program.clipped_sum(traced, unclipped, rows.is_real, no_bound)
+        # One non-finite example drops its whole group, wherever the microbatches' borders fall.
         share = jnp.where(jnp.isfinite(norms).all(), rows.group_share, jnp.nan)
-        mean = [x + share.astype(x.dtype) * y for x, y in zip(sums.open_group, found, strict=True)]
+        mean = [x + share.astype(x.dtype) * y for x, y in zip(sums.open_group, added, strict=True)]
         specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, sums)
         with self.placement.context():
             add_group = self.placement.automatic(self._add_group, specs)
             return add_group(sums._replace(open_group=mean), rows.ends_group, shared.bounds), aux
 
     def _keys(self, shared: Shared, rows: Rows) -> Arrays:
-        """An example's key follows its number, and not its row, which other examples decide."""
+        """Derives each example's key from its index in the data set. Its row depends on others."""
         if (key := shared.key) is None:
             return []
         key = jax.random.fold_in(jax.random.fold_in(key, shared.secret[0]), shared.secret[1])
@@ -96,7 +96,7 @@ class Program:
         """Clips the group's mean gradient as one example's, if this was its last microbatch."""
         clipped, places = list(sums.clipped), [i for i, x in enumerate(sums.clipped) if x.size]
         dtype = max((x.dtype for x in clipped), key=lambda dtype: dtype.itemsize)
-        found, norms = clip.clip_and_sum(
+        totals, norms = clip.clip_and_sum(
             [Dense(sums.open_group[place][None]) for place in places],
             is_whole[None],
             bounds.astype(dtype),
@@ -104,7 +104,7 @@ class Program:
             self.grouping.select(places),
             [clipped[place] for place in places],
         )
-        for place, total in zip(places, found, strict=True):
+        for place, total in zip(places, totals, strict=True):
             clipped[place] = total
         still_open = [jnp.where(is_whole, 0, x) for x in sums.open_group]
         count = sums.centred_count + _centred_count(norms, is_whole[None], bounds)

@@ -19,7 +19,7 @@ from jaxattn._mechanisms.sampling import Sampling
 
 
 class Spec(NamedTuple):
-    """A parameter's sum, and so its noise. The dtype is float32 or better."""
+    """The layout of a parameter's gradient sum, and of its noise. It is float32 or wider."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -36,7 +36,7 @@ class IndependentNoise:
         self._ledger, self._sampling = ledger, sampling
 
     def account_and_draw(self, multiplier: float, specs: Specs) -> Iterator[jax.Array]:
-        """Spends the budget at once. The noise is to be scaled by the step's deviation."""
+        """Charges the step now, and returns unit noise for the caller to scale."""
         self._ledger.spend(multiplier, self._sampling.sample_rate)
         randomness = self._ledger.randomness
         return gaussians(randomness, list(specs.values()), Purpose.NOISE, randomness.steps)
@@ -126,7 +126,7 @@ def _zeros(result: Spec) -> jax.Array:
 
 
 def _normal(result: Spec, words: jax.Array) -> jax.Array:
-    """Adds draws from two keys. One key's 64 bits could repeat in a long run, or be searched."""
+    """Combines two keys' draws. A single 64-bit key could repeat in a long run, or be guessed."""
     keys = (jax.random.wrap_key_data(pair, impl="threefry2x32") for pair in words)
     first, second = (jax.random.normal(key, result.shape, result.dtype) for key in keys)
     return (first + second) * math.sqrt(0.5)

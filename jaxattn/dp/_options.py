@@ -25,7 +25,7 @@ def make_randomness(seed: Any, secure_mode: Any) -> Randomness:
 
 
 def planned_steps(noise_multiplier: Any, **target: Any) -> int | None:
-    """Checks that the noise is given in one way. Returns `steps`, if that way is a target."""
+    """Requires either a noise multiplier or a whole target. Returns the target's `steps`."""
     given = [name for name, x in target.items() if x is not None]
     if noise_multiplier is not None and not given:
         return None
@@ -57,12 +57,12 @@ def strategy_of(noise: BandMF | None, steps: int | None) -> tuple[float, ...] | 
 
 
 def packed(state: Mapping[str, Any]) -> dict[str, str]:
-    """One string has the same structure at every step, and no checkpointer rounds it."""
+    """Packs the state into one string, whose structure is fixed and which no library rounds."""
     return {_STATE: json.dumps(state)}
 
 
 def unpacked(state: Any) -> Any:
-    """Anything else is left for the ledger, which reads the PyTorch engine's state or refuses."""
+    """Undoes `packed`. Other input passes through, since the ledger also reads PyTorch's state."""
     if not isinstance(state, Mapping) or _STATE not in state:
         return state
     try:

@@ -1,4 +1,4 @@
-"""Under `jax.distributed`: the processes share one secret, and refuse to differ in anything."""
+"""Under `jax.distributed`, shares one secret and checks that all processes take the same step."""
 
 import hashlib
 from collections.abc import Mapping
@@ -29,8 +29,8 @@ _CURES = {
 class Processes:
     """Each process draws the whole batch and the same noise, and computes its devices' share.
 
-    Processes that differed could count one example twice, or add one noise to different sums. With
-    a single process, nothing here does any work.
+    If they differed, one example could count twice, or the same noise could be added to different
+    sums. With a single process, these methods do nothing.
     """
 
     def __init__(self, ledger: Ledger, source: Source, settings: Mapping[str, Any]) -> None:
@@ -78,7 +78,7 @@ def _digest(x: np.ndarray) -> str:
 
 
 def _exchange(facts: Mapping[str, Any], payload: bytes) -> bytes:
-    """Raises in every process unless all give equal facts. Returns the first one's payload."""
+    """Raises in every process unless their `facts` are equal. Returns process 0's payload."""
     entries = [hashlib.sha256(repr(x).encode()).digest() for x in facts.values()]
     assert len(entries) < _ENTRIES
     message = b"".join([payload.ljust(_BYTES, b"\0"), *entries]).ljust(_ENTRIES * _BYTES, b"\0")

@@ -1,4 +1,4 @@
-"""The user's own clipping rule."""
+"""Traces a clipping function that the user has written."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class WeightFunction:
     @classmethod
     def trace(cls, function: Callable[[jax.Array], Any]) -> WeightFunction:
         norm = jax.ShapeDtypeStruct((), jnp.result_type(float))
-        try:  # JAX would remember the trace of a function that it has seen, closure and all.
+        try:  # The new lambda avoids JAX's trace cache, which would miss a changed closure.
             jaxpr = jax.make_jaxpr(lambda x: jnp.asarray(function(x), x.dtype))(norm)
         except jax.errors.JAXTypeError as error:
             raise ValueError(

@@ -50,7 +50,7 @@ def test_a_noise_multiplier_gives_epsilon_and_no_batch_exceeds_the_data(capsys):
 def test_a_fallback_is_marked(capsys):
     plan("--examples 64 --delta 1e-14 --noise-multiplier 40 --steps 100")
     assert "*\n\nThe noise" in (printed := capsys.readouterr().out)
-    assert '* By "rdp"' in printed
+    assert '* From "rdp"' in printed
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def refusal(action):
 
 def shared_key(devices):
     everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, ("x",)), jax.P())
-    return jax.random.key_data(Devices(everywhere).share(jax.random.key(5)))
+    return jax.random.key_data(Devices(everywhere).replicate(jax.random.key(5)))
 
 
 def results(number):

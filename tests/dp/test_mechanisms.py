@@ -88,7 +88,7 @@ def group_means(ids):
 
 
 def test_a_groups_mean_gradient_is_clipped_as_one():
-    """The heavy user spans microbatches, and the NaN of example 7 voids its user."""
+    """The heavy user spans microbatches, and the NaN of example 7 drops its whole user."""
     options = {"group_by": USERS, "batch_size": 2, "max_grad_norm": 5.0}
     engine = make_engine(**options | ADAPTIVE | {"unclipped_num_std": 0.0})
     step(engine)

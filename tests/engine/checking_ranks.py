@@ -30,7 +30,7 @@ def new_run(kind, loader=None):
 
 
 def train_with_a_late_long_example(kind):
-    """The loss notices its padding, which only an example of the second rank's brings about."""
+    """The loss notices its padding, and only the second rank has an example that causes any."""
 
     def pad(rows):
         return nn.utils.rnn.pad_sequence(rows, batch_first=True)

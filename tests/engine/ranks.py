@@ -1,4 +1,4 @@
-"""One rank of test_distributed.py, or the single process that it is held against."""
+"""One rank of test_distributed.py, or the single process that it is compared with."""
 
 import sys
 import warnings
@@ -78,7 +78,7 @@ def shuffled(rank, count=40):
 
 
 def with_one_swap(rank):
-    """A sample of the items would miss it."""
+    """The difference is too small for a sample of the items to find."""
     return [0, 1 + rank, 2 - rank, *range(3, 10_000)]
 
 

@@ -51,7 +51,7 @@ class Run:
         return flat(self.model.parameters())
 
     def step(self, batch, loss=loss):
-        """The update."""
+        """Takes a step, and returns the change in the weights."""
         before = self.weights()
         self.optimizer.zero_grad()
         self.optimizer.backward(loss, batch)

@@ -1,4 +1,4 @@
-"""One rank of test_sharding.py, or the single process that it is held against."""
+"""One rank of test_sharding.py, or the single process that it is compared with."""
 
 import sys
 import warnings

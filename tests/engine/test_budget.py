@@ -168,7 +168,9 @@ def test_a_distributed_checkpoint_loaded_before_make_private_warns(tmp_path, mom
     dcp.load(state := state_of(second.model, plain), checkpoint_id=tmp_path)
     set_state_dict(second.model, plain, **state)
     second.make_private_again(optimizer=plain)
-    with pytest.warns(UserWarning, match="epsilon counts from zero.* resume after make_private"):
+    with pytest.warns(
+        UserWarning, match="epsilon counts from zero.* load the checkpoint after make_private"
+    ):
         second.train(1)
 
 

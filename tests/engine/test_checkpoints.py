@@ -104,7 +104,7 @@ def history(contents):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda c: c["jaxattn"].update(version=2), "has format 2; upgrade jaxattn"),
+        (lambda c: c["jaxattn"].update(version=2), "has format 2, which a newer release wrote"),
         (lambda c: c.pop("privacy_accountant_state_dict"), "has no privacy_accountant_state_dict"),
         (lambda c: c["privacy_accountant_state_dict"].update(mechanism="prv"), "prv cannot be"),
         (lambda c: c["module_state_dict"].pop("2.bias"), r"checkpoint has \['2.bias'\]"),

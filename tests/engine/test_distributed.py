@@ -1,4 +1,4 @@
-"""Two processes make the update of one."""
+"""Two processes make the same update as one."""
 
 import concurrent.futures
 

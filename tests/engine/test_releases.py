@@ -86,7 +86,7 @@ def test_a_round_of_band_mf_is_charged_for_its_most_revealing_step():
         ("rdp", {"values": [1.0]}, "one number for each of the last step's .* got shape"),
         ("rdp", {"bounds": (1, 0)}, "bounds must be two finite numbers, the lower first"),
         ("rdp", {"noise_multiplier": 0}, "noise_multiplier must be above 0"),
-        ("gdp", {}, 'only Opacus\' own "prv" and "rdp" accountants allow'),
+        ("gdp", {}, 'this accountant does not allow; use accountant="prv"'),
     ],
 )
 def test_a_refused_release_costs_nothing(accountant, changes, words):

@@ -1,4 +1,4 @@
-"""Two processes that each hold a shard of the model make the update of one."""
+"""Two processes that each hold a shard of the model make the same update as one."""
 
 import concurrent.futures
 
@@ -47,7 +47,9 @@ def test_two_shards(tmp_path, device):
     assert first["shares"]["layers"] == second["shares"]["layers"] == 2
 
     assert second["errors"]["loss"] == "a mistake in the loss"
-    assert first["errors"]["loss"] == "backward raised on rank 1, so it stops on all ranks"
+    assert first["errors"]["loss"] == (
+        "backward raised on rank 1, so it stops on all ranks; that rank's error gives the cause"
+    )
     assert "take the parameter from the model" in first["errors"]["shard"]
     assert "cannot honour group_by on a sharded model" in first["errors"]["groups"]
     assert "store/x" in first["errors"]["save"]

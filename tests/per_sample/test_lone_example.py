@@ -48,13 +48,21 @@ FAILURES = {
         ValueError,
         "statistics over the batch.*GroupNorm",
     ),
-    "second example": (lambda m, b: m(b["x"])[1].sum(), IndexError, "make all that one term needs"),
+    "second example": (
+        lambda m, b: m(b["x"])[1].sum(),
+        IndexError,
+        "put everything that one term needs",
+    ),
     "second name": (lambda m, b: m(b["x"]).sum() * len(b["name"][1]), IndexError, "other examples"),
-    "halves": (in_halves, ValueError, "make all that one term needs a single example"),
+    "halves": (in_halves, ValueError, "one term needs into a single example"),
     "this size": (lambda m, b: m(b["x"].view(6, -1)).sum(), RuntimeError, r"x.view\(len\(x\), -1"),
     "the loader's size": (lambda m, b: m(b["x"].view(7, -1)).sum(), RuntimeError, "batch of 7. It"),
     "fixed state": (with_a_fixed_state, RuntimeError, "take the size from the input"),
-    "edges": (lambda m, b: m(b["x"])[EDGES].sum(), IndexError, "graph's edges do, must come from"),
+    "edges": (
+        lambda m, b: m(b["x"])[EDGES].sum(),
+        IndexError,
+        "edges, must be passed in the batch",
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""Notices what an ordinary training loop does that would have no effect here, or break privacy."""
+"""Catches habits of ordinary training loops that would have no effect here, or break privacy."""
 
 import warnings
 from collections.abc import Iterable
@@ -43,13 +43,14 @@ def names_of(parameters: list[torch.Tensor], module: torch.nn.Module) -> list[st
     for p in parameters:
         if p not in names:
             raise ValueError(
-                f"optimizer has a parameter of shape {tuple(p.shape)} that is not in module"
+                f"optimizer has a parameter of shape {tuple(p.shape)} that is not in module; "
+                "register it on the module, so that its gradient can be clipped"
             )
     return [names[p] for p in parameters]
 
 
 class GradientGuard:
-    """Notices gradients that go unused, and writes to `.grad`, which only the step may fill."""
+    """Detects writes to `.grad`, which only the step may fill, and parameters that go untrained."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = module
@@ -72,11 +73,11 @@ class GradientGuard:
             self._warned_of.update(new)
 
     def trust(self, parameters: list[torch.Tensor]) -> None:
-        """Takes the present gradients as the private step's own, and forgets all others."""
+        """Records the current `.grad` tensors as the private step's own, and forgets all others."""
         self._ours, self._after_backward = _stamps(parameters), {}
 
     def watch(self, parameters: list[torch.Tensor]) -> None:
-        """Gives small parameters a `.grad` of zeros, because `clip_grad_norm_` passes over None."""
+        """Gives small parameters a `.grad` of zeros, so that `clip_grad_norm_` leaves a trace."""
         smallest = min((p.numel() for p in parameters), default=0)
         for p in parameters:
             if p.grad is None and p.numel() <= max(smallest, _MOST_WATCHED_ELEMENTS):
@@ -85,7 +86,7 @@ class GradientGuard:
         self._after_backward = _stamps(parameters)
 
     def checked(self, optimized: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Returns the parameters by name, unless one has a gradient that was not clipped."""
+        """Returns the parameters by name, and raises if one has a gradient that was not clipped."""
         parameters = dict(zip(names_of(optimized, self._module), optimized, strict=True))
         written = []
         for name, p in parameters.items():

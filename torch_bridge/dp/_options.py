@@ -1,14 +1,14 @@
-"""Checks `make_private`'s plain arguments, and those of Opacus' that change nothing here."""
+"""Checks the options of Opacus' `make_private` that this engine accepts but cannot vary."""
 
 from typing import Any
 
-# The one value of each that holds here, and why no other does.
+# Each option's only allowed value, and the reason that an error gives.
 _FIXED: dict[str, tuple[Any, str]] = {
-    "poisson_sampling": (True, "the accountants assume it"),
+    "poisson_sampling": (True, "the accountants assume Poisson sampling; leave it out"),
     "batch_first": (True, "a batch's first axis is the example; transpose within loss_fn"),
     "noise_generator": (None, "pass seed to PrivacyEngine"),
-    "wrap_model": (False, "the module is never wrapped"),
-    "rand_on_empty": (False, "empty batches need no stand-in"),
+    "wrap_model": (False, "the module is never wrapped; leave it out"),
+    "rand_on_empty": (False, "backward and step accept an empty batch as it is; leave it out"),
 }
 _GHOST_MODES = ("ghost", "ghost_fsdp", "ghost_tp")
 _GRAD_SAMPLE_MODES = ("hooks", "functorch", "ew", "no_op", *_GHOST_MODES)
@@ -24,7 +24,7 @@ def refuse_other_options(options: dict[str, Any]) -> None:
 
 
 def returns_criterion(grad_sample_mode: str | None) -> bool:
-    """Opacus' modes are ways to compute the same gradients, but the ghost modes return more."""
+    """Whether this is one of Opacus' ghost modes, in which `make_private` returns a criterion."""
     if grad_sample_mode is not None and grad_sample_mode not in _GRAD_SAMPLE_MODES:
         raise ValueError(
             f"grad_sample_mode must be one of {_GRAD_SAMPLE_MODES}, got {grad_sample_mode!r}"

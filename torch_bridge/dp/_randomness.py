@@ -12,7 +12,7 @@ from torch_bridge._compat import twister
 
 class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
-    dtype: torch.dtype  # A real one.
+    dtype: torch.dtype  # Never complex.
     device: torch.device
 
 
@@ -34,7 +34,7 @@ class Randomness(randomness.Randomness):
         return draw
 
     def check(self, devices: Iterable[torch.device]) -> None:
-        """Raises now if `gaussian` would raise on these devices, after the step was charged."""
+        """Raises early if `gaussian` would fail on these devices, once a step had been charged."""
         if not self.is_secure and any(x.type == "cpu" for x in devices):
             twister.require_known_layout()
 
@@ -42,6 +42,6 @@ class Randomness(randomness.Randomness):
 def _torch_generator(sequence: np.random.SeedSequence, device: torch.device) -> torch.Generator:
     generator = torch.Generator(device).manual_seed(int(sequence.generate_state(1, np.uint64)[0]))
     if device.type == "cpu":
-        # Here a seed counts for 32 bits: few enough to try them all, and to repeat in a long run.
+        # The CPU generator keeps only 32 bits of a seed, which could be guessed, or could repeat.
         twister.set_words(generator, sequence.generate_state(twister.WORDS))
     return generator

@@ -23,13 +23,13 @@ _STATISTICS = (
 )
 _OWN_SIZE = "take the size from the input, as in x.view(len(x), -1)"
 _OTHERS = (
-    "If it reads other examples, as x[1], pairs or negatives do, make all that one term needs a "
-    "single example, as in [examples, 2, ...], and index that second axis"
+    "If it reads other examples, as x[1], pairs and negatives do, put everything that one term "
+    "needs into a single example, as in [examples, 2, ...], and index that second axis"
 )
 _CUT_WRONGLY = (
     "Every tensor is cut along its first axis, so move the examples' axis to the front of a "
-    "sequence-first batch, and build a mask that all examples share within loss_fn. What belongs "
-    "to the examples, as labels, hidden states and a graph's edges do, must come from the batch"
+    "sequence-first batch, and build a mask that all examples share within loss_fn. Anything that "
+    "comes from the examples, such as labels, hidden states or edges, must be passed in the batch"
 )
 
 
@@ -55,7 +55,8 @@ class _Search:
     ) -> None:
         self._objective, self._examples, self._row = objective, examples, row
         self._run: Callable[..., float] = ordinary.value
-        self._most = max(8, 2 * microbatch_size)  # Such a forward pass needs no more than a step.
+        # A forward pass on this many examples needs no more memory than a training step.
+        self._most = max(8, 2 * microbatch_size)
 
     def cure_of(self, message: str) -> str | None:
         row, count = self._row, self._examples.count
@@ -64,15 +65,15 @@ class _Search:
             if self._runs([row]):  # The error came from elsewhere, or does not repeat.
                 return None
         named = [int(x) for x in re.findall(r"\d+", message)[:4]]
-        # Copies tell a fault in the batch's size from one in this example's data.
+        # Copies of this example show whether the batch size is at fault, or the example's data.
         batches = [[row] * n for n in dict.fromkeys([2, count, *named]) if 1 < n <= self._most]
         batches += [list(range(count))] if 1 < count <= self._most else []
         if rows := next(filter(self._runs, batches), None):
             keeping = _KeepsFirstAxis()
             cure = _cure(message, len(rows), keeping.line if self._runs([row], keeping) else None)
             return f"{_ALONE}, and fails on that, though it runs on a batch of {len(rows)}. {cure}."
-        if (found := _RESHAPE.search(message)) and int(found[1]) > self._most:
-            return f"{_ALONE}. If {found[1]} is meant as the batch size, {_OWN_SIZE}."
+        if (reshape := _RESHAPE.search(message)) and int(reshape[1]) > self._most:
+            return f"{_ALONE}. If {reshape[1]} is meant as the batch size, {_OWN_SIZE}."
         return None
 
     def _runs(self, rows: list[int], mode: NoDropout | None = None) -> bool:
@@ -90,7 +91,7 @@ def _cure(message: str, size: int, squeezing_line: str | None) -> str:
         )
     if re.search("more than 1 value per channel|degrees of freedom", message):
         return _STATISTICS
-    if (found := _RESHAPE.search(message)) and int(found[1]) == size:
+    if (reshape := _RESHAPE.search(message)) and int(reshape[1]) == size:
         return f"It assumes that batch size; {_OWN_SIZE}"
     if size == 2:
         return f"{_OTHERS}. If it assumes a batch size, {_OWN_SIZE}. {_CUT_WRONGLY}"
@@ -100,7 +101,7 @@ def _cure(message: str, size: int, squeezing_line: str | None) -> str:
 class _KeepsFirstAxis(NoDropout):
     """Lets `squeeze` keep a first axis of size 1, as it would keep that of a larger batch."""
 
-    line: str | None = None  # Of the last call that this has changed.
+    line: str | None = None  # The source line of the last `squeeze` that this mode changed.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_squeeze = func in (torch.squeeze, torch.Tensor.squeeze, torch.Tensor.squeeze_)

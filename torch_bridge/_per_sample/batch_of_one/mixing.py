@@ -1,7 +1,9 @@
-"""Finds a loss that compares the examples of a batch, and so has nothing to compare in one alone.
+"""Detects a loss that compares a batch's examples with each other, such as a contrastive loss.
 
-Any sum or weighted mean of the examples' own losses is zero if all of those are, and so is its
-gradient. Ignored labels, a satisfied hinge and a mean over tokens therefore pass both tests here.
+Such a loss, or one of its terms, is zero on each example alone but not on several together. A sum
+or a weighted mean of per-example losses never is, so ignored labels, a satisfied hinge and a mean
+over tokens raise no false alarm. A loss that only changes its meaning on one example, such as a
+Dice score over the batch, is not detected.
 """
 
 import collections
@@ -18,21 +20,21 @@ from torch_bridge._per_sample.batch_of_one.probes import NoDropout, RoundingNois
 from torch_bridge._per_sample.batch_of_one.random_state import REPEATS, RandomState
 from torch_bridge._per_sample.objective import Objective
 
-MOST_EXAMPLES = 128  # That are searched for one with a gradient.
+MOST_EXAMPLES = 128  # How many examples are searched for one that has a gradient.
 _FEW = 4
-_SUSPICIOUS_NORM = 1e-4  # It only decides whether to look closer.
+_SUSPICIOUS_NORM = 1e-4  # Smaller norms only trigger the test; they do not decide it.
 
 _KINDS = "as a Cox loss, in-batch negatives and statistics over the batch do"
 _CURE = (
-    "Put all that one term needs into a single example, such as a pair with its own negatives, or "
-    "compare with public data"
+    "Put everything that one term needs into a single example, such as a pair with its own "
+    "negatives, or compare with public data"
 )
 NO_GRADIENT = (
     "the loss has a gradient on several examples together, but each example's own is zero or not "
     f"finite. It compares the examples of a batch with each other, {_KINDS}, and loss_fn is given "
     f"one example at a time, so a private step would be noise alone. {_CURE}. If the loss should "
     "compare nothing, look for shapes such as [n, 1] and [n] that broadcast by accident. "
-    "In the engine, verify=False trains all the same"
+    "To train anyway, pass verify=False to make_private"
 )
 
 
@@ -61,7 +63,7 @@ def has_gradient_only_together(
     groups = [rows[:_FEW], *(rows[i : i + size] for i in rows[::size] if len(rows) > _FEW)]
 
     def alone(row: int, dtype: torch.dtype) -> float:
-        # The noise keeps a gradient that is zero only by exact rounding from counting.
+        # Rounding noise exposes a gradient that is zero only because it was rounded to zero.
         norm = ordinary.gradient_norm(objective, examples, [row], RoundingNoise(dtype))
         if math.isfinite(norm):
             return norm
@@ -83,7 +85,7 @@ def has_gradient_only_together(
         return False
 
     with ordinary.attempt():
-        return _beyond_chance(objective, test)
+        return _holds_repeatedly(objective, test)
     return None
 
 
@@ -103,23 +105,24 @@ def vanishing_term(objective: Objective, examples: Examples) -> str | None:
         return bool(lines)
 
     with ordinary.attempt():
-        if _beyond_chance(objective, test):
+        if _holds_repeatedly(objective, test):
             return lines[0]
     return None
 
 
-def _beyond_chance(objective: Objective, test: Callable[[], bool]) -> bool:
+def _holds_repeatedly(objective: Objective, test: Callable[[], bool]) -> bool:
+    """Runs `test`. If the loss draws random numbers, it must hold `REPEATS` times in a row."""
     state = RandomState(objective)
     return test() and (not state.was_used() or all(test() for _ in range(REPEATS - 1)))
 
 
 def _rounding(dtype: torch.dtype) -> float:
-    """The share of a result that rounding, or the epsilon within a logarithm, may leave of zero."""
+    """The relative size below which a result may be rounding error, or a logarithm's epsilon."""
     return max(1e-3, 4 * torch.finfo(dtype).eps)
 
 
 class _Terms(NoDropout):
-    """Notes the small results from which the loss is computed, such as one number per example.
+    """Records the intermediate results with few elements, which are likely terms of the loss.
 
     Attributes:
         sizes: Their largest absolute values, by the place in the user's code.
@@ -134,7 +137,7 @@ class _Terms(NoDropout):
     @classmethod
     def of(cls, objective: Objective, examples: Examples, rows: list[int]) -> "_Terms":
         terms = cls()
-        ordinary.value(objective, examples, rows, terms, terms._keep_those_of)
+        ordinary.value(objective, examples, rows, terms, terms._keep_terms_of)
         return terms
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -146,8 +149,8 @@ class _Terms(NoDropout):
             self._results.append((place, result.grad_fn, result.detach().abs().max()))
         return result
 
-    def _keep_those_of(self, loss: torch.Tensor) -> None:
-        nodes = graph.nodes_up_to(loss.grad_fn)  # A metric is no term of the loss.
+    def _keep_terms_of(self, loss: torch.Tensor) -> None:
+        nodes = graph.nodes_up_to(loss.grad_fn)  # This leaves out metrics, which the loss ignores.
         for place, node, size in self._results:
             if node in nodes:
                 self.sizes[place] = max(self.sizes[place], size.nan_to_num(math.inf).item())

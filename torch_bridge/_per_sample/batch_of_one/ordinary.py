@@ -1,4 +1,4 @@
-"""Runs a loss on several examples together, as training without privacy would, to compare with."""
+"""Runs a loss on a whole batch, as ordinary training would, for comparison with single examples."""
 
 import contextlib
 import inspect
@@ -29,7 +29,7 @@ def value(
     mode: TorchFunctionMode,
     examine: Callable[[torch.Tensor], None] = lambda loss: None,
 ) -> float:
-    """Returns the loss of `rows` under `mode`. `examine` sees its graph."""
+    """Returns the loss of `rows` under `mode`, and passes it to `examine` with its graph."""
 
     def forward(model: torch.nn.Module, batch: Any) -> torch.Tensor:
         with saving:
@@ -63,8 +63,8 @@ def gradient_norm(
 ) -> float:
     """Returns the norm of the gradient of `rows` together. The backward pass runs at `scale`."""
     summed = Objective(lambda *x: _total(objective, *x), objective.model, False, mode, scale)
-    found = _run(summed, examples, rows)[1]
-    return math.hypot(*(norm(found.pop(name).formed()) for name in list(found))) / scale
+    grads = _run(summed, examples, rows)[1]
+    return math.hypot(*(norm(grads.pop(name).formed()) for name in list(grads))) / scale
 
 
 def norm(x: torch.Tensor) -> float:
@@ -75,7 +75,7 @@ def norm(x: torch.Tensor) -> float:
 
 @contextlib.contextmanager
 def attempt() -> Iterator[None]:
-    """Drops the error of a run that the loss was not written for, or that lacks memory."""
+    """Suppresses errors in a diagnostic run, which the loss may not support or have memory for."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Notices a loss's random draws, and takes them back, so that a check changes no seeded run."""
+"""Detects a loss's random draws and rewinds them, so that a check changes no seeded run."""
 
 from collections.abc import Iterable
 
@@ -6,8 +6,8 @@ import torch
 
 from torch_bridge._per_sample.objective import Objective
 
-# How often a result must repeat before chance is ruled out. Two runs with the same odds then end
-# up on opposite sides every time in fewer than one of 30,000 cases.
+# How often a result must repeat before chance is ruled out. Two runs with the same distribution
+# would then disagree every time in fewer than one of 30,000 cases.
 REPEATS = 8
 
 

@@ -1,4 +1,4 @@
-"""Warns of a loss that has no gradient on one example, from the norms that a call has anyway."""
+"""Warns of a loss that has no gradient on single examples, using norms that are computed anyway."""
 
 import dataclasses
 import functools
@@ -15,13 +15,13 @@ from torch_bridge._per_sample.batch_of_one import mixing
 from torch_bridge._per_sample.batch_of_one.random_state import RandomState
 from torch_bridge._per_sample.objective import Objective
 
-_MOST_LOOKS = 3  # A loss whose gradients are rightly zero must not pay for every call.
+_MOST_TESTS = 3  # A loss whose gradients really are zero should not be tested in every call.
 
 
 @dataclasses.dataclass
 class _History:
-    looks_left: int = _MOST_LOOKS
-    last_norms: torch.Tensor | None = None  # On their way from a GPU.
+    tests_left: int = _MOST_TESTS
+    last_norms: torch.Tensor | None = None  # Copied from the GPU asynchronously.
 
 
 # By the model, and by the loss's code, because a lambda is a new object in every call.
@@ -35,10 +35,13 @@ def look(
     norms: torch.Tensor,
     may_wait: bool = False,
 ) -> None:
-    """Adds a remark to `objective`. Unless it `may_wait` for a GPU, that comes one call later."""
+    """Queues a warning on `objective` if the norms vanish because the loss compares examples.
+
+    Unless `may_wait`, a GPU's norms are examined one call later, to avoid synchronising.
+    """
     code = _code_of(objective.loss_fn)
     history = _histories.setdefault(objective.model, {}).setdefault(code, _History())
-    if not history.looks_left or not examples.count:
+    if not history.tests_left or not examples.count:
         return
     if hardware_of(norms).is_gpu and not may_wait:
         # The last call's copy has arrived, because this call's clipping has waited for the GPU.
@@ -47,12 +50,12 @@ def look(
             return
         norms = arrived
     if not mixing.are_negligible(norms.tolist()):
-        history.looks_left = 0
+        history.tests_left = 0
         return
     test = functools.partial(mixing.has_gradient_only_together, objective, examples)
     if with_cleanup(lambda: test(microbatch_size), RandomState(objective).rewind):
         objective.remarks[mixing.NO_GRADIENT] = None
-    history.looks_left -= 1
+    history.tests_left -= 1
 
 
 def _code_of(loss_fn: Any) -> Any:

@@ -10,6 +10,7 @@ from torch_bridge.dp._accounting.ledger import Ledger
 from torch_bridge.dp._accounting.sharded import sharded_optimizer_state, sharded_weights
 
 _MODULE, _OPTIMIZER = "module_state_dict", "optimizer_state_dict"
+_SAME_OBJECTS = "load it into the same model, optimizer and schedulers that it was saved from"
 
 
 class Parts(NamedTuple):
@@ -44,10 +45,10 @@ def contents_of(parts: Parts, ledger: Ledger, options: dict[str, Any]) -> dict[s
 
 
 def restore(contents: Any, parts: Parts, ledger: Ledger, options: dict[str, Any]) -> None:
-    """Checks everything, then loads the budget, and only then what the budget paid for."""
+    """Validates everything first. It loads the budget before the weights, in case of Ctrl-C."""
     for key in (_MODULE, ACCOUNTANT, *parts.optional()):
         if not isinstance(contents, dict) or key not in contents:
-            raise ValueError(f"the checkpoint has no {key}")
+            raise ValueError(f"the checkpoint has no {key}; {_SAME_OBJECTS}")
     progress, weights = ledger.parse(contents), contents[_MODULE]
     if COUNTS not in contents and all(name.startswith("_module.") for name in weights):
         # Opacus saves the module within its wrapper.
@@ -75,7 +76,7 @@ def require_optimizer_fit(optimizer: torch.optim.Optimizer, saved: Mapping[str, 
     if own != other:
         raise ValueError(
             "the number of parameter groups and their sizes must match: "
-            f"the optimizer has sizes {own}, and the saved one {other}"
+            f"the optimizer has sizes {own}, and the saved one {other}; {_SAME_OBJECTS}"
         )
 
 
@@ -83,7 +84,9 @@ def _require_module_fit(module: torch.nn.Module, saved: Mapping[str, Any], stric
     """Raises before anything changes; `load_state_dict` would first copy the tensors that fit."""
     own = module.state_dict()
     if strict and (different := own.keys() ^ saved.keys()):
-        raise ValueError(f"only one of module and the checkpoint has {sorted(different)[:5]}")
+        raise ValueError(
+            f"only one of module and the checkpoint has {sorted(different)[:5]}; {_SAME_OBJECTS}"
+        )
     for name in sorted(own.keys() & saved.keys()):
         shapes = [getattr(x[name], "shape", None) for x in (own, saved)]
         if shapes[0] != shapes[1]:

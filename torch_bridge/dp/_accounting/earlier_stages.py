@@ -1,4 +1,4 @@
-"""Notices that a model has been trained before, on budget that this engine has not been given."""
+"""Warns if a model has been trained privately before, on budget that this engine does not count."""
 
 import warnings
 import weakref
@@ -15,21 +15,21 @@ _OTHER_ENGINE = (
     "another engine has trained this model, and its budget is not counted here. If both stages use "
     "the same people's data, call make_private on the first engine again, or give this one the "
     "first's budget with engine.load_state_dict(first.state_dict()), before its first step. "
-    "Otherwise a second stage with the same seed repeats the first one's noise."
+    "Also, a second stage with the same seed repeats the first one's noise."
 )
 _USED_OPTIMIZER = (
     "the optimizer has taken steps or loaded a checkpoint, but the engine has no budget for "
-    "them, so epsilon counts from zero. Unless they used only public data, resume after "
-    "make_private and with the private optimizer: torch.distributed.checkpoint gives a plain one "
-    "no budget."
+    "them, so epsilon counts from zero. Unless those steps used only public data, load the "
+    "checkpoint after make_private, into the private optimizer: torch.distributed.checkpoint drops "
+    "the budget when it loads into a plain one."
 )
 
 
 class EarlierStages:
-    """The budget may be loaded after `make_private`, so the warning waits until it matters."""
+    """Warns at the first step or epsilon, since a budget may be loaded after `make_private`."""
 
     def __init__(self, module: torch.nn.Module, optimizer_was_used: bool) -> None:
-        # Wrappers such as PEFT's come and go, but the layers that they train stay.
+        # It tracks the layers, because a wrapper such as PEFT's may be replaced between stages.
         layers = [
             x for x in module.modules() if any(p.requires_grad for p in x.parameters(recurse=False))
         ]
@@ -55,8 +55,9 @@ class EarlierStages:
 def was_used(optimizer: torch.optim.Optimizer, is_prepared: bool) -> bool:
     """Whether the optimizer has taken steps, or loaded a checkpoint.
 
-    Plain SGD keeps no state. But a saved group lists its parameters after its settings, and a new
-    one before them. That tells nothing once Accelerate has prepared, and so reloaded, an optimizer.
+    Plain SGD keeps no state, so the order of a group's keys is used too: a loaded group has
+    "params" after its settings, and a new one before them. That test is skipped once Accelerate has
+    prepared the optimizer, because preparing reloads it.
     """
     if any(state and state.get("step", 1) for state in optimizer.state.values()):
         return True

@@ -17,7 +17,7 @@ _DRAFT_SUFFIX = ".jaxattn-draft"
 
 
 def write(contents: dict[str, Any], destination: Destination, options: dict[str, Any]) -> None:
-    """A path is replaced whole or not at all."""
+    """Writes a path atomically, through a draft file that is then renamed."""
     try:
         if not isinstance(destination, str | os.PathLike):
             _save(contents, destination, options)
@@ -67,7 +67,7 @@ def _save(contents: dict[str, Any], file: IO[bytes], options: dict[str, Any]) ->
 
 @contextlib.contextmanager
 def _locked_draft(folder: Path) -> Iterator[IO[bytes]]:
-    """A new hidden file. Its lock ends with the process, and tells others that it is in use."""
+    """Opens a new hidden file. Its lock shows that it is in use, and ends with the process."""
     while True:
         draft = folder / f".{secrets.token_hex(8)}{_DRAFT_SUFFIX}"
         try:

@@ -17,12 +17,12 @@ from torch_bridge.dp._accounting.earlier_stages import EarlierStages
 from torch_bridge.dp._randomness import Randomness
 from torch_bridge.dp._sampling.loader import PoissonLoader
 
-BUDGET = "jaxattn"  # A key of the first parameter group, where any torch optimizer keeps it.
+BUDGET = "jaxattn"  # A key in the first parameter group, which any torch optimizer saves and loads.
 
 
 class Ledger(ledger.Ledger):
     randomness: Randomness
-    settings = Settings()  # Of the latest run, for the report.
+    settings = Settings()  # The latest run's, for the report.
     earlier_stages: EarlierStages | None = None
 
     def __init__(self, accountant: Any, randomness: Randomness) -> None:
@@ -31,7 +31,7 @@ class Ledger(ledger.Ledger):
         self._resumed = Position(0, 0)
 
     def draw_from(self, loader: PoissonLoader) -> None:
-        """Begins a run on `loader`. It retires the previous one, which would repeat its batches."""
+        """Begins a run on `loader`, and retires the previous loader, which would repeat batches."""
         if self._loader is not None:
             self._loader.batch_sampler.replaced = True
         if self._resumed.next_batch == self.randomness.batches:
@@ -75,12 +75,12 @@ class Ledger(ledger.Ledger):
         return opacus_bounds.least_noise(self.accountant.mechanism(), epsilon, delta, rate, steps)
 
     def parse_for_any_accountant(self, state: Mapping[str, Any]) -> Progress:
-        """`parse`, whichever kind of accountant wrote the state."""
+        """Like `parse`, but accepts a state that another kind of accountant wrote."""
         accountant = {**state[ACCOUNTANT], "mechanism": self.accountant.mechanism()}
         return self.parse({**state, ACCOUNTANT: accountant})
 
     def adopt_from_optimizer(self, state: Mapping[str, Any]) -> None:
-        """`adopt`, but the next epoch stays whole: a framework skips finished steps by itself."""
+        """Like `adopt`, but starts a whole epoch, since frameworks skip finished steps anyway."""
         saved = self.parse_for_any_accountant(state)
         # Frameworks reload the current state, to move it between devices.
         if (saved.history, state[COUNTS]) != (self.accountant.history, self.state_dict()[COUNTS]):
@@ -93,7 +93,7 @@ class Ledger(ledger.Ledger):
             del group[BUDGET]
 
     def take_from_later_loads(self, optimizer: Any) -> None:
-        """Hooks the plain optimizer while this ledger lives. After that, a budget stays in it."""
+        """Makes the plain optimizer hand over any budget that it loads, while this ledger lives."""
         take_from = weakref.WeakMethod(self.take_from)
 
         def hook(loaded: Any) -> None:

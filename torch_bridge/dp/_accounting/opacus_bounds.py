@@ -1,4 +1,4 @@
-"""Opacus' accountants, with a true bound in place of a result that cannot be trusted."""
+"""Opacus' accountants, with a fallback to Renyi DP where their result cannot be trusted."""
 
 import math
 import warnings
@@ -24,11 +24,11 @@ def bound_of(name: str, history: History, delta: float) -> Bound:
 
 
 def least_noise(name: str, epsilon: float, delta: float, rate: float, steps: int) -> float:
-    """Returns Opacus' own noise multiplier, wherever its accountant is to be trusted."""
+    """Calibrates as Opacus does, or by Renyi DP if delta is too small for "prv"."""
     if name == "prv" and not convolution_resolves(delta, [(1.0, rate, steps)]):
         return calibration.least_noise(_rdp_bound, epsilon, delta, rate, steps)
     with warnings.catch_warnings(), np.errstate(divide="ignore"):
-        warnings.filterwarnings("ignore", "Optimal order is the")  # Of epsilons along the way.
+        warnings.filterwarnings("ignore", "Optimal order is the")  # It is about trial multipliers.
         return get_noise_multiplier(
             target_epsilon=epsilon,
             target_delta=delta,
@@ -47,7 +47,7 @@ def _rdp_bound(history: History, delta: float) -> Bound:
 
 def _epsilon(name: str, history: History, delta: float, **options: object) -> float:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "GDP accounting is")  # The engine's own one has said so.
+        warnings.filterwarnings("ignore", "GDP accounting is")  # The user has seen it already.
         accountant = create_accountant(name)
     accountant.history = history
     with np.errstate(divide="ignore"):  # At a rate of 1, "prv" rightly takes log(0) as -inf.

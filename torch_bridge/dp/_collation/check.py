@@ -14,9 +14,9 @@ from torch_bridge._per_sample.for_engine import (
     SameGradient,
     attempt,
 )
-from torch_bridge.dp._collation.experiment import Drawn, Experiment, Finding
+from torch_bridge.dp._collation.experiment import BatchSlice, Experiment, Finding
 from torch_bridge.dp._collation.fields import Shapes, count_and_shapes
-from torch_bridge.dp._collation.probe import Probe
+from torch_bridge.dp._collation.probe import CollatorProbe
 from torch_bridge.dp._sampling.collate import Collate, CollatesAlone
 from torch_bridge.dp._sampling.loader import PoissonLoader
 
@@ -42,9 +42,9 @@ _UNCHECKED = (
     "not check that its gradient does not, because {}. If it does, epsilon is wrong. To be safe, "
     f"{_FIXED_LENGTH}. verify=False turns this check off."
 )
-_MOVE = "; to have it checked, do that in collate_fn or in loss_fn"
+_MOVE = "; to have it checked, do that step in collate_fn or in loss_fn"
 _REASONS = {
-    Finding.NO_TRANSLATION: f"the batch is reshaped or recomputed on its way to backward{_MOVE}",
+    Finding.NO_MAPPING: f"the batch is reshaped or recomputed on its way to backward{_MOVE}",
     Finding.NO_COMPARISON: "the loss raises, has no gradient, or is too random on a single example",
 }
 _NOT_ALONE = (
@@ -55,9 +55,10 @@ _PADDED_ELSEWHERE = f"the batch is padded or transposed after collate_fn{_MOVE}"
 
 
 class CollationCheck:
-    """It is due on the first batch, and on each that is longer than any so far.
+    """Checks the collator on the first batch, and on each batch that is longer than any before.
 
-    While it has learnt nothing, as from examples of one length, it is repeated ever more rarely.
+    While the checks are inconclusive, as when all examples have had one length, they are repeated
+    at doubling intervals.
 
     Attributes:
         may_refuse: False if the collator is known to keep the examples apart.
@@ -65,7 +66,11 @@ class CollationCheck:
 
     def __init__(self, module: torch.nn.Module, loader: PoissonLoader, verify: bool) -> None:
         collate: Any = loader.collate_fn
-        self._module, self._sampler, self._probe = module, loader.batch_sampler, Probe(collate)
+        self._module, self._sampler, self._probe = (
+            module,
+            loader.batch_sampler,
+            CollatorProbe(collate),
+        )
         self._is_on = verify and not isinstance(collate.function, CollatesAlone)
         self.may_refuse = self._is_on and not _only_stacks(collate)
         self._longest, self._has_warned = Shapes(), False
@@ -90,10 +95,10 @@ class CollationCheck:
             return
         finding, alone = Finding.SAME_ROW, list[Shapes]()
         if self.may_refuse or changed:
-            drawn = Drawn(self._sampler.indices(due.number, due.turn), offset, count)
+            drawn = BatchSlice(self._sampler.indices(due.number, due.turn), offset, count)
             scanned = count if is_longer or changed else _SCANNED_IN_A_RETRY
             has_run = False
-            with attempt(), self._probe.unnoticed():
+            with attempt(), self._probe.without_side_effects():
                 is_same = SameGradient(loss_fn, self._module, has_aux, bound)
                 experiment = Experiment(self._probe, drawn, part, is_same, scanned)
                 finding = experiment.run() if self.may_refuse else finding
@@ -104,7 +109,7 @@ class CollationCheck:
             raise RefusalError(_REFUSALS[finding])
         if finding in _REASONS:
             self._warn(_REASONS[finding])
-        elif finding is Finding.SAME_ROW and _are_unexplained(changed, alone):
+        elif finding is Finding.SAME_ROW and _has_unexplained_shape(changed, alone):
             self._warn(_PADDED_ELSEWHERE)
         has_passed = finding is Finding.SAME_GRADIENT
         self._longest |= longest
@@ -128,6 +133,6 @@ def _larger(one: tuple[int, ...], other: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(max, itertools.zip_longest(one, other, fillvalue=0)))
 
 
-def _are_unexplained(changed: list[tuple[int, ...]], alone: list[Shapes]) -> bool:
-    """Whether the batch has changed to a shape that the collator does not give its examples."""
+def _has_unexplained_shape(changed: list[tuple[int, ...]], alone: list[Shapes]) -> bool:
+    """Whether the batch has a shape that the collator gives to none of its examples alone."""
     return any(shape not in [x for row in alone for x in row.values()] for shape in changed)

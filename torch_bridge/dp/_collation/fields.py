@@ -15,7 +15,7 @@ SIDES = ("right", "left")
 
 
 class Fields:
-    """Numeric arrays are held as tensors, and other arrays as lists."""
+    """A batch's leaves by their paths. Numeric arrays become tensors, and other arrays lists."""
 
     def __init__(self, batch: Any) -> None:
         nest = opened(batch)
@@ -61,7 +61,7 @@ def _comparable(x: Any) -> Any:
 
 
 def count_and_shapes(batch: Any) -> tuple[int, Shapes]:
-    """A list that has each example's own tensor is left out, because it is not padded."""
+    """Returns the number of examples, and the row shape of each field that could be padded."""
     axis = ExampleAxis(nest := opened(batch))
     pairs = pytree.tree_leaves_with_path(nest, is_leaf=lambda x: id(x) in axis.lists)
     arrays = ((path, x) for path, x in pairs if isinstance(x, torch.Tensor | np.ndarray))
@@ -87,7 +87,7 @@ def _are_equal_leaves(x: Any, y: Any) -> bool:
 
 
 def distance(one: Row, other: Row) -> float:
-    """Up to 1 for each tensor of `one`: the share of its integers that differ, or of its size."""
+    """Sums over the tensors the fraction of integers that differ, or the floats' relative error."""
     total = 0.0
     for path, x in one.items():
         if not isinstance(x, torch.Tensor) or not x.numel():

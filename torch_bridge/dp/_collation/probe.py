@@ -1,4 +1,4 @@
-"""Fetches and collates chosen examples, without a trace in the run."""
+"""Fetches and collates chosen examples, without side effects on the training run."""
 
 import contextlib
 import copy
@@ -24,14 +24,14 @@ from torch_bridge.dp._collation.fields import (
 from torch_bridge.dp._sampling.collate import Collate
 
 _REPEATS = 8
-# So many differences that all point one way come about by chance once in a million.
-_LIKE_SIGNS = 21
+# This many differences in one direction happen by chance once in a million times.
+_SIGN_TEST_DRAWS = 21
 _MOST_DRAWS = 400
 _SEARCH_DEPTH = 3
 
 
-class Probe:
-    """The data set counts as a part of the collator, because `__getitems__` can pad too."""
+class CollatorProbe:
+    """Runs the collator, and with it the data set, because `__getitems__` can pad too."""
 
     def __init__(self, collate: Collate) -> None:
         self._collate = collate
@@ -40,9 +40,9 @@ class Probe:
             self._owners.append(self._owners[-1].dataset)
 
     @contextlib.contextmanager
-    def unnoticed(self) -> Iterator[None]:
-        """Takes back draws, and attributes such as a counter or a file that workers must open."""
-        draws = _Draws(self._owners)
+    def without_side_effects(self) -> Iterator[None]:
+        """On exit, restores the generators, and attributes such as a counter or an open file."""
+        draws = _GeneratorStates(self._owners)
         attributes = [(vars(x), dict(vars(x))) for x in self._owners if _has_attributes(x)]
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -63,22 +63,23 @@ class Probe:
         return fields
 
     def with_the_same_draws(self, *batches: list[int]) -> list[list[Row]]:
-        draws, results = _Draws(self._owners), []
+        draws, results = _GeneratorStates(self._owners), []
         for indices in batches:
             draws.rewind()
             results.append(self.collated(indices).rows())
         return results
 
     def is_random(self, indices: list[int]) -> bool:
-        draws, first = _Draws(self._owners), self.collated(indices).values
+        draws, first = _GeneratorStates(self._owners), self.collated(indices).values
         repeats = (self.collated(indices).values for _ in range(_REPEATS))
         return draws.were_used() or not all(are_equal(first, x) for x in repeats)
 
     def mixed_rows(self, example: int, one: int, other: int) -> tuple[Row, Row] | None:
-        """Returns a random collator's rows for `example` beside two others, if it mixes them in.
+        """Tests whether a random collator mixes other examples into the row of `example`.
 
-        Chance alone makes the two rows differ one way as often as the other. Mixing moves them
-        apart in the same direction at each draw, which is a sign test.
+        It compares that row beside `one` and beside `other`, over many draws. Mixing makes them
+        differ in the same direction each time, and chance does not, so this is a sign test. It
+        returns the two rows that differed most, or None if it finds no mixing.
         """
         directions: dict[str, torch.Tensor] = {}
         counts, ruled_out, largest = dict[str, int](), set[str](), (0.0, (Row(), Row()))
@@ -87,7 +88,7 @@ class Probe:
             batches = self.with_the_same_draws([example, one], [example, other])
             first, second = (_crops(rows, alone) for rows in batches)
             if any(are_equal(x, y) for x in first for y in second):
-                if (unchanged := unchanged + 1) > _LIKE_SIGNS:
+                if (unchanged := unchanged + 1) > _SIGN_TEST_DRAWS:
                     return None
                 continue
             a, b = (min(x, key=lambda row: distance(alone, row)) for x in (first, second))
@@ -101,7 +102,7 @@ class Probe:
                 if not (along >= 0):
                     ruled_out.add(path)
                 counts[path] = counts.get(path, 0) + bool(along > 0)
-                if counts[path] == _LIKE_SIGNS:
+                if counts[path] == _SIGN_TEST_DRAWS:
                     return largest[1]
             if counts and all(path in ruled_out or not n for path, n in counts.items()):
                 return None
@@ -129,15 +130,15 @@ def _has_attributes(x: Any) -> bool:
     return isinstance(getattr(x, "__dict__", None), dict) and not inspect.ismodule(x)
 
 
-class _Draws:
+class _GeneratorStates:
     """The states of the global generators, and of those that some objects hold."""
 
     def __init__(self, owners: list[Any]) -> None:
         defaults = torch.default_generator, *torch.cuda.default_generators
         held, level = {id(x): x for x in defaults}, owners
         for _ in range(_SEARCH_DEPTH):
-            found = (x for y in level for x in generators.variables_of(y).values())
-            new = {id(x): x for x in found if id(x) not in held}
+            members = (x for y in level for x in generators.variables_of(y).values())
+            new = {id(x): x for x in members if id(x) not in held}
             held |= new
             level = [x for x in new.values() if _has_attributes(x) or inspect.ismethod(x)]
         self._host = generators.HostGenerators({str(key): x for key, x in held.items()})

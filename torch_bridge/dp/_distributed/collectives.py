@@ -17,9 +17,9 @@ def gather(parameters: Sequence[Any], dtypes: Sequence[torch.dtype]) -> Iterator
     for (mesh, dtype), positions in _buckets(parameters, dtypes).items():
         shards = [_padded(parameters[i], parameters[i].to_local(), 1) for i in positions]
         own = torch.cat([x.flatten().to(dtype) for x in shards])
-        everyones = own.new_empty(mesh.size(-1), len(own))
-        dist.all_gather(list(everyones), own, mesh.get_group(mesh.ndim - 1))
-        parts = everyones.split([x.numel() for x in shards], 1)
+        buffer = own.new_empty(mesh.size(-1), len(own))
+        dist.all_gather(list(buffer), own, mesh.get_group(mesh.ndim - 1))
+        parts = buffer.split([x.numel() for x in shards], 1)
         for i, shard, part in zip(positions, shards, parts, strict=True):
             axis = _axis_of(parameters[i])
             whole = part.unflatten(1, shard.shape).movedim(0, axis).flatten(axis, axis + 1)
@@ -29,7 +29,7 @@ def gather(parameters: Sequence[Any], dtypes: Sequence[torch.dtype]) -> Iterator
 def shards_of_sums(
     likes: Sequence[Any], wholes: Sequence[torch.Tensor | None], dtypes: Sequence[torch.dtype]
 ) -> list[torch.Tensor]:
-    """Adds all ranks' `wholes`, and returns the sums sharded like `likes`. None is zero."""
+    """Reduce-scatters `wholes` into the shardings of `likes`. None counts as zeros."""
     addends = [
         torch.zeros(like.shape, dtype=dtype, device=like.device)
         if x is None
@@ -43,9 +43,9 @@ def shards_of_sums(
                 dist.all_reduce(addends[i])
             continue
         by_rank = [_by_rank(likes[i], addends[i]) for i in positions]
-        everyones = torch.cat([x.flatten(1) for x in by_rank], 1)
-        own = torch.empty_like(everyones[0])
-        dist.reduce_scatter(own, list(everyones), group=mesh.get_group(mesh.ndim - 1))
+        buffer = torch.cat([x.flatten(1) for x in by_rank], 1)
+        own = torch.empty_like(buffer[0])
+        dist.reduce_scatter(own, list(buffer), group=mesh.get_group(mesh.ndim - 1))
         for replicas in range(mesh.ndim - 1):
             dist.all_reduce(own, group=mesh.get_group(replicas))
         parts = own.split([x[0].numel() for x in by_rank])
@@ -55,7 +55,7 @@ def shards_of_sums(
 
 
 def _buckets(tensors: Sequence[Any], dtypes: Sequence[torch.dtype]) -> dict[Any, list[int]]:
-    """The positions of the tensors that can travel together. A whole tensor has no mesh."""
+    """Groups the tensors' positions by mesh and dtype. An unsharded tensor has no mesh."""
     buckets = collections.defaultdict(list)
     for i, (x, dtype) in enumerate(zip(tensors, dtypes, strict=True)):
         buckets[getattr(x, "device_mesh", None), dtype].append(i)
@@ -67,7 +67,7 @@ def _axis_of(x: Any) -> int:
 
 
 def _padded(like: DTensor, x: torch.Tensor, shards: int) -> torch.Tensor:
-    """Pads `x` to the length of so many shards. FSDP's last shards may be shorter, or empty."""
+    """Pads `x` to the length of `shards` full shards. FSDP's last ones may be short or empty."""
     axis = _axis_of(like)
     missing = shards * -(-like.shape[axis] // like.device_mesh.size(-1)) - x.shape[axis]
     padding = [0, 0] * (x.ndim - 1 - axis) + [0, missing]

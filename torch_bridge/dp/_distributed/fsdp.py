@@ -1,4 +1,4 @@
-"""What `fully_shard` has done to a model."""
+"""Reads how `fully_shard` has split a model, and replaces its hooks during `backward`."""
 
 import functools
 from collections.abc import Collection, Iterator
@@ -21,7 +21,7 @@ class Unit(NamedTuple):
     parameters: dict[str, nn.Parameter]
     dtype: torch.dtype | None = None  # The one to compute in, from the mixed-precision policy.
     stays_gathered: bool = False  # From reshard_after_forward=False.
-    uncast: Collection[torch.Tensor] = ()  # The parameters that the policy makes an exception of.
+    uncast: Collection[torch.Tensor] = ()  # The parameters that the policy does not cast.
 
     def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
         is_cast = parameter.is_floating_point() and parameter not in self.uncast
@@ -65,7 +65,7 @@ def without_communication(model: nn.Module) -> Iterator[Replacement]:
         yield *after, functools.partial(_cast_output, policy)
         for slot, original in fsdp.registered_methods(module):
             yield *slot, functools.partial(_call_with_casts, policy, original)
-        for slot in fsdp.gathers_of(state):  # In case FSDP has a way in that is not among these.
+        for slot in fsdp.gathers_of(state):  # Raise if a hook that we missed starts a gather.
             yield *slot, fsdp.refuse_to_gather
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 
 class Need(enum.IntEnum):
-    """The lowest need that any rank has posted is served first."""
+    """What a rank asks for next. The lowest value among the ranks is served first."""
 
     FAILURE = 0
     GATHER = 1
@@ -29,16 +29,17 @@ class Request(NamedTuple):
 
 class Lockstep:
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo")  # On the host, so that no GPU is waited for.
+        self._group = dist.new_group(backend="gloo")  # On the host, so that no GPU synchronises.
         self._failed_rank: int | None = None
 
     def start_call(self) -> None:
         self._failed_rank = None
 
     def wait_for(self, own: Request, serve: Callable[[Request], None]) -> Request:
-        """Calls `serve` on all ranks alike, and returns `own` once that has been served.
+        """Serves all ranks' requests, in the same order everywhere, until `own` has been served.
 
-        A rank that waits for the step also returns at the end of each of the others' backwards.
+        It returns the request at which it stopped. That is `own`, except that a rank which waits
+        for the step also stops whenever the others finish a `backward`.
         """
         while self._failed_rank is None:
             requests = self._exchange(own)
@@ -55,10 +56,13 @@ class Lockstep:
                 return own
             if first.need == Need.END_OF_BACKWARD:
                 return first
-        raise RuntimeError(f"backward raised on rank {self._failed_rank}, so it stops on all ranks")
+        raise RuntimeError(
+            f"backward raised on rank {self._failed_rank}, so it stops on all ranks; that rank's "
+            "error gives the cause"
+        )
 
     def report_failure(self) -> None:
-        """Makes the other ranks raise too, where they would wait for this one."""
+        """Makes the other ranks raise too, instead of waiting for this one for ever."""
         if self._failed_rank is None:
             self._failed_rank = dist.get_rank()
             self._exchange(Request(Need.FAILURE))

@@ -1,4 +1,4 @@
-"""What the ranks of `torch.distributed` do together. With one process, none of it does anything."""
+"""Collective operations over `torch.distributed`. With one process they do nothing."""
 
 from typing import Any
 
@@ -15,38 +15,38 @@ def rank_and_count() -> tuple[int, int]:
 def gather(value: Any, model: torch.nn.Module) -> list[Any]:
     values = [value] * rank_and_count()[1]
     if len(values) > 1:
-        # Objects travel through the current GPU, which is the first on all ranks unless it was set.
-        with torch.accelerator.device_index(_carrier(model).index):
+        # torch sends objects through the current GPU, which by default is GPU 0 on every rank.
+        with torch.accelerator.device_index(_communication_device(model).index):
             dist.all_gather_object(values, value)
     return values
 
 
 def require_agreement(settings: dict[str, Any], model: torch.nn.Module) -> None:
-    everyones = gather(settings, model)
+    by_rank = gather(settings, model)
     for name in settings:
-        if any(other[name] != settings[name] for other in everyones):
+        if any(other[name] != settings[name] for other in by_rank):
             raise ValueError(
-                f"every rank needs the same {name}, got {[other[name] for other in everyones]}"
+                f"every rank needs the same {name}, got {[other[name] for other in by_rank]}"
             )
 
 
 def copy_first_ranks_model(model: torch.nn.Module) -> None:
     if rank_and_count()[1] > 1:
-        carrier = _carrier(model)
+        device = _communication_device(model)
         for tensor in (*model.parameters(), *model.buffers()):
             if isinstance(tensor, DTensor):
                 _copy_first_replicas_shard(tensor)
                 continue
             x = _unexpanded(tensor.data)
-            dist.broadcast(first := _sendable(x, carrier), 0)
+            dist.broadcast(first := _sendable(x, device), 0)
             x.copy_(first)
 
 
 def add_up(tensors: list[torch.Tensor], model: torch.nn.Module) -> None:
     """Replaces each tensor's values by their sum over the ranks."""
     if rank_and_count()[1] > 1:
-        carrier = _carrier(model)
-        sent = [_sendable(x, carrier) for x in tensors]
+        device = _communication_device(model)
+        sent = [_sendable(x, device) for x in tensors]
         for work in [dist.all_reduce(x, async_op=True) for x in sent]:
             work.wait()
         for x, total in zip(tensors, sent, strict=True):
@@ -62,8 +62,8 @@ def _copy_first_replicas_shard(parameter: DTensor) -> None:
             dist.broadcast(parameter.to_local().detach(), group=group, group_src=0)
 
 
-def _carrier(model: torch.nn.Module) -> torch.device:
-    """The device through which the CPU's data travels: for NCCL, this rank's GPU."""
+def _communication_device(model: torch.nn.Module) -> torch.device:
+    """The device through which host data is sent: the CPU, or for NCCL this rank's GPU."""
     kinds = [entry.partition(":")[0] for entry in dist.get_backend_config().split(",")]
     if "cpu" in kinds:
         return torch.device("cpu")
@@ -74,8 +74,8 @@ def _carrier(model: torch.nn.Module) -> torch.device:
     return torch.device(kinds[0], torch.accelerator.current_device_index() or by_rank)
 
 
-def _sendable(x: torch.Tensor, carrier: torch.device) -> torch.Tensor:
-    return (x.to(carrier) if x.device.type == "cpu" else x).contiguous()
+def _sendable(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return (x.to(device) if x.device.type == "cpu" else x).contiguous()
 
 
 def _unexpanded(x: torch.Tensor) -> torch.Tensor:

@@ -19,24 +19,24 @@ from torch.utils import data
 from torch_bridge.dp._distributed import ranks
 
 _PROBED_ITEMS = 256
-_DEPTH = 6  # Of containers within an item. It also ends a walk through objects that form a circle.
+_DEPTH = 6  # How deep an item's containers are searched. The limit also ends reference cycles.
 
 Digests = dict[str, bytes]  # By the field's path within an item.
 
 
 def require_same_examples(dataset: Any, model: torch.nn.Module) -> None:
-    """Compares a spread of items, and all that torch's own data sets show of their order."""
+    """Compares evenly spaced items, a `Subset`'s indices and a `TensorDataset`'s tensors."""
     if ranks.rank_and_count()[1] == 1:
         return
     indices = np.linspace(0, len(dataset) - 1, min(len(dataset), _PROBED_ITEMS)).round().tolist()
     once, again = (_probe(dataset, map(int, indices)) for _ in range(2))
     # Augmentation with a generator of its own changes some fields with each fetch.
     changing = {name for name in once.keys() | again.keys() if once.get(name) != again.get(name)}
-    everyones = ranks.gather((once | _order_of(dataset), changing), model)
-    changing = changing.union(*(theirs for _, theirs in everyones))
-    comparable = {name for digests, _ in everyones for name in digests} - changing
+    by_rank = ranks.gather((once | _order_of(dataset), changing), model)
+    changing = changing.union(*(theirs for _, theirs in by_rank))
+    comparable = {name for digests, _ in by_rank for name in digests} - changing
     for name in sorted(comparable):
-        if len({digests.get(name) for digests, _ in everyones}) > 1:
+        if len({digests.get(name) for digests, _ in by_rank}) > 1:
             raise ValueError(
                 f"every rank needs the same examples in the same order, but {name} differs between "
                 "them, so one example could be counted twice in a step. Shuffle or split the data "

@@ -1,7 +1,7 @@
-"""Plain tensors in place of sharded parameters, whose memory is filled when an operator reads it.
+"""Plain tensors that replace sharded parameters, and are gathered when an operator reads them.
 
-They keep their identity throughout, so clipping sees an ordinary model. Going by operators serves
-backward passes, recomputations and a loss that reads a weight outside its module, all alike.
+Each stays the same object throughout, so clipping sees an ordinary model. Watching operators, not
+modules, also covers backward passes, recomputation and a loss that reads a weight directly.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from torch_bridge._compat.tensors import storage_of
 from torch_bridge._per_sample.for_engine import operands_of
 from torch_bridge.dp._distributed.fsdp import Replacement, Unit
 
-_GATHERED_UNITS = 2  # A layer's own unit, and one around it whose parameters it may alternate with.
+_GATHERED_UNITS = 2  # The current layer's unit, and an enclosing one that may be read in between.
 _aten: Any = torch.ops.aten
 _READING_NO_VALUES = {
     *(_aten.detach, _aten.alias, _aten.is_set_to, _aten.empty_like, _aten.zeros_like),

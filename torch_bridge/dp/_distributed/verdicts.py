@@ -1,7 +1,7 @@
-"""Tells all ranks that a check of the gradients has refused on one, where they would wait for it.
+"""Tells all ranks when a gradient check has failed on one, so that they do not hang in the step.
 
-The ranks check at different times, since some have empty batches. So the verdicts go through the
-process group's store: a rank that refuses waits for nobody, and the others wait only in a step.
+The ranks check at different times, since some have empty batches. So the results go through the
+process group's store: a rank that fails waits for nobody, and the others wait only in a step.
 """
 
 import itertools
@@ -33,7 +33,7 @@ class Verdicts:
         rank, count = ranks.rank_and_count()
         _store().set(self._key(rank), _DUE if is_due else _DONE)
         verdicts = [x.decode() for x in _store().multi_get(list(map(self._key, range(count))))]
-        if self._round:  # All have read the last round's, and a collator is checked for ever.
+        if self._round:  # Every rank has read the last round's keys, which would otherwise pile up.
             _store().delete_key(self._key(rank, rounds_ago=1))
         self._round, self._is_needed = self._round + 1, set(verdicts) != {_DONE}
         for other, verdict in enumerate(verdicts):

@@ -1,9 +1,9 @@
 """Lets `accelerator.prepare` come before or after `make_private`.
 
 Accelerate's wrappers would hide `optimizer.backward`, and shard batches that are already each
-process's share. It returns an object that says it is prepared as it is, so the private optimizer
-and loader say so, and do what the wrappers would have done. Accelerate is imported only once one of
-its objects has appeared.
+process's share. Accelerate does not wrap an object that is marked as prepared, so the private
+optimizer and loader carry that mark, and do the wrappers' work themselves. Accelerate is imported
+only once one of its objects has appeared.
 """
 
 from typing import Any
@@ -24,7 +24,10 @@ def refuse_other_parallelism(state: Any) -> None:
     elif layout is not None and layout.total_size != layout.dp_replicate_size:
         fault = "parallelism_config"
     elif state.mixed_precision == "fp8":
-        raise ValueError("fp8 scales each example by the others' values; use bf16 for privacy")
+        raise ValueError(
+            "fp8 scales each example by the others' values, so clipping would not bound an "
+            "example's influence; use bf16"
+        )
     else:
         return
     raise ValueError(

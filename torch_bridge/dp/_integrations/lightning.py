@@ -7,11 +7,11 @@ from torch_bridge.dp._optimizer import PrivateOptimizer
 
 
 class LightningAdapter(PrivateOptimizer):
-    """Lightning wraps an optimizer in a new subclass of that optimizer's own class.
+    """Forwards attribute writes from Lightning's wrapper to the optimizer, and checks the strategy.
 
-    Our methods then run on the wrapper, which forwards reads of attributes but not writes. So
-    a new `noise_multiplier` would stay where `step`, which Lightning calls on the optimizer itself,
-    never finds it.
+    The wrapper is a new subclass of the optimizer's own class, so our methods run on it. It
+    forwards reads but not writes, so `step`, which runs on the optimizer itself, would never see a
+    new `noise_multiplier`.
     """
 
     _has_checked_strategy = False
@@ -40,7 +40,7 @@ class LightningAdapter(PrivateOptimizer):
 
 
 def _take_loss_scale(optimizer: Any, strategy: Any) -> None:
-    """Lightning first shows its scaler to the optimizer in `step`, one backward pass too late."""
+    """Reads Lightning's loss scale now. In `step` it would arrive one backward pass too late."""
     scaler = getattr(strategy.precision_plugin, "scaler", None)
     if scaler is not None and optimizer.loss_scale is None:
         optimizer.loss_scale = scaler.get_scale()

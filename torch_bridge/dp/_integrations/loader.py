@@ -14,7 +14,8 @@ from torch_bridge.dp._sampling.loader import _PoissonSampler
 from torch_bridge.dp._sampling.loader_settings import AnyDefaultDeviceLoader, settings_of
 from torch_bridge.dp._sampling.sampler import Position
 
-__all__ = ["PoissonLoader", "Position", "_PoissonSampler", "original_of"]  # Two are for pickles.
+# Stored pickles look for `Position` and `_PoissonSampler` here.
+__all__ = ["PoissonLoader", "Position", "_PoissonSampler", "original_of"]
 
 
 def original_of(loader: Any) -> Any:

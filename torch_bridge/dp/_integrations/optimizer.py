@@ -5,4 +5,4 @@ from torch_bridge.dp._integrations.lightning import LightningAdapter
 
 
 class PrivateOptimizer(AccelerateAdapter, LightningAdapter):
-    """It keeps its base class's name, under which Lightning logs the learning rate."""
+    """Joins the adapters. It keeps the base class's name, which Lightning puts in its logs."""

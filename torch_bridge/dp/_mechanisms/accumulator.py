@@ -11,7 +11,7 @@ from torch_bridge.dp._distributed.verdicts import Verdicts
 from torch_bridge.dp._first_batch import FirstBatchCheck
 from torch_bridge.dp._mechanisms.clipping import ClippingSchedule
 from torch_bridge.dp._mechanisms.loss_scaling import scaled_loss
-from torch_bridge.dp._mechanisms.sums import BackwardCall, ClippedSums, Pending
+from torch_bridge.dp._mechanisms.sums import BackwardCall, BatchClipper, Pending
 from torch_bridge.dp._sampling.loader import PoissonLoader
 from torch_bridge.dp._sampling.sampler import Batch
 
@@ -29,11 +29,11 @@ class Accumulator:
     ) -> None:
         self.sampler, self.shards = loader.batch_sampler, shards
         self.pending: Pending | None = None  # The sums of the batch's parts so far.
-        self._sums = ClippedSums(module, clipping, self.sampler, shards)
+        self._clipper = BatchClipper(module, clipping, self.sampler, shards)
         self._first_batch = FirstBatchCheck(module, verify)
         self._collation = CollationCheck(module, loader, verify)
         self._verdicts = Verdicts(module)
-        # What skipped steps keep from `clear`, and the loader's pass that it came from.
+        # Between a batch's parts: the sums that survive `clear`, and the loader's pass of theirs.
         self._held: tuple[Pending | None, Any] | None = None
 
     def reshard(self) -> None:
@@ -41,7 +41,7 @@ class Accumulator:
             self.shards.reshard()
 
     def drop_abandoned_batch(self) -> None:
-        """Forgets the sums of a batch in the middle of which the training loop was left."""
+        """Forgets the partial sums if the training loop was left in the middle of a batch."""
         if self._held and self._held[1] is not self.sampler.latest_pass:
             self.pending = self._held = None
 
@@ -52,11 +52,11 @@ class Accumulator:
 
         def clip() -> tuple[Pending, ClippedBatch]:
             self._check(part, call, earlier.examples if earlier else 0)
-            return self._sums.add(earlier or Pending({}), part, call)
+            return self._clipper.add(earlier or Pending({}), part, call)
 
         if not self.shards:
             return clip()
-        # On a sharded model, the ranks' sums are added up at once, and not only in the step.
+        # On a sharded model the ranks add up their sums now, and not only in the step.
         (pending, clipped), shards = self.shards.compute(clip)
         return pending.plus(shards), clipped
 
@@ -73,7 +73,7 @@ class Accumulator:
         self.pending = self._held[0] if self._held else None
 
     def skips_step(self) -> bool:
-        """Whether the batch has further parts. Its sums then survive `clear`."""
+        """Whether the batch has more parts to come. Its sums then survive `clear`."""
         is_skipped = bool(self.sampler.skips and self.sampler.skips.popleft())
         self._held = (self.pending, self.sampler.latest_pass) if is_skipped else None
         return is_skipped
@@ -88,7 +88,7 @@ class Accumulator:
         return self.pending
 
     def use_up(self) -> Batch:
-        """Marks the batch as stepped on, and forgets its sums."""
+        """Marks the batch as used by a step, and forgets its sums."""
         assert self.pending
         batch = self.sampler.use_batch_of(self.pending.examples, self.pending.batch_number)
         self.pending = None

@@ -15,12 +15,12 @@ from torch_bridge.dp._mechanisms.rows import concatenate_aux, select_examples
 ClipAndSum = Callable[[Any, ClippingRule, list[int]], ClippedBatch]
 
 
-class _Segment(NamedTuple):
+class _Span(NamedTuple):
     """Adjacent rows of one call: some whole groups, or a fragment of one."""
 
     rows: range
-    sizes: list[int]  # Of the whole groups. A fragment has none.
-    share: float = 1.0  # Of its group's examples.
+    sizes: list[int]  # The sizes of the whole groups. It is empty for a fragment.
+    share: float = 1.0  # The fraction of its group's examples that a fragment holds.
     ends_group: bool = True
 
 
@@ -40,41 +40,41 @@ def clip_groups(
         unfinished: What earlier calls added to the mean gradient of the group that they left open.
     """
     results = []
-    for segment in _segments(rows, group_sizes):
-        examples = select_examples(batch, segment.rows)
-        if segment.sizes:
-            results.append(clip_and_sum(examples, rule, segment.sizes))
+    for span in _spans(rows, group_sizes):
+        examples = select_examples(batch, span.rows)
+        if span.sizes:
+            results.append(clip_and_sum(examples, rule, span.sizes))
             continue
         unclipped = make_rule("flat", torch.inf, list(parameters))
-        found = clip_and_sum(examples, unclipped, [len(segment.rows)])
-        # One example that is not finite voids its whole group, however the batch was cut.
-        share = torch.where(found.norms[0].isfinite(), segment.share, torch.nan).item()
-        mean = {name: x.mul_(share) for name, x in found.grads.items()}
+        fragment = clip_and_sum(examples, unclipped, [len(span.rows)])
+        # One non-finite example drops its whole group, wherever the batch was cut.
+        share = torch.where(fragment.norms[0].isfinite(), span.share, torch.nan).item()
+        mean = {name: x.mul_(share) for name, x in fragment.grads.items()}
         for name, x in mean.items():
             if unfinished and name in unfinished:
                 x += unfinished[name]
-        total, norms = Total(parameters, rule), found.norms[:0]
-        if segment.ends_group:
+        total, norms = Total(parameters, rule), fragment.norms[:0]
+        if span.ends_group:
             norms = total.add({name: _formed(parameters[name], x) for name, x in mean.items()}, 1)
-        unfinished = None if segment.ends_group else mean
-        results.append(found._replace(grads=total.result(), norms=norms.to(found.norms)))
+        unfinished = None if span.ends_group else mean
+        results.append(fragment._replace(grads=total.result(), norms=norms.to(fragment.norms)))
     return _joined(results), unfinished
 
 
-def _segments(rows: range, group_sizes: list[int]) -> list[_Segment]:
-    """Cuts `rows` into at most three segments, whose own rows count from `rows.start`."""
-    segments, end = list[_Segment](), -rows.start
+def _spans(rows: range, group_sizes: list[int]) -> list[_Span]:
+    """Cuts `rows` into at most three spans, whose own rows count from `rows.start`."""
+    spans, end = list[_Span](), -rows.start
     for size in group_sizes:
         end += size
         own = range(max(end - size, 0), min(end, len(rows)))
-        if len(own) == size and segments and segments[-1].sizes:
-            segments[-1].sizes.append(size)
-            segments[-1] = segments[-1]._replace(rows=range(segments[-1].rows.start, own.stop))
+        if len(own) == size and spans and spans[-1].sizes:
+            spans[-1].sizes.append(size)
+            spans[-1] = spans[-1]._replace(rows=range(spans[-1].rows.start, own.stop))
         elif len(own) == size:
-            segments.append(_Segment(own, [size]))
+            spans.append(_Span(own, [size]))
         elif own:
-            segments.append(_Segment(own, [], len(own) / size, own.stop == end))
-    return segments
+            spans.append(_Span(own, [], len(own) / size, own.stop == end))
+    return spans
 
 
 def _formed(parameter: torch.Tensor, grad: torch.Tensor) -> Gradients:

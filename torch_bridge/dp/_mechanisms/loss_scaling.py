@@ -1,8 +1,9 @@
-"""Loss scaling for float16, decided for each example by itself.
+"""Loss scaling for float16, in which each example's scale depends on that example alone.
 
-A `GradScaler` skips a step and lowers its scale when any example overflows. Both decisions would
-depend on the data, without noise. So the optimizer scales the loss itself and reruns only the
-examples that overflow, and the user's scaler sees nothing but a stand-in that never overflows.
+A `GradScaler` skips a step and lowers its scale when any example overflows, and both would reveal
+that overflow without noise. So the optimizer scales the loss itself, and reruns only the examples
+that overflow; one that overflows at every scale adds zero. The user's scaler sees only a stand-in
+that never overflows. Its scale is read once, and its later growth is ignored.
 """
 
 import contextvars
@@ -41,21 +42,21 @@ def with_loss_scale(
     scale: float,
 ) -> ClippedBatch:
     """Returns the unscaled result. An example or group that overflows is rerun at lower scales."""
-    found = clip_and_sum(scaled_loss(loss_fn, scale), batch, group_sizes, scale)
-    found.losses.div_(scale)
-    sizes = group_sizes or [1] * len(found.norms)
+    result = clip_and_sum(scaled_loss(loss_fn, scale), batch, group_sizes, scale)
+    result.losses.div_(scale)
+    sizes = group_sizes or [1] * len(result.norms)
     starts = [0, *itertools.accumulate(sizes)]
     while (scale := scale / _BACKOFF) >= _LEAST_SCALE:
-        if not (overflowed := (~found.norms.isfinite()).nonzero()[:, 0].tolist()):
+        if not (overflowed := (~result.norms.isfinite()).nonzero()[:, 0].tolist()):
             break
         rows = [row for i in overflowed for row in range(starts[i], starts[i + 1])]
         own_sizes = group_sizes and [sizes[i] for i in overflowed]
         examples = select_examples(batch, rows)
-        again = clip_and_sum(scaled_loss(loss_fn, scale), examples, own_sizes, scale)
-        found.norms[overflowed] = again.norms
-        for name, total in found.grads.items():
-            total += again.grads[name]
-    return found
+        rerun = clip_and_sum(scaled_loss(loss_fn, scale), examples, own_sizes, scale)
+        result.norms[overflowed] = rerun.norms
+        for name, total in result.grads.items():
+            total += rerun.grads[name]
+    return result
 
 
 def warn_of_a_zero_sum(norms_by_part: Sequence[torch.Tensor]) -> None:
@@ -95,7 +96,7 @@ class _ScaledLoss:
 
 
 class _ScalerInLoss(BaseException):
-    """Ends a backward pass that began without a loss scale. It passes `except Exception`."""
+    """Aborts a backward pass that began without a loss scale. No `except Exception` catches it."""
 
     def __init__(self, scaler: GradScaler) -> None:
         self.scaler = scaler
@@ -111,9 +112,9 @@ def taking_over_from_scalers(ledger: Ledger, passes: Callable[[float | None], Re
     context.run(_in_backward_of.set, ledger)
     try:
         return context.run(passes, ledger.mechanism.loss_scale)
-    except _ScalerInLoss as found:
+    except _ScalerInLoss as signal:
         _PATCH.require_complete()
-        ledger.remember(loss_scale=check_positive("loss_scale", found.scaler.get_scale()))
+        ledger.remember(loss_scale=check_positive("loss_scale", signal.scaler.get_scale()))
     return context.run(passes, ledger.mechanism.loss_scale)
 
 
@@ -131,8 +132,8 @@ def under_the_present_autocast(call: Callable[[], Result], device: str) -> Calla
 class ScalerStandIn:
     """What a `GradScaler` inspects and steps in place of the private optimizer.
 
-    A scaler tells an optimizer nothing before `step`, and fails there if it never scaled a loss.
-    So its class is patched while any stand-in is alive. Other optimizers see no change.
+    A scaler never calls the optimizer before `step`, and raises there if it never scaled a loss. So
+    the `GradScaler` class is patched while any stand-in is alive. Other optimizers see no change.
     """
 
     def __init__(self) -> None:

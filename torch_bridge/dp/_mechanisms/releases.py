@@ -13,13 +13,13 @@ from torch_bridge.dp._distributed import ranks
 from torch_bridge.dp._randomness import Gaussian, TensorSpec
 from torch_bridge.dp._sampling.sampler import Batch
 
-_BINS = 32  # The noise of a cumulative count grows with the root of this.
+_BINS = 32  # The noise of a cumulative count grows with the square root of this.
 
 
 def noisy_total(
     own: torch.Tensor, deviation: float, gaussian: Gaussian, module: torch.nn.Module
 ) -> torch.Tensor:
-    """Adds a few numbers up over the ranks, with one draw of noise."""
+    """Sums a small tensor over the ranks, with noise that only rank 0 adds."""
     total = own.cpu().double()
     if ranks.rank_and_count()[0] == 0:
         total = total + gaussian(TensorSpec(total.shape, total.dtype, total.device), deviation)
@@ -42,12 +42,12 @@ class StepReleases:
         self._joint_multiplier, self._count = noise_multiplier, 0
 
     def is_current(self) -> bool:
-        """Whether the step is still the last in the history, which only assignments change."""
+        """Whether the step is still the history's last. Any change replaces the history's list."""
         ledger = self._ledger
         return ledger.randomness.steps == self._step and ledger.accountant.history is self._history
 
     def mean(self, values: Any, bounds: Any, noise_multiplier: Any) -> float:
-        """The ratio of a noisy sum and a noisy count. Each unit adds at most 1 to either."""
+        """Divides a noisy sum by a noisy count. Each unit adds at most 1 to either."""
         low, high = checked_bounds(bounds)
         centred = 2 * self._in_unit_interval(values, low, high) - 1
         own = torch.stack([centred.sum(), centred.new_tensor(len(centred))])
@@ -74,7 +74,8 @@ class StepReleases:
         if given.ndim != 1 or len(given) not in allowed:
             raise ValueError(
                 f"values must hold one number for each of the last step's {self._batch.examples} "
-                f"examples, got shape {tuple(given.shape)}"
+                f"examples, got shape {tuple(given.shape)}. If the batch came in parts, "
+                "concatenate their values"
             )
         scaled = ((given - low) / (high - low)).clamp(0, 1)
         if sizes and len(given) != len(sizes):

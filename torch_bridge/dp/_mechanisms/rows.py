@@ -1,4 +1,4 @@
-"""Takes some examples out of a batch, for the steps that cannot run it whole."""
+"""Selects examples from a batch, for groups and reruns that need only some of them."""
 
 from collections.abc import Sequence
 from typing import Any

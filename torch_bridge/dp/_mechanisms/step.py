@@ -37,7 +37,7 @@ class NoisyStep:
 
     @property
     def bound(self) -> Any:
-        """The clip norm. The ledger keeps an adaptive one, for checkpoints."""
+        """The clip norm. The ledger keeps an adaptive one, so that checkpoints hold it."""
         return (self._adaptive and self.ledger.mechanism.adaptive_bound) or self._bound
 
     @bound.setter
@@ -119,6 +119,6 @@ def _spec_of(total: torch.Tensor) -> TensorSpec:
 
 
 def _stored_like(parameter: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-    """Fused optimizers assume equal strides."""
+    """Gives `grad` the parameter's dtype and strides, which fused optimizers assume."""
     same = (grad.dtype, grad.stride()) == (parameter.dtype, parameter.stride())
     return grad if same else torch.empty_like(parameter).copy_(grad)

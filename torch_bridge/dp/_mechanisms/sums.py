@@ -21,19 +21,19 @@ from torch_bridge.dp._sampling.sampler import PoissonSampler
 
 
 class Pending(NamedTuple):
-    """What `backward` leaves for `step`. In `.grad`, anything could add to it."""
+    """The clipped sums between `backward` and `step`. In `.grad`, other code could add to them."""
 
     sums: dict[torch.Tensor, torch.Tensor]  # By parameter.
     examples: int = 0
-    bound: float = 0.0  # The largest that any part was clipped to.
-    norms: tuple[torch.Tensor, ...] = ()  # Of each part.
+    bound: float = 0.0  # The largest clip norm of any part, which sets the noise.
+    norms: tuple[torch.Tensor, ...] = ()  # One tensor for each part.
     unclipped: torch.Tensor | float = 0.0  # Adaptive clipping's `centred_count`.
     batch_number: int | None = None  # With `group_by`, the batch whose groups were assumed.
     unfinished_group: Tensors | None = None
     rerun: Callable[[], Any] | None = None  # Repeats the only part so far, for a new loss scale.
 
     def plus(self, parts: dict[torch.Tensor, torch.Tensor]) -> "Pending":
-        """Adds in the memory of `parts`, so that this one stays as it was."""
+        """Returns a copy with `parts` added. It overwrites `parts`, and leaves `self` unchanged."""
         added = {p: x.add_(self.sums[p]) if p in self.sums else x for p, x in parts.items()}
         return self._replace(sums=self.sums | added)
 
@@ -48,7 +48,7 @@ class BackwardCall(NamedTuple):
     loss_scale: float | None
 
 
-class ClippedSums:
+class BatchClipper:
     """Clips the examples, or with `group_by` the groups, that `backward` is given."""
 
     def __init__(
@@ -71,16 +71,16 @@ class ClippedSums:
             rows = range(earlier.examples, earlier.examples + count)
             number, _, sizes, _ = self._sampler.require_due(rows.stop, number, is_whole=False)
             assert sizes
-            found, unfinished = clip_groups(clip, batch, rows, sizes, rule, parameters, unfinished)
+            part, unfinished = clip_groups(clip, batch, rows, sizes, rule, parameters, unfinished)
         else:
-            found = clip(batch, rule, None)
-        sums = earlier.plus({parameters[name]: x for name, x in found.grads.items()}).sums
+            part = clip(batch, rule, None)
+        sums = earlier.plus({parameters[name]: x for name, x in part.grads.items()}).sums
         unclipped = earlier.unclipped
         if self._clipping.adaptive:
-            unclipped = unclipped + centred_count(found.norms, call.bound)
-        examples, bound = earlier.examples + len(found.losses), max(earlier.bound, call.bound)
-        norms = (*earlier.norms, found.norms)
-        return Pending(sums, examples, bound, norms, unclipped, number, unfinished), found
+            unclipped = unclipped + centred_count(part.norms, call.bound)
+        examples, bound = earlier.examples + len(part.losses), max(earlier.bound, call.bound)
+        norms = (*earlier.norms, part.norms)
+        return Pending(sums, examples, bound, norms, unclipped, number, unfinished), part
 
     def _clip_and_sum(
         self, call: BackwardCall, batch: Any, rule: ClippingRule, group_sizes: list[int] | None

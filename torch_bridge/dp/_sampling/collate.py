@@ -16,7 +16,7 @@ _CONSTANTS = (str, bytes, numbers.Number, torch.Tensor, torch.dtype, torch.devic
 
 
 class CollatesAlone:
-    """Marks a collate function that keeps the examples apart, and in order if it must."""
+    """Marks a collate function that needs no checks, as it collates each example by itself."""
 
 
 class Collate:
@@ -44,7 +44,7 @@ class Collate:
         return _emptied(self._collate(self.fetch([0])))
 
     def require_order_kept(self) -> None:
-        """Rows are matched to their groups by position. Tries a few pairs, in both orders."""
+        """Raises if the collator sorts its examples, since rows are matched to groups by order."""
         if isinstance(self._collate, CollatesAlone):
             return
         for other in range(1, min(len(self._dataset), _PROBED_ITEMS)):
@@ -56,7 +56,7 @@ class Collate:
             if all(map(torch.equal, one, swapped)) and any(not x.equal(x.flip(0)) for x in one):
                 raise ValueError(
                     "group_by needs a collate_fn that keeps the examples in the order given, but "
-                    "this one reorders them, as sorting by length does"
+                    "this one reorders them, as sorting by length does; pad without sorting"
                 )
 
     def fetch(self, indices: list[int]) -> Any:
@@ -80,7 +80,7 @@ def _stack_sparse(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _emptied(batch: Any) -> Any:
-    """Returns a batch of one example without that example."""
+    """Turns a batch of one example into an empty batch with the same structure."""
     return pytree.tree_map(_emptied_leaf, opened(batch), is_leaf=_lists_one_example)
 
 
@@ -100,7 +100,10 @@ def _emptied_leaf(x: Any) -> Any:
         return x[:0]
     if x is None or isinstance(x, _CONSTANTS):
         return x
-    raise TypeError(f"cannot make an empty batch with a {type(x).__name__} in it")
+    raise TypeError(
+        f"cannot make an empty batch with a {type(x).__name__} in it, and a Poisson batch may be "
+        "empty; let collate_fn return only tensors, arrays, lists, mappings and dataclasses"
+    )
 
 
 def _no_sparse_rows(batch: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What the data loaders that take the place of the user's have in common."""
+"""Settings that our data loaders copy from the user's loader."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _KEPT_SETTINGS = (
 
 
 class AnyDefaultDeviceLoader(data.DataLoader[Any]):
-    """torch draws the workers' seed on the default device, whichever one its generator is for."""
+    """Works under `torch.set_default_device`, which breaks torch's draw of the workers' seed."""
 
     def __iter__(self) -> Any:
         device = torch.device("cpu") if self.generator is None else self.generator.device

@@ -59,7 +59,7 @@ def _check_loader(loader: Any) -> None:
 
 
 def _fault_of(loader: Any) -> str | None:
-    """The loader must ask for no more than every example alike."""
+    """Says why Poisson sampling cannot replace the loader's, or returns None if it can."""
     if isinstance(loader.dataset, data.IterableDataset):
         return "an IterableDataset; give it a data set that can be indexed"
     batches, examples = loader.batch_sampler, len(loader.dataset)

@@ -1,4 +1,4 @@
-"""Draws Poisson batches, and records which of them are still owed a step."""
+"""Draws Poisson batches, and tracks those that were drawn but not yet used in a step."""
 
 import collections
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from torch_bridge.dp._randomness import Randomness
 class Pass(NamedTuple):
     """One iteration over a data loader."""
 
-    numbers: range  # Of its batches, counted from the start of the run.
-    first_turn: int
+    numbers: range  # The numbers of its batches, counted from the start of the run.
+    first_turn: int  # The row of BandMF's noise that its first batch is for.
     fetches_ahead: bool  # Whether a batch may be recorded long before the training loop sees it.
 
     def turn_of(self, number: int) -> int:
@@ -44,11 +44,11 @@ class Batch(NamedTuple):
 class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
     """All ranks draw the same batch, and each takes the units that it owns.
 
-    So even ranks that are out of step, as after one has peeked, never count an example twice. The
+    So no example counts twice, even if one rank has peeked at the loader and is a batch ahead. The
     base class only lets Opacus' `BatchMemoryManager` estimate its length.
     """
 
-    has_skipped = False  # Whether the training loop has given some batch no step.
+    has_skipped = False  # Whether the training loop has skipped the step of some batch.
 
     def __init__(self, sampling: Sampling, randomness: Randomness) -> None:
         self.sampling, self._randomness = sampling, randomness
@@ -103,7 +103,7 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
         )
 
     def use_batch_of(self, examples: int, number: int | None) -> Batch:
-        """Marks a batch as stepped on. The accountant counts one fresh batch a step."""
+        """Finds the unused batch of this size, and marks it as used. Each step needs a new one."""
         if self.replaced:
             raise RuntimeError("make_private has been called again; use what it returned last")
         if ranks.rank_and_count() != (self._rank, self._ranks):
@@ -120,16 +120,16 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
             fitting = [due]
         self.has_skipped |= self._skips_to(fitting[0])
         # If the loop has looked ahead, several batches may have this size. A resumed run then
-        # starts past them all, so that none is stepped on twice.
+        # starts after them all, so that none is used twice.
         self._interrupted_epoch = 0
         self.position = max(self.position, fitting[-1].position_after)
         self._unused = {n: x for n, x in self._unused.items() if n > fitting[0].number}
         return fitting[0]
 
     def require_due(self, examples: int, number: int | None, is_whole: bool) -> Batch:
-        """Returns the due batch, if that many examples can be all of it, or its first ones.
+        """Returns the next batch in order, and raises unless it has this many examples.
 
-        `number` is that of the batch that was due for their earlier parts, if any.
+        Unless `is_whole`, it may have more. `number` is the batch that any earlier parts were from.
         """
         if (due := self.due()) is None:
             raise self._not_one_batch(examples)
@@ -152,11 +152,11 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
         self.position, self._interrupted_epoch, self._unused = position, position.left_in_epoch, {}
 
     def _skips_to(self, batch: Batch) -> bool:
-        """Whether a step on `batch` passes over others for what they hold.
+        """Whether a step on `batch` skips earlier batches in a way that may depend on their data.
 
         Peeking at a loader, leaving a pass early and fast-forwarding one are all harmless.
         """
-        if batch.drawn_in is not self.latest_pass:  # Its size has matched an abandoned batch's.
+        if batch.drawn_in is not self.latest_pass:  # Its size matched an abandoned batch by chance.
             return False
         first = self.position.next_batch
         passed = [x for number, x in self._unused.items() if first <= number < batch.number]
@@ -181,8 +181,8 @@ class PoissonSampler(UniformWithReplacementSampler):  # type: ignore[misc]
         latest = f"its last had {last.examples}" if last else "it has given no new one"
         return RuntimeError(
             "a private step takes exactly one new batch from the data loader that make_private "
-            f"returned. This step has {examples} examples, and {latest}. To bound memory, pass "
-            "microbatch_size to make_private"
+            f"returned. This step has {examples} examples, and {latest}. Do not filter or join its "
+            "batches. To bound memory, pass microbatch_size to make_private"
         )
 
 

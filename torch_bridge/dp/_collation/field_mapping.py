@@ -1,4 +1,4 @@
-"""Finds the collator's fields again in the batch that the training loop passes to `backward`.
+"""Matches the collator's fields to those of the batch that the training loop gives `backward`.
 
 The loop may have moved, cast, renamed or regrouped them, and may have computed others.
 """
@@ -18,13 +18,13 @@ from torch_bridge.dp._collation.fields import (
     row_shapes,
 )
 
-Pair = tuple[Any, Any]  # Two batches of one example, in the loop's form.
+Pair = tuple[Any, Any]  # Two batches of one example, in the form that `backward` gets.
 
 _MOST_CANDIDATES = 8
 
 
-class Translation:
-    """Each of the loop's fields has as its source the collator's that is most like it.
+class FieldMapping:
+    """Maps each field of the loop's batch to its source, the collator's most similar field.
 
     Attributes:
         is_complete: Whether every tensor that might be padded has a source of its shape.
@@ -58,13 +58,13 @@ class Translation:
         elif x.ndim > 1:
             self.is_complete = False
 
-    def translated(self, row: Row, position: int) -> Any:
-        """Fields without a source are taken from that position of the loop's batch."""
+    def in_loop_form(self, row: Row, position: int) -> Any:
+        """Puts a collated row into the loop's form. Unmapped fields come from row `position`."""
         own = {path: row[source] for path, source in self._sources.items()}
         return self._given.as_batch(self._given.row(position) | own)
 
     def without_and_with_padding(self, alone: Row, position: int) -> list[Pair] | None:
-        """Takes the padding off the loop's own rows, which keeps their draws and its changes.
+        """Crops the padding off rows of the real batch, so that random draws stay as they were.
 
         Returns the rows that may be the example's, or None if it has too little padding to tell.
         """
@@ -88,7 +88,7 @@ class Translation:
 
 
 def _may_hold_offsets(row: Row, alone: Row, side: str) -> bool:
-    """A token's index, such as an answer's start, counts the padding on the left."""
+    """Whether a field may be a token index, such as an answer's start, that left padding shifts."""
     return side == "left" and any(
         not any(are_equal(x, y) for y in alone.values())
         for x in row.values()
