@@ -32,20 +32,16 @@ def test_links_lead_somewhere(page):
 
 
 def test_troubleshooting_quotes_messages_that_exist():
-    """A message may have values filled in, so any three consecutive words of a quote will do."""
+    """A row for one of our messages begins with a quote, in which "..." stands for a value."""
     files = [*(ROOT / "jaxattn").rglob("*.py"), *(ROOT / "torch_bridge").rglob("*.py")]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
     source = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     source += "".join(file.read_text() for file in ROOT.glob("*_ffi/**/*.[ch]*"))
 
-    def is_found(quote):
-        words = quote.replace("\\", "").split()
-        return any(" ".join(words[i : i + 3]) in source for i in range(max(len(words) - 2, 1)))
-
     cells = re.findall(r'^\| (".*?) \|', (ROOT / "docs/troubleshooting.md").read_text(), re.M)
-    missing = [cell for cell in cells if not any(map(is_found, re.findall('"(.*?)"', cell)))]
-    assert len(cells) > 100
-    assert missing == []
+    quotes = [quote for cell in cells for quote in re.findall('"(.*?)"', cell)]
+    assert quotes
+    assert [part for quote in quotes for part in quote.split(" ... ") if part not in source] == []
 
 
 @pytest.mark.parametrize(
