@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 namespace jaxattn {
@@ -46,11 +47,42 @@ constexpr Operand kOperands[] = {
     {"value_grad", &Params::value_grad, kAbsent, kMustWrite, kLikeQuery, "kse"},
     {"bias_grad", &Params::bias_grad, kAbsent, kMayWrite, kFloat32, "hts"},
     {"sink_grad", &Params::sink_grad, kAbsent, kMayWrite, kFloat32, "ht-"},
+    {"lse_grad", &Params::lse_grad, kAbsent, kMayRead, kFloat32, "ht-"},
+    {"blocks", &Params::blocks, kMayRead, kMayRead, kInt32, "hmn", kStrided},
     // The size of scratch depends on the tiling, so the back end that uses it checks it.
+    {"term_grad_parts", &Params::term_grad_parts, kAbsent, kMayWrite, kFloat32, ""},
     {"row_terms", &Params::row_terms, kAbsent, kMayWrite, kFloat32, ""},
     {"query_grad_parts", &Params::query_grad_parts, kAbsent, kMayWrite, kFloat32, ""},
     {"key_grad_parts", &Params::key_grad_parts, kAbsent, kMayWrite, kFloat32, ""},
 };
+
+// A term of a score or mask function, or its gradient.
+struct TermOperand {
+  TermKind kind;
+  std::string_view axes;
+  int slot;
+  bool is_grad;
+};
+
+// Returns null unless the name is like "key_term3" or "key_term3_grad".
+const TermOperand* term_named(std::string_view name) {
+  static const auto& terms = *[] {
+    constexpr std::string_view kKinds[][2] = {
+        {"head", "hs-"}, {"query", "ht-"}, {"key", "hs-"}, {"diagonal", "h-r"}, {"dense", "hts"}};
+    auto* found = new std::map<std::string, TermOperand, std::less<>>;
+    for (u8 kind = 0; kind < std::size(kKinds); ++kind) {
+      for (int slot = 0; slot < kMaxTerms; ++slot) {
+        const std::string term = std::string(kKinds[kind][0]) + "_term" + std::to_string(slot);
+        (*found)[term] = {TermKind{kind}, kKinds[kind][1], slot, false};
+        if (slot < kMaxTermGrads)
+          (*found)[term + "_grad"] = {TermKind{kind}, kKinds[kind][1], slot, true};
+      }
+    }
+    return found;
+  }();
+  const auto found = terms.find(name);
+  return found == terms.end() ? nullptr : &found->second;
+}
 
 void check_dtype(const Buffer& buffer, Elements elements, Dtype query_dtype) {
   const auto actual = dtype_name(buffer.dtype);
@@ -140,6 +172,37 @@ void require_room(const Operand& operand, const Buffer& buffer, const Integers& 
   require(room >= 1, operand.name, " has too few elements for this call");
 }
 
+// Gives the term strides with which its element for a score is at(query, key).
+void read_term(const TermOperand& term, const Buffer& buffer, const Request& request,
+               const int64_t* layout, Params& p) {
+  const auto name = buffer.name;
+  const Operand operand = {name, nullptr, kAbsent, kAbsent, kFloat32, term.axes, kStrided};
+  require(term.is_grad == buffer.writable, name, " must be ",
+          term.is_grad ? "a result" : "an argument");
+  require(buffer.dtype == Dtype::kFloat32 || (!term.is_grad && buffer.dtype >= Dtype::kBool), name,
+          " cannot be ", dtype_name(buffer.dtype));
+  Tensor& tensor = term.is_grad ? p.term_grads[term.slot] : p.terms[term.slot];
+  require(!tensor, name, " repeats a slot");
+  tensor = read_tensor(operand, buffer, request, layout);
+  if (term.axes == "hs-") std::swap(tensor.row_stride, tensor.column_stride);
+  if (term.kind == TermKind::kDiagonal) {
+    tensor.row_stride = -tensor.column_stride;
+    tensor.data += (p.queries - 1) * tensor.column_stride;
+  }
+  if (!term.is_grad) {
+    require(term.kind != TermKind::kHead || !tensor.column_stride, name, " must not vary by key");
+    p.term_dtypes[term.slot] = buffer.dtype;
+    p.term_kinds[term.slot] = term.kind;
+    return;
+  }
+  require(p.out_grad && p.terms[term.slot] && p.term_kinds[term.slot] == term.kind, name,
+          " needs its term and out_grad");
+  require_room(operand, buffer, request.sizes, p.examples);
+  const bool is_single = p.keys == 1 && (term.kind != TermKind::kDiagonal || p.queries == 1);
+  require(term.kind == TermKind::kQuery || is_single || tensor.column_stride == sizeof(float), name,
+          " must have stride 1 on its last axis");
+}
+
 }  // namespace
 
 std::string_view dtype_name(Dtype dtype) {
@@ -167,16 +230,21 @@ std::string_view operand_axes(std::string_view name) {
   for (const Operand& operand : kOperands) {
     if (operand.name == name) return operand.axes;
   }
+  if (const TermOperand* term = term_named(name)) return term->axes;
   refuse("there is no operand named ", name);
 }
 
+bool is_term(std::string_view name) { return term_named(name); }
+
 int64_t axis_extent(char axis, const Integers& sizes) {
+  if (axis == 'r') return sizes[0] + sizes[1] - 1;
+  if (axis == 'm' || axis == 'n') return ceil_div<int64_t>(sizes[axis == 'n'], kMaskBlock);
   const size_t index = std::string_view("tshkde").find(axis);
   return index < sizes.size() ? sizes[index] : axis == '2' ? 2 : 1;
 }
 
 Call read_call(Request request) {
-  Call call = {{}, std::move(request.buffers)};
+  Call call = {{}, std::move(request.buffers), std::move(request.program)};
   Params& p = call.params;
   const size_t layout_size = request.batch.size() + 4;
   require(request.layouts.size() == call.buffers.size() * layout_size, "layouts must have ",
@@ -203,6 +271,12 @@ Call read_call(Request request) {
     if (use == kMustWrite) require_room(operand, *buffer, request.sizes, p.examples);
     if (operand.name == "bias") p.bias_dtype = buffer->dtype;
     ++known;
+  }
+  for (size_t i = 0; i < call.buffers.size() && known < call.buffers.size(); ++i) {
+    if (const TermOperand* term = term_named(call.buffers[i].name)) {
+      read_term(*term, call.buffers[i], request, &request.layouts[i * layout_size], p);
+      ++known;
+    }
   }
   require(known == call.buffers.size(), "an operand is unknown, repeated or of the other pass");
   require(!p.query_segments == !p.key_segments, "query_segments and key_segments go together");

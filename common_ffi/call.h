@@ -29,6 +29,7 @@ struct Options {
   int64_t window_left, window_right;
   float scale, softcap;
   double dropout_rate;
+  int64_t program_size = 0;  // On the direct route, the program's words follow this structure.
 };
 
 // A call as its caller describes it. docs/internals.md gives the meaning of each part.
@@ -36,11 +37,13 @@ struct Request {
   std::vector<Buffer> buffers;
   Integers batch, sizes, layouts;
   Options options;
+  Integers program = {};  // The score and mask functions, which only the CPU kernels read.
 };
 
 struct Call {
   Params params;
   std::vector<Buffer> buffers;
+  Integers program = {};
 
   bool backward() const { return static_cast<bool>(params.out_grad); }
   // Returns null if the call has no such operand.
@@ -53,6 +56,8 @@ Call read_call(Request request);
 // Returns one letter each for an operand's heads, rows and columns, as in AXES in operands.py, with
 // '-' for an axis that it lacks. Scratch has no axes, and gives an empty string.
 std::string_view operand_axes(std::string_view name);
+// Whether the operand is a term of a score or mask function, or a term's gradient.
+bool is_term(std::string_view name);
 // Returns the extent that a letter stands for, given a request's sizes.
 int64_t axis_extent(char axis, const Integers& sizes);
 

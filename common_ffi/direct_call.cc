@@ -88,7 +88,8 @@ Request direct_request(const Options& options, std::string_view names, int argum
   const int rank = query.ndim - 3;
   require(rank >= 0, "query must have at least 3 axes, got ", query.ndim);
 
-  Request request = {{}, {}, {}, {}, options};
+  const auto* program = reinterpret_cast<const int64_t*>(&options + 1);
+  Request request = {{}, {}, {}, {}, options, {program, program + options.program_size}};
   std::vector<NamedTensor> operands;
   operands.reserve(words.size());
   request.buffers.reserve(words.size());

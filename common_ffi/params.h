@@ -6,7 +6,19 @@
 namespace jaxattn {
 
 constexpr int kMaxBatchRank = 6;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
+
+// A term is an operand of a score or mask function. jaxattn/_score_functions has the same numbers.
+constexpr int kMaxTerms = 16, kMaxTermGrads = 6;
+enum class TermKind : u8 { kHead, kQuery, kKey, kDiagonal, kDense };
+
+// What a mask function does to a square of this many queries and keys.
+constexpr int kMaskBlock = 128;
+enum BlockState : int { kHiddenBlock, kPartialBlock, kVisibleBlock };
+
+namespace cpu {
+struct Programs;
+}
 
 enum class Dtype : int { kFloat32, kBfloat16, kFloat16, kBool, kInt32 };
 
@@ -75,6 +87,19 @@ struct Params {
   // value gradients of its own in this scratch.
   Tensor key_grad_parts;
   int head_parts;
+  // On a GPU, a long backward pass takes this many launches, and this is the number of the present
+  // one.
+  int rounds, round;
+
+  Tensor lse_grad;
+  Tensor blocks;  // Of BlockState.
+  // Whatever its kind, a term's or its gradient's element for a score is at(query, key).
+  Tensor terms[kMaxTerms], term_grads[kMaxTermGrads];
+  Dtype term_dtypes[kMaxTerms];
+  TermKind term_kinds[kMaxTerms];
+  Tensor term_grad_parts;  // Scratch, for partial sums.
+  int term_grad_splits;
+  const cpu::Programs* programs;  // The CUDA kernels have theirs compiled in.
 
   JAXATTN_INLINE int group_size() const { return heads / key_heads; }
 
@@ -90,5 +115,7 @@ struct Params {
     return result;
   }
 };
+
+static_assert(sizeof(Params) <= 4096, "older GPUs take no larger kernel parameter");
 
 }  // namespace jaxattn

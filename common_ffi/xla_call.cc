@@ -3,7 +3,8 @@
 namespace jaxattn {
 namespace {
 
-constexpr int64_t kFormatVersion = 1;
+// Format 2 adds score and mask functions, and lse_grad.
+constexpr int64_t kNewestFormat = 2;
 
 Dtype dtype_of(const ffi::AnyBuffer& buffer, std::string_view name) {
   switch (buffer.element_type()) {
@@ -27,8 +28,8 @@ Dtype dtype_of(const ffi::AnyBuffer& buffer, std::string_view name) {
 Request xla_request(ffi::RemainingArgs args, ffi::RemainingRets results,
                     ffi::Dictionary attributes) {
   const auto version = attribute<int64_t>(attributes, "version");
-  require(version == kFormatVersion, "this library reads calls of format ", kFormatVersion,
-          ", got ", version, "; upgrade jaxattn");
+  require(version >= 1 && version <= kNewestFormat, "this library reads calls of formats 1 to ",
+          kNewestFormat, ", got ", version, "; upgrade jaxattn");
   const auto names = split_words(attribute<std::string_view>(attributes, "operands"));
   require(names.size() == args.size() + results.size(), "operands names ", names.size(),
           " buffers, got ", args.size() + results.size());
@@ -42,6 +43,7 @@ Request xla_request(ffi::RemainingArgs args, ffi::RemainingRets results,
       attribute<Integers>(attributes, "layouts"),
       {window[0], window[1], attribute<float>(attributes, "scale"),
        attribute<float>(attributes, "softcap"), attribute<double>(attributes, "dropout_rate")}};
+  if (version >= 2) request.program = attribute<Integers>(attributes, "program");
   for (size_t i = 0; i < names.size(); ++i) {
     const bool is_result = i >= args.size();
     const ffi::AnyBuffer buffer = is_result ? *results.get<ffi::AnyBuffer>(i - args.size()).value()

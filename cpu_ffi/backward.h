@@ -14,7 +14,7 @@ namespace {
 
 class Backward {
  public:
-  static constexpr int kBlockRows = 96;  // Of a tile of scores.
+  static constexpr int kBlockRows = kMaxTileRows;  // Of a tile of scores.
 
   Backward(const Params& p, int chunk_rows, Arena& arena)
       : p_(p),
@@ -36,7 +36,9 @@ class Backward {
         slopes_(arena.take(p.softcap != 0 ? tile_floats() : 0)),
         dropout_(arena.take(p.seeds ? tile_floats() : 0)),
         key_grads_(arena.take(kept_keys() * key_pitch_)),
-        value_grads_(arena.take(kept_keys() * value_pitch_)) {}
+        value_grads_(arena.take(kept_keys() * value_pitch_)),
+        score_function_(p, kBlockRows, arena),
+        mask_function_(p, kBlockRows, arena) {}
 
   void run(i64 begin, i64 end) {
     const BiasGroups groups(p_, p_.key_heads);
@@ -87,7 +89,7 @@ class Backward {
 
   void run_chunk(const QueryChunk& chunk, int split) {
     const ChunkPlace& place = chunk.place;
-    const Logits logits(p_, chunk);
+    const Logits logits(p_, chunk, score_function_, mask_function_);
     const BiasGrad bias_grad(p_, chunk);
     start(chunk);
     if (split == 0 && p_.sink_grad) write_sink_grads(chunk);
@@ -112,7 +114,7 @@ class Backward {
           place.prefetch_keys(p_, p_.value_grad, owned, p_.value_dim, prefetcher_);
           place.prefetch_keys(p_, p_.key_grad, owned, p_.head_dim, prefetcher_);
         }
-        run_keys(chunk, logits, bias_grad, keys, key_grads, value_grads);
+        run_keys(chunk, split, logits, bias_grad, keys, key_grads, value_grads);
       }
       if (last) {
         write_key_rows(key_grads, place, owned, p_.key_grad, p_.head_dim);
@@ -145,12 +147,19 @@ class Backward {
       store(deltas_ + row, paired_dot_products(p_, {outs, value_pitch_}, {out_grads_, value_pitch_},
                                                row, chunk.live, p_.value_dim));
     }
+    if (p_.lse_grad) {
+      // The log-sum-exp's slope by a logit is that logit's weight. An empty row has none.
+      const HeadRows lse_grads = chunk.rows_of(p_.lse_grad);
+      for (int i = 0; i < chunk.live; ++i) {
+        if (stat(i, 1) != 0) deltas_[i] -= load<float>(lse_grads.at(chunk.rows[i])) / stat(i, 1);
+      }
+    }
     fill_zero(query_grads_, sizeof(float) * chunk.live * key_pitch_);
     chunk.pack(
         p_.query, p_.dtype, p_.head_dim, [scale = p_.scale](int) { return scale; }, queries_);
   }
 
-  void run_keys(const QueryChunk& chunk, const Logits& logits, const BiasGrad& bias_grad,
+  void run_keys(const QueryChunk& chunk, int split, const Logits& logits, const BiasGrad& bias_grad,
                 Range keys, float* key_grads, float* value_grads) {
     bool is_read = false;
     logits.for_each_tile(keys, kBlockRows, [&](const Tile& tile, Visible visible) {
@@ -174,6 +183,7 @@ class Backward {
       values_.dot_products(tile, out_grads, grads_, prefetcher_);
       differentiate(logits, tile);
       if (p_.bias_grad) bias_grad.add(tile, grads_);
+      if (score_function_) score_function_.pull_back(chunk, tile, split, grads_);
       if (p_.softcap != 0) {
         tile.for_each_vector(
             [&](int, int at) { store(grads_ + at, load(grads_ + at) * load(slopes_ + at)); });
@@ -240,6 +250,8 @@ class Backward {
   float *const queries_, *const out_grads_, *const query_grads_, *const shifts_, *const deltas_;
   float *const weights_, *const grads_, *const slopes_, *const dropout_;
   float *const key_grads_, *const value_grads_;
+  ScoreFunction score_function_;
+  MaskFunction mask_function_;
 };
 
 inline Stage backward_stage(const Params& p) {

@@ -25,7 +25,9 @@ class Forward {
         maxima_(arena.take(chunk_rows + kLanes)),
         sums_(arena.take(chunk_rows + kLanes)),
         scores_(arena.take(lesser(chunk_rows, kBlockRows) * kScorePitch)),
-        decay_(arena.take(kBlockRows + kLanes)) {}
+        decay_(arena.take(kBlockRows + kLanes)),
+        score_function_(p, kBlockRows, arena),
+        mask_function_(p, kBlockRows, arena) {}
 
   void run(i64 begin, i64 end) {
     ChunkPlace next = place_of(begin);
@@ -58,7 +60,7 @@ class Forward {
 
   void run_chunk(const QueryChunk& chunk) {
     start(chunk);
-    const Logits logits(p_, chunk);
+    const Logits logits(p_, chunk, score_function_, mask_function_);
     const Range seen = chunk.keys_seen(), key_tiles = seen.tiles(kKeyTile);
     for (int number = key_tiles.begin; number < key_tiles.end; ++number) {
       const Range keys = tile_range(number, kKeyTile) & seen;
@@ -171,6 +173,8 @@ class Forward {
   KeyTile keys_, values_;
   QueryRow* const rows_;
   float *const queries_, *const out_, *const maxima_, *const sums_, *const scores_, *const decay_;
+  ScoreFunction score_function_;
+  MaskFunction mask_function_;
 };
 
 // A row's result does not depend on its chunk, so chunks may shrink until every thread has work.

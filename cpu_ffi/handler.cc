@@ -9,6 +9,7 @@
 #include "common_ffi/xla_call.h"
 #include "cpu_ffi/kernels.h"
 #include "cpu_ffi/parallel.h"
+#include "cpu_ffi/read_programs.h"
 
 namespace jaxattn::cpu {
 namespace {
@@ -103,6 +104,8 @@ template <class Pool>
 void run_pass(Pool& pool, Call call, std::string_view instruction_set) {
   Params& p = call.params;
   const Kernels& kernels = kernels_named(instruction_set);
+  ProgramReader reader;
+  p.programs = reader.read(call);
   const int threads = useful_threads(p, pool.num_threads());
   for (const Buffer& buffer : call.buffers) {
     if (buffer.writable) prefer_huge_pages(buffer);
@@ -110,12 +113,18 @@ void run_pass(Pool& pool, Call call, std::string_view instruction_set) {
   if (!call.backward()) return run(pool, threads, p, kernels.forward(p, threads));
 
   if (bias_grad_is_summed(p)) clear(pool, threads, *call.buffer("bias_grad"));
+  for (const Buffer& buffer : call.buffers) {
+    if (buffer.writable && is_term(buffer.name)) clear(pool, threads, buffer);
+  }
   p.key_parts = kernels.key_splits(p, threads);
   if (p.key_parts == 1) return run(pool, threads, p, kernels.backward(p));
 
   const Allocation partial_grads =
       allocate(i64{p.key_parts} * p.examples * p.heads * p.queries * p.head_dim);
   p.query_grad_parts.data = reinterpret_cast<char*>(partial_grads.get());
+  std::vector<float> partial_term_grads(i64{p.key_parts - 1} * shared_term_grads(p, kMaxTermGrads) *
+                                        p.examples * p.heads * (i64{p.queries} + p.keys));
+  p.term_grad_parts.data = reinterpret_cast<char*>(partial_term_grads.data());
   run(pool, threads, p, kernels.backward(p));
   run(pool, threads, p, kernels.sum_splits(p));
 }

@@ -35,4 +35,18 @@ JAXATTN_INLINE bool bias_grad_is_summed(const Params& p) {
   return grad && summed;
 }
 
+// Whether the splits of split-K would add into the same elements of a term's gradient.
+JAXATTN_INLINE bool is_shared_by_splits(const Params& p, int slot) {
+  const TermKind kind = p.term_kinds[slot];
+  return p.term_grads[slot] && (kind == TermKind::kQuery || kind == TermKind::kDiagonal);
+}
+
+// How many of the first `slots` terms have such a gradient. For each of them, each split but the
+// first needs zeroed scratch of [examples, heads, T + S] floats.
+JAXATTN_INLINE int shared_term_grads(const Params& p, int slots) {
+  int count = 0;
+  for (int slot = 0; slot < slots; ++slot) count += is_shared_by_splits(p, slot);
+  return count;
+}
+
 }  // namespace jaxattn::cpu

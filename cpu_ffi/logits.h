@@ -4,7 +4,7 @@
 
 #include "common_ffi/dropout.h"
 #include "common_ffi/softmax.h"
-#include "cpu_ffi/tile.h"
+#include "cpu_ffi/functions.h"
 
 namespace jaxattn::cpu {
 namespace {
@@ -15,14 +15,20 @@ enum class Visible { kNone, kSome, kAll };
 // The logits of one chunk of queries.
 class Logits {
  public:
-  Logits(const Params& p, const QueryChunk& chunk)
+  Logits(const Params& p, const QueryChunk& chunk, ScoreFunction& score_function,
+         MaskFunction& mask_function)
       : p_(p),
         chunk_(chunk),
+        score_function_(score_function),
+        mask_function_(mask_function),
         bias_(chunk.rows_of(p.bias)),
         mask_(chunk.rows_of(p.mask)),
         seeds_(chunk.rows_of(p.seeds)),
         query_segments_(p.query_segments.matrix(chunk.place.example)),
-        key_segments_(p.key_segments.matrix(chunk.place.example)) {}
+        key_segments_(p.key_segments.matrix(chunk.place.example)) {
+    score_function.start(chunk);
+    mask_function.start(chunk);
+  }
 
   // Calls visit(tile, visible) for each block of rows that sees some of `keys` by position.
   template <class Visit>
@@ -32,7 +38,8 @@ class Logits {
       count = lesser(round_up(count, kStripRows), chunk_.live - row);
       const Tile tile(chunk_, {row, row + count}, keys);
       if (tile.columns.empty()) continue;
-      const bool apart = p_.query_segments && segments_differ(tile);
+      const bool apart = (p_.query_segments && segments_differ(tile)) ||
+                         (mask_function_ && !mask_function_.survey(tile));
       visit(tile, apart ? Visible::kNone : chunk_.needs_mask ? survey_mask(tile) : Visible::kAll);
     }
   }
@@ -52,6 +59,7 @@ class Logits {
   // With softcap, `slopes` (if given) receives its derivative.
   void apply(const Tile& tile, Visible visible, float* scores, float* slopes = nullptr) const {
     if (p_.softcap != 0) cap(tile, scores, slopes);
+    if (score_function_) score_function_.apply(tile, scores);
     if (p_.bias) {
       combine(tile, bias_, p_.bias_dtype, p_.bias.column_stride, scores,
               [](Floats x, Floats bias) { return x + bias; });
@@ -60,6 +68,7 @@ class Logits {
       combine(tile, mask_, Dtype::kBool, p_.mask.column_stride, scores,
               [](Floats x, Floats mask) { return hide(x, mask == 0.0f); });
     }
+    if (mask_function_) mask_function_.hide(tile, scores);
     if (p_.query_segments) hide_other_segments(tile, scores);
     if (tile.on_diagonal || (tile.columns.begin | tile.columns.end) % kLanes)
       hide_edges(tile, scores);
@@ -180,6 +189,8 @@ class Logits {
 
   const Params& p_;
   const QueryChunk& chunk_;
+  ScoreFunction& score_function_;
+  MaskFunction& mask_function_;
   const HeadRows bias_, mask_, seeds_;
   const Matrix query_segments_, key_segments_;
 };

@@ -72,6 +72,7 @@ struct QueryRow {
 // One example of an operand that has heads and queries.
 class HeadRows {
  public:
+  HeadRows() = default;
   HeadRows(const Tensor& tensor, const Example& example)
       : matrix_(tensor.matrix(example)), head_stride_(tensor.head_stride) {}
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "common_ffi/sharing.h"
-#include "cpu_ffi/query_chunk.h"
 #include "cpu_ffi/stage.h"
+#include "cpu_ffi/term_grads.h"
 
 namespace jaxattn::cpu {
 namespace {
@@ -44,6 +44,7 @@ inline void sum_splits(const Params& p, const Stage& stage, i64 begin, i64 end, 
     const Example example = p.example(pair / p.heads);
     const Range rows =
         tile_range(static_cast<int>(task % chunks), stage.chunk_rows) & Range{0, p.queries};
+    if (rows.begin == 0) sum_term_grad_splits(p, example, head);
     const Matrix from = partial_query_grad(p, 0).matrix(example, head);
     const Matrix to = p.query_grad.matrix(example, head);
     for (int row = rows.begin; row < rows.end; ++row) {

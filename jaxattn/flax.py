@@ -26,6 +26,8 @@ def attention_fn(
     precision: lax.PrecisionLike = None,
     is_causal: bool = False,
     implementation: api.Implementation | None = None,
+    score_mod: api.ScoreMod | None = None,
+    mask_mod: api.MaskMod | None = None,
     force_fp32_for_softmax: bool = False,
     module: Any = None,
     qk_attn_weights_einsum: Any = None,
@@ -35,7 +37,8 @@ def attention_fn(
 
     It takes the arguments of Flax's own `dot_product_attention`. The softmax is always in float32
     or better, so `force_fp32_for_softmax` changes nothing. The last three arguments need the
-    attention weights, which are never formed, and are refused.
+    attention weights, which are never formed, and are refused. Bind `implementation`, `score_mod`
+    and `mask_mod` with `functools.partial`.
     """
     # linen passes only the keywords that a signature names, and drops the others in silence.
     refused = {
@@ -62,5 +65,7 @@ def attention_fn(
         dropout_key=dropout_rng,
         precision=precision,
         implementation=implementation,
+        score_mod=score_mod,
+        mask_mod=mask_mod,
     )
     return api.attend(given, shared_dropout=broadcast_dropout)

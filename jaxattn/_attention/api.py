@@ -1,20 +1,23 @@
 """The public JAX functions."""
 
+import dataclasses
 import functools
 import inspect
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxattn._attention import rules, sharding
+from jaxattn._attention import functions, rules, sharding
 from jaxattn._attention.arguments import as_array, make_operands
+from jaxattn._attention.functions import MaskMod, ScoreMod, Traced
 from jaxattn._backends import selection, xla
 from jaxattn._core import unstable
-from jaxattn._core.operands import Arrays, Options, Pass, Variant, accumulator_dtype
+from jaxattn._core.operands import Arrays, Options, Pass, Sizes, Variant, accumulator_dtype
 from jaxattn._core.options import Implementation, allows_tf32, check_flag, check_options
+from jaxattn._score_functions.hoisting import Unfusable
 
 _OPTION_NAMES = (
     "scale",
@@ -43,6 +46,8 @@ class _Keywords(TypedDict, total=False):
     softcap: float | None
     sinks: ArrayLike | None
     precision: lax.PrecisionLike
+    score_mod: ScoreMod | None
+    mask_mod: MaskMod | None
 
 
 @overload
@@ -100,6 +105,8 @@ def dot_product_attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """Fused attention, and a drop-in for `jax.nn.dot_product_attention`.
 
@@ -131,6 +138,12 @@ def dot_product_attention(
         softcap: Logits become `softcap * tanh(logits / softcap)` before the bias is added.
         sinks: `[heads]`. One more logit in every row, which has no value.
         precision: As for `jax.lax.dot`. On a GPU, float32 uses TF32 unless this is `"highest"`.
+        score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns a new score, as in FlexAttention.
+            It is written for scalars, and applied after the scale and softcap and before the bias.
+            `b` counts through the batch axes, `h` is the query's head, and `query_offset` does not
+            move `q_idx`. Floating-point arrays that it captures get gradients.
+        mask_mod: `mask_mod(b, h, q_idx, kv_idx)` returns True where a query may see a key. It may
+            capture arrays too. The kernels skip the tiles that it hides.
 
     Returns:
         `[batch..., T, heads, value_dim]`, and the log-sum-exp if `return_residual`.
@@ -142,8 +155,9 @@ def explain(*args: Any, **kwargs: Any) -> selection.Choice:
     """Tells which back end `dot_product_attention` uses for these arguments, without running it.
 
     The result has `implementation`, the back end's name, and `reason`, which says why a call falls
-    back to `"xla"` and is otherwise None. Arrays may be given as `jax.ShapeDtypeStruct`. It raises
-    whatever the call would.
+    back to `"xla"` and is otherwise None. Its `note` says so if a score or mask function needs an
+    array as large as the scores. Arrays may be given as `jax.ShapeDtypeStruct`. It raises whatever
+    the call would.
     """
     given = with_defaults(*args, **kwargs)
     abstract = {name: x for name, x in given.items() if isinstance(x, jax.ShapeDtypeStruct)}
@@ -151,10 +165,10 @@ def explain(*args: Any, **kwargs: Any) -> selection.Choice:
     choices = []
 
     def choose(traced: Arrays) -> None:
-        options, arguments = _check(given | traced)
-        requested, variant = options.implementation, Variant.of(options, _operands(arguments))
-        choice = selection.choose_on_any_platform(requested, variant)
-        choices.append(choice or selection.choose(requested, variant, platform))
+        call = _prepare(*_check(given | traced))
+        variant = Variant.of(call.options, call.operands)
+        choice = call.choice or selection.choose(call.options.implementation, variant, platform)
+        choices.append(dataclasses.replace(choice, note=call.note))
 
     jax.eval_shape(choose, abstract)
     return choices[0]
@@ -169,9 +183,9 @@ def with_defaults(*args: Any, **kwargs: Any) -> dict[str, Any]:
 
 def attend(given: dict[str, Any], shared_dropout: bool = False) -> Any:
     """Computes attention. With `shared_dropout`, all examples and heads have one dropout mask."""
-    options, arguments = _check(given)
+    checked = _check(given)
     try:
-        return _attention(options, bool(given["return_residual"]), shared_dropout, arguments)
+        return _attention(*checked, bool(given["return_residual"]), shared_dropout)
     except TypeError as error:
         if "forward-mode" not in str(error):  # JAX has no exception class for it.
             raise
@@ -181,10 +195,10 @@ def attend(given: dict[str, Any], shared_dropout: bool = False) -> Any:
         ) from None
 
 
-def _check(given: dict[str, Any]) -> tuple[Options, Arrays]:
-    """Splits the arguments into options and the arrays that take part."""
+def _check(given: dict[str, Any]) -> tuple[Options, Traced | None, Arrays, list[Any]]:
+    """Splits the arguments into options, functions, arrays, and what the functions capture."""
     check_flag("return_residual", given["return_residual"])
-    others = (*_OPTION_NAMES, "precision", "return_residual")
+    others = (*_OPTION_NAMES, "precision", "return_residual", "score_mod", "mask_mod")
     arguments = {
         name: as_array(name, x)
         for name, x in given.items()
@@ -205,18 +219,56 @@ def _check(given: dict[str, Any]) -> tuple[Options, Arrays]:
         arguments.pop("dropout_key", None)
     elif "dropout_key" not in arguments:
         raise ValueError(f"dropout_rate={options.dropout_rate} needs a dropout_key, got None")
-    return options, arguments
+    traced, captured = functions.trace(given, arguments["query"].dtype)
+    return options, traced, arguments, captured
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+class _Call(NamedTuple):
+    options: Options
+    operands: Arrays
+    choice: selection.Choice | None  # Set if the call goes to `xla` on every platform.
+    row_function: xla.RowFunction | None = None
+    note: str | None = None
+
+
+def _prepare(
+    options: Options,
+    traced: Traced | None,
+    arguments: Arrays,
+    captured: list[Any],
+    shared_dropout: bool = False,
+) -> _Call:
+    operands = _operands(arguments, shared_dropout)
+    sizes, requested = Sizes.of(operands), options.implementation
+    choice = selection.choose_on_any_platform(requested, Variant.of(options, operands))
+    if traced is None or 0 in (*sizes.batch, sizes.heads, sizes.queries, sizes.keys):
+        return _Call(options, operands, choice)
+    try:
+        hoisted = functions.Hoisted(traced, captured, sizes)
+    except Unfusable as error:
+        choice = choice or selection.refuse(requested, str(error))
+    else:
+        if not (choice and hoisted.plan.note):  # `xla` can do without a dense operand.
+            options = dataclasses.replace(options, functions=hoisted.plan.functions)
+            return _Call(options, operands | hoisted.operands(), choice, note=hoisted.plan.note)
+    return _Call(options, operands, choice, functions.row_function(traced, captured, sizes))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 4, 5))
 def _attention(
-    options: Options, return_residual: bool, shared_dropout: bool, arguments: Arrays
+    options: Options,
+    traced: Traced | None,
+    arguments: Arrays,
+    captured: list[Any],
+    return_residual: bool,
+    shared_dropout: bool,
 ) -> Any:
-    operands, dtype = _operands(arguments, shared_dropout), arguments["query"].dtype
-    variant = Variant.of(options, operands)
-    if choice := selection.choose_on_any_platform(options.implementation, variant):
-        selection.warn_once_of_fallback(choice)
-        results = sharding.with_automatic_axes(xla.run, Pass(options), operands)
+    call = _prepare(options, traced, arguments, captured, shared_dropout)
+    options, operands, dtype = call.options, call.operands, arguments["query"].dtype
+    if call.choice:
+        selection.warn_once_of_fallback(call.choice)
+        run = functools.partial(xla.run, function=call.row_function)
+        results = sharding.with_automatic_axes(run, Pass(options), operands)
     else:
         results = rules.attend(options, operands)
 

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxattn._attention import sharding
 from jaxattn._backends import xla
 from jaxattn._core.call import sum_to
-from jaxattn._core.operands import DIFFERENTIABLE, Arrays, Options, Pass
+from jaxattn._core.operands import DIFFERENTIABLE, Arrays, Options, Pass, differentiable
 
 
 def attend(options: Options, operands: Arrays) -> Arrays:
@@ -46,9 +46,11 @@ def _attend_backward(options: Options, residuals: Any, cotangents: Arrays) -> tu
     grads: dict[str, jax.Array | None] = dict.fromkeys(operands)
     if isinstance(cotangents["out"], SymbolicZero):
         return (grads,)
-    step = Pass(options, bias_grad="bias" in perturbed)
+    wanted = [name for name in differentiable(options) if name in perturbed]
+    terms = tuple(name for name in wanted if name not in DIFFERENTIABLE)
+    step = Pass(options, bias_grad="bias" in perturbed, term_grads=terms)
     found = _differentiable_pass(step, operands | results | {"out_grad": cotangents["out"]})
-    for name in sorted(perturbed.intersection(DIFFERENTIABLE)):
+    for name in wanted:
         x = operands[name]
         grad = sum_to(found[f"{name}_grad"], x.shape).astype(x.dtype)
         grads[name] = sharding.shard_like(grad, x)
@@ -67,7 +69,7 @@ def _differentiable_pass(step: Pass, operands: Arrays) -> Arrays:
 def _differentiate_pass(step: Pass, primals: tuple[Arrays], tangents: tuple[Arrays]) -> Any:
     # The xla back end recomputes `out` and `stats`, so it accounts for their tangents by itself.
     (operands,), (directions,) = primals, tangents
-    names = operands.keys() & {*DIFFERENTIABLE, "out_grad"}
+    names = operands.keys() & {*differentiable(step.options), "out_grad"}
     _, derivatives = jax.jvp(
         lambda moving: xla.run(step, operands | moving),
         ({name: operands[name] for name in names},),

@@ -36,6 +36,10 @@ def probe(gpu: object = None) -> str:
     return f"{_requested_instruction_set() or available[0]} kernels"
 
 
+def refusal(variant: Variant, gpu: object = None) -> None:
+    """The kernels serve every variant within the limits that all back ends share."""
+
+
 def prove(variant: Variant, gpu: object = None) -> None:
     """Does nothing: unlike the CUDA kernels, these are built and tested ahead of time."""
 

@@ -1,5 +1,6 @@
 """Calls a native library without XLA, in the format that common_ffi/direct_call.cc reads."""
 
+import array
 import ctypes
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from jaxattn._core.operands import Options
+from jaxattn._score_functions.encoding import encode
 
 _ERRORS = {1: ValueError, 2: MemoryError, 3: RuntimeError}  # By Status in common_ffi/call.h.
 
@@ -18,6 +20,7 @@ class _Options(ctypes.Structure):
         ("scale", ctypes.c_float),
         ("softcap", ctypes.c_float),
         ("dropout_rate", ctypes.c_double),
+        ("program_size", ctypes.c_int64),
     )
 
 
@@ -62,5 +65,8 @@ def entry(library: ctypes.CDLL, name: str, *types: Any) -> Callable[..., None]:
     return checked
 
 
-def pack_options(options: Options) -> bytes:
-    return bytes(_Options(*options.window, options.scale, options.softcap, options.dropout_rate))
+def pack_options(options: Options, term_grads: tuple[str, ...] | None = None) -> bytes:
+    """For a backward pass with a score function, `term_grads` must be that of the Pass."""
+    words = encode(options.functions, term_grads) if options.functions else ()
+    numbers = options.scale, options.softcap, options.dropout_rate, len(words)
+    return bytes(_Options(*options.window, *numbers)) + array.array("q", words).tobytes()

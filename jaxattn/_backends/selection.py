@@ -14,10 +14,12 @@ from jaxattn._backends.native import UnavailableError
 from jaxattn._core.call import Call
 from jaxattn._core.operands import Arrays, Options, Sizes, Typed, Variant
 
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 
 
 class FusedBackend(Protocol):
+    """It may also have `refusal(variant, gpu)`, which says why it cannot serve one, or None."""
+
     PLATFORM: str
 
     def register(self) -> Any:
@@ -43,9 +45,11 @@ class Choice:
     implementation: str
     reason: str | None = None
     kernels: str | None = None  # The family of CUDA kernels.
+    note: str | None = None  # Which part of a score or mask function needs a dense operand.
 
     def __str__(self) -> str:
         detail = f"{self.kernels} kernels" if self.kernels else self.reason
+        detail = "; ".join(filter(None, (detail, self.note)))
         return f"{self.implementation} ({detail})" if detail else self.implementation
 
 
@@ -89,6 +93,8 @@ def choose(
         )
     try:
         FUSED[name].probe(device)
+        if reason := getattr(FUSED[name], "refusal", _first_cuda_refusal)(variant, device):
+            return refuse(requested, reason)
         if spec := cuda_spec(name, device):
             specs.require_dtype(spec, variant.dtype)
         if variant.head_dim and variant.value_dim:  # An empty call runs no kernel.
@@ -124,6 +130,20 @@ def _choose_by_variant(requested: str | None, variant: Variant) -> Choice | None
         reason = f"the kernels take head dims up to {_MAX_HEAD_DIM}, got {dim}"
     else:
         return None
+    return refuse(requested, reason)
+
+
+def _first_cuda_refusal(variant: Variant, gpu: Gpu | None) -> str | None:
+    if variant.functions:
+        return "the CUDA kernels take no score_mod or mask_mod"
+    dim = max(variant.head_dim, variant.value_dim)
+    return f"the CUDA kernels take head dims up to 256, got {dim}" if dim > 256 else None
+
+
+def refuse(requested: str | None, reason: str) -> Choice:
+    """Raises if the caller named a fused back end, and otherwise chooses `xla`."""
+    if requested == "xla":
+        return Choice("xla")
     if requested is not None:
         raise ValueError(f"implementation={requested!r} cannot serve this call: {reason}")
     return Choice("xla", reason)

@@ -1,6 +1,8 @@
 """The `xla` back end: plain JAX, a block of queries at a time, differentiable in every mode."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +11,18 @@ from jax import lax
 from jaxattn._backends import dropout
 from jaxattn._core.operands import (
     AXES,
-    DIFFERENTIABLE,
     NO_LIMIT,
     Arrays,
     Options,
     Pass,
     Sizes,
     accumulator_dtype,
+    differentiable,
     result_types,
 )
+from jaxattn._score_functions import blocks
+from jaxattn._score_functions.evaluate import evaluate
+from jaxattn._score_functions.program import Functions
 
 # Scores exist for this many queries at once, and are recomputed for the backward pass, so memory
 # is linear in the length.
@@ -26,17 +31,30 @@ _QUERY_BLOCK = 128
 _CHUNK_WIDTH, _MAX_CHUNKS = 256, 16
 
 
-def run(step: Pass, operands: Arrays) -> Arrays:
-    return _backward(step, operands) if "out_grad" in operands else _forward(step.options, operands)
+# Takes one query's scores [..., heads, keys], its position, and where they are visible so far.
+# Returns the new scores, and where they are visible now.
+RowFunction = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
-def _forward(options: Options, operands: Arrays) -> Arrays:
+def run(step: Pass, operands: Arrays, function: RowFunction | None = None) -> Arrays:
+    """`function` stands for score and mask functions that have no Program, in a forward pass."""
+    if "out_grad" in operands:
+        return _backward(step, operands)
+    results = forward_with_lse(step.options, operands, function)
+    return {name: results[name] for name in ("out", "stats")}
+
+
+def forward_with_lse(
+    options: Options, operands: Arrays, function: RowFunction | None = None
+) -> Arrays:
+    """The forward pass, and under "lse" each row's log-sum-exp, which has derivatives."""
     sizes = Sizes.of(operands)
     dtype = operands["query"].dtype
     wide = accumulator_dtype(dtype)
     if 0 in (*sizes.batch, sizes.queries, sizes.heads):
         types = result_types(Pass(options), operands)
-        return {name: jnp.zeros(x.shape, x.dtype) for name, x in types.items()}
+        results = {name: jnp.zeros(x.shape, x.dtype) for name, x in types.items()}
+        return results | {"lse": results["stats"][..., 0]}
 
     shared, per_query = {}, {"position": jnp.arange(sizes.queries, dtype=jnp.int32)}
     for name, x in operands.items():
@@ -56,9 +74,13 @@ def _forward(options: Options, operands: Arrays) -> Arrays:
     if "bias" in shared:
         shared["bias"] = shared["bias"].astype(wide)  # Its gradient is summed over the blocks.
 
-    attend = jax.checkpoint(functools.partial(_attend_one_query, options, sizes))
-    out, stats = lax.map(lambda row: attend(shared | row), per_query, batch_size=_QUERY_BLOCK)
-    return {"out": jnp.moveaxis(out, 0, -3).astype(dtype), "stats": jnp.moveaxis(stats, 0, -2)}
+    attend = jax.checkpoint(functools.partial(_attend_one_query, options, sizes, function))
+    out, stats, lse = lax.map(lambda row: attend(shared | row), per_query, batch_size=_QUERY_BLOCK)
+    return {
+        "out": jnp.moveaxis(out, 0, -3).astype(dtype),
+        "stats": jnp.moveaxis(stats, 0, -2),
+        "lse": jnp.moveaxis(lse, 0, -1),
+    }
 
 
 def _mask_marks_padding(operands: Arrays, sizes: Sizes) -> bool:
@@ -66,8 +88,10 @@ def _mask_marks_padding(operands: Arrays, sizes: Sizes) -> bool:
     return "mask" in operands and operands["mask"].shape[-3:-1] in ((1, 1), (sizes.key_heads, 1))
 
 
-def _attend_one_query(options: Options, sizes: Sizes, row: Arrays) -> tuple[jax.Array, jax.Array]:
-    """Returns one query's output [..., heads, dim], and its softmax's maximum and sum."""
+def _attend_one_query(
+    options: Options, sizes: Sizes, function: RowFunction | None, row: Arrays
+) -> tuple[jax.Array, ...]:
+    """Returns one query's output [..., heads, dim], its softmax's statistics, and log-sum-exp."""
     precision = lax.Precision.DEFAULT if options.allow_tf32 else lax.Precision.HIGHEST
     grouped = (*sizes.batch, sizes.key_heads, sizes.heads // sizes.key_heads)
     flat = (*sizes.batch, sizes.heads)
@@ -86,11 +110,18 @@ def _attend_one_query(options: Options, sizes: Sizes, row: Arrays) -> tuple[jax.
     logits = functools.reduce(jnp.add, products).reshape(*flat, sizes.keys)
     if options.softcap:
         logits = options.softcap * jnp.tanh(logits / options.softcap)
+    masks = [x for x in (live, row.get("mask")) if x is not None]
+    masks += _position_masks(options, sizes, row)
+    if options.functions:
+        function = functools.partial(_run_programs, options.functions, sizes, row)
+    if function:
+        visible = functools.reduce(jnp.logical_and, masks, jnp.ones(logits.shape, bool))
+        logits, visible = function(logits, row["position"], visible)
+        masks = [visible]
     if "bias" in row:
         logits += row["bias"].astype(logits.dtype)
-    for visible in (live, row.get("mask"), *_position_masks(options, sizes, row)):
-        if visible is not None:
-            logits = jnp.where(visible, logits, -jnp.inf)
+    for visible in masks:
+        logits = jnp.where(visible, logits, -jnp.inf)
 
     sink = row["sinks"][..., None] if "sinks" in row else -jnp.inf
     if live is not None:
@@ -114,7 +145,29 @@ def _attend_one_query(options: Options, sizes: Sizes, row: Arrays) -> tuple[jax.
     out = jnp.concatenate(columns, -1).reshape(*flat, sizes.value_dim)
     if live is not None:
         out = jnp.where(live, out, 0)
-    return out, lax.stop_gradient(jnp.concatenate([maximum, total], axis=-1))
+    lse = jnp.where(total == 0, -jnp.inf, shift + jnp.log(jnp.where(total == 0, 1, total)))
+    return out, lax.stop_gradient(jnp.concatenate([maximum, total], axis=-1)), lse[..., 0]
+
+
+def _run_programs(
+    functions: Functions, sizes: Sizes, row: Arrays, scores: Any, position: Any, visible: Any
+) -> tuple[jax.Array, jax.Array]:
+    terms = []
+    for name, term in zip(functions.names, functions.terms, strict=True):
+        x = row[name][..., None] if term.kind == "query" else row[name]
+        if term.kind == "diagonal" and x.shape[-1] > 1:
+            x = lax.dynamic_slice_in_dim(x, sizes.queries - 1 - position, sizes.keys, -1)
+        terms.append(x)
+    if functions.mask:
+        states = jnp.take(row["blocks"], position // blocks.BLOCK, -2, mode="clip")
+        states = jnp.take(states, jnp.arange(sizes.keys) // blocks.BLOCK, -1, mode="clip")
+        (shown,) = evaluate(functions.mask, jnp, None, terms)
+        visible &= jnp.where(states == blocks.PARTIAL, shown != 0, states == blocks.VISIBLE)
+    if functions.score:
+        # What a hidden score gives, even NaN, then reaches no gradient.
+        scores, *terms = (jnp.where(visible, x, jnp.zeros((), x.dtype)) for x in (scores, *terms))
+        (scores,) = evaluate(functions.score, jnp, scores, terms)
+    return scores, visible
 
 
 def _chunks(x: jax.Array) -> list[jax.Array]:
@@ -157,12 +210,19 @@ def _broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def _backward(step: Pass, operands: Arrays) -> Arrays:
     """Recomputes the forward pass, so that it is itself differentiable in the inputs."""
     types = result_types(step, operands)
-    inputs = {name: x for name, x in operands.items() if name not in ("out", "stats", "out_grad")}
+    cotangents = {x: operands[f"{x}_grad"] for x in ("out", "lse") if f"{x}_grad" in operands}
+    others = ("out", "stats", "out_grad", "lse_grad")
+    inputs = {name: x for name, x in operands.items() if name not in others}
     primals = {
         name: _broadcast(inputs[name].astype(grad.dtype), grad.shape)
-        for name in DIFFERENTIABLE
+        for name in differentiable(step.options)
         if (grad := types.get(f"{name}_grad")) is not None
     }
-    out, pull_back = jax.vjp(lambda x: _forward(step.options, inputs | x)["out"], primals)
-    (grads,) = pull_back(_broadcast(operands["out_grad"], out.shape))
+
+    def forward(primals: Arrays) -> Arrays:
+        results = forward_with_lse(step.options, inputs | primals)
+        return {name: results[name] for name in cotangents}
+
+    results, pull_back = jax.vjp(forward, primals)
+    (grads,) = pull_back({n: _broadcast(x, results[n].shape) for n, x in cotangents.items()})
     return {f"{name}_grad": grad for name, grad in grads.items()}

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn._core.operands import AXES, Arrays, Options, Pass, Shape, Sizes, Typed, result_types
+from jaxattn._score_functions.encoding import encode
 
-_FORMAT_VERSION = 1
 _MAX_BATCH_RANK = 6
 
 
@@ -58,12 +58,12 @@ class Call:
         for name, layout in layouts.items():
             own = dict(zip(AXES[name], strides[name][rank:], strict=True))
             head = own.pop("h", own.pop("k", 0))
-            row = own.pop("t" if "t" in own else "s", 0)
+            row = own.pop(next((axis for axis in "tm" if axis in own), "s"), 0)
             column = next(iter(own.values()), 0)
             table += [layout.offset, *(strides[name][axis] for axis in axes), head, row, column]
         table += [0] * (len(batch) + 4) * len(scratch)
         return {
-            "version": np.int64(_FORMAT_VERSION),
+            **self._format(),
             "operands": " ".join((*layouts, *scratch)),
             "batch": np.array(batch, np.int64),
             "sizes": np.array(self.sizes[1:], np.int64),
@@ -73,6 +73,16 @@ class Call:
             "softcap": np.float32(self.options.softcap),
             "dropout_rate": np.float64(self.options.dropout_rate),
         }
+
+    def _format(self) -> dict[str, Any]:
+        """A call has the oldest format that can hold it, so that older releases still run it."""
+        functions = self.options.functions
+        if not functions and "lse_grad" not in self.inputs:
+            return {"version": np.int64(1)}
+        names = functions.names if functions else []
+        grads = tuple(name for name in names if f"{name}_grad" in self.outputs)
+        words = encode(functions, grads if "out_grad" in self.inputs else None)
+        return {"version": np.int64(2), "program": np.array(words, np.int64)}
 
     def emit(
         self, target: str, buffers: Arrays, scratch: Mapping[str, int] | None = None, **extra: Any
@@ -105,6 +115,8 @@ def run_pass(
         written["sink_grad"] = jax.ShapeDtypeStruct(sizes.shape("sink_grad"), np.float32)
     same_for_all_keys = step.bias_grad and inputs["bias"].shape[-1] != sizes.keys
     if same_for_all_keys:
+        if "lse_grad" in inputs:
+            raise ValueError("with lse_grad, a bias that gets a gradient must have every key")
         del written["bias_grad"]
 
     outputs = {name: layouts.get(name) or Layout.row_major(x) for name, x in written.items()}

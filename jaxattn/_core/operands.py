@@ -7,11 +7,16 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 import numpy as np
 
+from jaxattn._score_functions.blocks import BLOCK
+from jaxattn._score_functions.program import MAX_TERMS, TERM_AXES, Functions, term_name
+
 Arrays = dict[str, jax.Array]
 Shape = tuple[int, ...]
 
 # Every operand has the same number of leading batch axes, each full or 1, and then these:
-# t queries, s keys, h heads, k key heads, d head dim, e value dim, 2 a pair of numbers.
+# t queries, s keys, h heads, k key heads, d head dim, e value dim, 2 a pair of numbers, r the
+# scores' diagonals, and m and n their blocks along the queries and along the keys.
+_TERMS = {term_name(kind, i): axes for kind, axes in TERM_AXES.items() for i in range(MAX_TERMS)}
 AXES = {
     "query": "thd",
     "key": "skd",
@@ -34,6 +39,10 @@ AXES = {
     "bias_grad": "hts",
     "sinks_grad": "h",
     "sink_grad": "ht",  # What the kernels write: sinks_grad before the sum over queries.
+    "lse_grad": "ht",  # The cotangent of each row's log-sum-exp.
+    "blocks": "hmn",  # Which blocks of scores a mask function hides, leaves whole, or divides.
+    **_TERMS,
+    **{f"{name}_grad": axes for name, axes in _TERMS.items()},
 }
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
 ROW_OPERANDS = frozenset(name for name, axes in AXES.items() if axes.endswith(("d", "e")))
@@ -60,6 +69,7 @@ class Options:
     softcap: float = 0.0
     allow_tf32: bool = False
     implementation: str | None = None
+    functions: Functions | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +81,8 @@ class Pass:
     # The leading batch axes that vmap added. A bias that is shared along one of them still gets a
     # gradient per example, where along the caller's own axes it gets their sum.
     mapped_axes: int = 0
+    # The terms that get a gradient. It has every batch axis and every head, for the caller to sum.
+    term_grads: tuple[str, ...] = ()
 
     def under_vmap(self) -> Self:
         return dataclasses.replace(self, mapped_axes=self.mapped_axes + 1)
@@ -99,7 +111,9 @@ class Sizes(NamedTuple):
 
     def shape(self, name: str) -> Shape:
         """The operand's shape when it is broadcast along no axis."""
-        extents = dict(zip("tshkde2", (*self[1:], 2), strict=True))
+        t, s = self.queries, self.keys
+        others = 2, max(t + s - 1, 0), -(-t // BLOCK), -(-s // BLOCK)
+        extents = dict(zip("tshkde2rmn", (*self[1:], *others), strict=True))
         return (*self.batch, *(extents[axis] for axis in AXES[name]))
 
 
@@ -115,6 +129,7 @@ class Variant(NamedTuple):
     dropout: bool = False
     softcap: bool = False
     split_float32: bool = False  # A GPU uses three TF32 products in place of one.
+    functions: Functions | None = None
 
     @classmethod
     def of(cls, options: Options, operands: Mapping[str, Typed]) -> "Variant":
@@ -135,12 +150,21 @@ class Variant(NamedTuple):
     ) -> "Variant":
         features = "mask" in names, "query_segments" in names, "seeds" in names
         split = dtype == "float32" and not options.allow_tf32
-        return cls(dtype, head_dim, value_dim, bias_dtype, *features, bool(options.softcap), split)
+        settings = bool(options.softcap), split, options.functions
+        return cls(dtype, head_dim, value_dim, bias_dtype, *features, *settings)
 
     def __str__(self) -> str:
         features = [name for name in self._fields[3:8] if getattr(self, name)]
+        features += [f"{x}_mod" for x in ("score", "mask") if getattr(self.functions, x, None)]
         words = ", ".join([self.dtype, *features]).replace("bias_dtype", "bias")
         return f"{words}, head dim {self.head_dim} and value dim {self.value_dim}"
+
+
+def differentiable(options: Options) -> list[str]:
+    """Names the operands that can have a gradient, if the call has them."""
+    functions = options.functions
+    terms = [functions.names[slot] for slot in functions.differentiable] if functions else []
+    return [*DIFFERENTIABLE, *terms]
 
 
 def check_element_count(count: int) -> None:
@@ -163,6 +187,7 @@ def result_types(step: Pass, operands: Mapping[str, Typed]) -> dict[str, jax.Sha
         dtypes = dict.fromkeys(("query_grad", "key_grad", "value_grad"), dtype)
         if "sinks" in operands:
             dtypes["sinks_grad"] = wide
+        dtypes |= {f"{name}_grad": wide for name in step.term_grads}
     results = {name: jax.ShapeDtypeStruct(sizes.shape(name), t) for name, t in dtypes.items()}
     if step.bias_grad:
         shape = sizes.batch[: step.mapped_axes] + operands["bias"].shape[step.mapped_axes :]

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 
 from jaxattn._attention.api import dot_product_attention
 from jaxattn._core.operands import DIFFERENTIABLE, Arrays, Shape
-from jaxattn._testing import reference
+from jaxattn._testing import functions, reference
 
 Arguments = dict[str, Any]
 
@@ -38,6 +39,10 @@ class Case:
     sinks: bool = False
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     seed: int = 0
+    # Takes the captured arrays by name, and returns `score_mod`, `mask_mod` or both in a dict.
+    functions: Callable[..., dict[str, Any]] | None = None
+    # Each is an array, or the letters of a random one's axes: "bhts", and "r" for T + S - 1.
+    captured: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def arguments(self) -> Arguments:
         """Those of dot_product_attention, and `loss_weights`."""
@@ -73,6 +78,13 @@ class Case:
             arguments["sinks"] = normal(self.heads)
         if self.options.get("dropout_rate"):
             arguments["dropout_key"] = jax.random.key(self.seed)
+        if self.functions:
+            arguments["functions"] = self.functions
+        sizes = dict(zip("bhtsr", (math.prod(batch), self.heads, t, s, t + s - 1), strict=True))
+        for name, x in self.captured.items():
+            if isinstance(x, str):
+                x = np.asarray(normal(*(sizes[letter] for letter in x), dtype="float32"))
+            arguments[reference.CAPTURED + name] = x
         return arguments | dict(self.options)
 
 
@@ -89,14 +101,26 @@ def results_of(arrays: Arrays, **options: Any) -> Arrays:
     wide = np.float64 if weights.dtype == np.float64 else np.float32
 
     def loss(inputs: Arguments) -> tuple[jax.Array, Arrays]:
-        out, log_sum_exp = dot_product_attention(**arguments | inputs, return_residual=True)
+        given = keywords(arguments | inputs)
+        out, log_sum_exp = dot_product_attention(**given, return_residual=True)
         value = jnp.sum(weights.astype(wide) * jnp.sin(out.astype(wide)))
         return value, {"out": out, "log_sum_exp": log_sum_exp}
 
-    grads, outputs = jax.grad(loss, has_aux=True)(
-        {n: arrays[n] for n in DIFFERENTIABLE if n in arrays}
-    )
+    inputs = {n: arrays[n] for n in DIFFERENTIABLE if n in arrays} | {
+        name: x
+        for name, x in functions.captured_in(arrays).items()
+        if jnp.issubdtype(x.dtype, jnp.floating) and "score_mod" in keywords(arguments)
+    }
+    grads, outputs = jax.grad(loss, has_aux=True)(inputs)
     return outputs | grads
+
+
+def keywords(arguments: Arguments) -> Arguments:
+    """Returns a case's arguments as dot_product_attention takes them."""
+    captured = functions.captured_in(arguments)
+    others = {*captured, "functions", "loss_weights"}
+    bound = functions.bind(arguments["functions"], captured) if "functions" in arguments else {}
+    return {name: x for name, x in arguments.items() if name not in others} | bound
 
 
 def kernel_calls(program: str) -> list[str]:
@@ -144,4 +168,6 @@ def expect(arguments: Arguments, implementation: str) -> reference.Expected:
     tf32 = on_gpu and dtype == np.float32 and arguments.get("precision") != "highest"
     if arguments.get("dropout_rate"):
         arguments = arguments | {"kept": kept_by_dropout(arguments)}
+    if "functions" in arguments:
+        arguments = functions.for_reference(arguments)
     return reference.expect(arguments, reference.Arithmetic(dtype, tf32))

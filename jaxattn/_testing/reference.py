@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Results = dict[str, Array]
 
+CAPTURED = "captured_"  # Begins the name of an array that a score or mask function captures.
+
 # How many trailing axes of each argument belong to one example.
 _EXAMPLE_RANKS = {
     **dict.fromkeys(("query", "key", "value", "bias", "mask", "kept", "loss_weights"), 3),
@@ -71,12 +73,16 @@ def expect(arguments: Mapping[str, Any], arithmetic: Arithmetic) -> Expected:
     `arguments` are those of dot_product_attention, with `loss_weights` and, in place of a dropout
     key, the boolean `kept`. A result may be off by twice the error of plain attention in
     `arithmetic`, plus a rounding of its largest value before any terms cancel.
+
+    `score_function` takes one example's scores and its index. It returns the new scores, their
+    slopes, and a function from the logits' gradient to further results by name.
     """
     exact = _loop(arguments, lambda x: _one_example(x, Arithmetic()))
     plain = _loop(arguments, lambda x: _one_example(x, arithmetic))
     terms = _loop(arguments, lambda x: _one_example(x, Arithmetic(), cancel=False))
-    if "bias" in plain:  # Its gradient has its dtype, which need not be the others'.
-        plain["bias"] = plain["bias"].astype(arguments["bias"].dtype)
+    for name in plain:
+        if name == "bias" or name.startswith(CAPTURED):  # These have dtypes of their own.
+            plain[name] = plain[name].astype(arguments[name].dtype)
     tolerances = {}
     for name, value in exact.items():
         size = max(np.abs(x[np.isfinite(x)]).max(initial=0) for x in (value, terms[name]))
@@ -100,13 +106,15 @@ def _loop(arguments: Mapping[str, Any], attend: Callable[[dict[str, Any]], Resul
         own = ((1, 1, 1, *x.shape)[-3:])[3 - _EXAMPLE_RANKS[name] :]
         arrays[name] = np.broadcast_to(x, batch + own)
     examples = [
-        attend({**arguments, **{name: x[index] for name, x in arrays.items()}})
+        attend({**arguments, "example": index, **{name: x[index] for name, x in arrays.items()}})
         for index in np.ndindex(batch)
     ]
     results = {}
     for name, first in examples[0].items():
         x = np.reshape([example[name] for example in examples], batch + first.shape)
-        if name in ("bias", "sinks"):
+        if name.startswith(CAPTURED):
+            x = x.sum(tuple(range(len(batch))))
+        elif name in ("bias", "sinks"):
             shape = np.shape(arguments[name])
             padded = (1,) * (x.ndim - len(shape)) + shape
             x = x.sum(tuple(i for i, n in enumerate(padded) if n == 1)).reshape(shape)
@@ -141,6 +149,10 @@ def _one_example(x: Mapping[str, Any], arithmetic: Arithmetic, cancel: bool = Tr
     if cap := x.get("softcap"):
         squashed = np.tanh(logits / cap)
         logits, slope = cap * squashed, 1 - squashed**2
+    pull_back = None
+    if function := x.get("score_function"):
+        logits, own_slope, pull_back = function(logits, x["example"])
+        slope = slope * own_slope
     logits = np.where(
         _visible(x, queries, keys), logits + np.asarray(x.get("bias", 0), wide), -np.inf
     )
@@ -177,4 +189,4 @@ def _one_example(x: Mapping[str, Any], arithmetic: Arithmetic, cancel: bool = Tr
         results["bias"] = logits_grad
     if "sinks" in x:
         results["sinks"] = sink_grad.sum(axis=(1, 2))
-    return results
+    return results | (pull_back(logits_grad) if pull_back else {})

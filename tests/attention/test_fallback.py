@@ -41,10 +41,10 @@ def test_the_default_on_the_cpu_is_the_simd_kernels():
     assert (choice.implementation, choice.reason, str(choice)) == ("cpu", None, "cpu")
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(257, 8), (8, 512), (4096, 4096)])
+@pytest.mark.parametrize(("dim", "value_dim"), [(513, 8), (8, 640), (4096, 4096)])
 def test_a_large_head_dim_falls_back(dim, value_dim):
     arguments = Case(queries=9, keys=11, dim=dim, value_dim=value_dim).arguments()
-    reason = f"head dims up to 256, got {max(dim, value_dim)}"
+    reason = f"head dims up to 512, got {max(dim, value_dim)}"
     assert_falls_back(arguments, reason)
     for name in ("cpu", "cuda_emulator", "cuda"):
         with pytest.raises(

@@ -50,6 +50,8 @@ PATHS = {
     "eight_rows_of_an_odd_dim": decoding(2, 4, dim=21),
     "few_rows_with_everything": dataclasses.replace(EVERYTHING, queries=3),
     "short_and_read_in_place": Case(queries=17, keys=19, key_heads=6, dim=64, value_dim=80),
+    "the_widest_heads": Case(batch=(), queries=60, keys=140, heads=2, key_heads=1, dim=512),
+    "wide_heads_in_decoding": decoding(1, 2, dim=512, value_dim=300, dtype="bfloat16"),
     # Both a chunk and a block of rows end between two heads of one query.
     "several_chunks": Case(
         batch=(),

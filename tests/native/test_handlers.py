@@ -27,7 +27,8 @@ def changed(array, index, value):
 
 
 DAMAGED_ATTRIBUTES = {
-    "format 1, got 2": lambda a: {"version": np.int64(2)},
+    "formats 1 to 2, got 3": lambda a: {"version": np.int64(3)},
+    "'program' is missing": lambda a: {"version": np.int64(2)},
     "'scale' is missing or has the wrong type": lambda a: {"scale": "half"},
     "operands names 2 buffers": lambda a: {"operands": "query key"},
     "query is missing": lambda a: {"operands": a["operands"].replace("query ", "quarry ")},
@@ -40,7 +41,7 @@ DAMAGED_ATTRIBUTES = {
     "query must have stride 1": lambda a: {"layouts": changed(a["layouts"], 4, 0)},
     "key reaches outside its buffer": lambda a: {"sizes": changed(a["sizes"], 1, 8)},
     "sizes must have 6 entries": lambda a: {"sizes": a["sizes"][:5]},
-    "head dim must be from 1 to 256, got 300": lambda a: {"sizes": changed(a["sizes"], 4, 300)},
+    "head dim must be from 1 to 512, got 600": lambda a: {"sizes": changed(a["sizes"], 4, 600)},
     "key heads must be from 1 to 4, got 0": lambda a: {"sizes": changed(a["sizes"], 3, 0)},
     "no multiple of 3 key heads": lambda a: {"sizes": changed(a["sizes"], 3, 3)},
     "a batch axis must be from 1": lambda a: {"batch": np.array([2**40])},

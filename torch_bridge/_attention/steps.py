@@ -83,6 +83,7 @@ def decode(text: str, names: str) -> Step:
     if "transforms" not in fields and "query_grad_cotangent" in given:  # A second derivative.
         fields["transforms"] = [("vjp", [n for n in (*DIFFERENTIABLE, "out_grad") if n in given])]
     options, transforms = fields.pop("options"), fields.pop("transforms", ())
+    fields["term_grads"] = tuple(fields.get("term_grads", ()))
     return Step(
         Options(**options | {"window": tuple(options["window"])}),
         transforms=tuple(Transform(kind, tuple(names)) for kind, names in transforms),

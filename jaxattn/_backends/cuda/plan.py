@@ -11,6 +11,7 @@ from jaxattn._backends.cuda import families, split_k, tiling
 from jaxattn._backends.cuda.specs import TURING_ARCH, GpuSpec
 from jaxattn._core.call import Call, Layout
 from jaxattn._core.operands import ROW_OPERANDS, Arrays, Shape, Sizes, Variant
+from jaxattn._score_functions.program import Functions
 
 
 class Launch(NamedTuple):
@@ -34,6 +35,7 @@ class Specialisation:
     dropout: bool = False
     softcap: bool = False
     split_float32: bool = False  # Three TF32 products in place of one.
+    functions: Functions | None = None
     aligned: bool = True  # Every row starts and ends on a multiple of 16 bytes.
     family: str = families.PORTABLE
 

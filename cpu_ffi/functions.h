@@ -1,0 +1,139 @@
+// Applies a call's score function and mask function to tiles, and carries gradients back through
+// the score function.
+#pragma once
+
+#include "cpu_ffi/interpreter.h"
+#include "cpu_ffi/term_grads.h"
+
+namespace jaxattn::cpu {
+namespace {
+
+static_assert(kKeyTile == kMaskBlock, "a row of a tile lies in one block of the mask");
+
+class MaskFunction {
+ public:
+  MaskFunction(const Params& p, int tile_rows, Arena& arena)
+      : p_(p),
+        program_(p, p.programs ? p.programs->mask : Program{}, arena),
+        shown_(arena.take<int>(program_ ? tile_rows * kScorePitch : 0)) {}
+
+  explicit operator bool() const { return static_cast<bool>(program_); }
+
+  void start(const QueryChunk& chunk) {
+    program_.start(chunk);
+    if (program_) blocks_ = chunk.rows_of(p_.blocks);
+  }
+
+  // Returns whether the tile has a visible score. If so, hide() then serves this tile.
+  bool survey(const Tile& tile) {
+    int lowest = kVisibleBlock, highest = kHiddenBlock;
+    for (int row = 0; row < tile.row_count; ++row) {
+      lowest = lesser(lowest, state_of(tile, row));
+      highest = greater(highest, state_of(tile, row));
+    }
+    hides_some_ = lowest != kVisibleBlock;
+    if (!hides_some_ || highest == kHiddenBlock) return !hides_some_;
+
+    Ints any = {};
+    for (int row = 0; row < tile.row_count; ++row) {
+      const int state = state_of(tile, row);
+      const Range columns = tile.vectors_of(row);
+      if (state == kPartialBlock && !columns.empty())
+        program_.run(tile.rows[row], tile.first_key, columns);
+      tile.for_each_vector(row, [&](int j, int at) {
+        const Ints shown = state == kPartialBlock ? load<Ints>(program_.output(0) + j)
+                                                  : Ints{} + (state == kVisibleBlock);
+        store(shown_ + at, shown);
+        any |= shown;
+      });
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (any[lane]) return true;
+    }
+    return false;
+  }
+
+  void hide(const Tile tile, float* scores) const {
+    if (!hides_some_) return;
+    tile.for_each_vector([scores, shown = shown_](int, int at) {
+      store(scores + at,
+            load<Ints>(shown + at) != 0 ? load(scores + at) : splat(negative_infinity()));
+    });
+  }
+
+ private:
+  JAXATTN_INLINE int state_of(const Tile& tile, int row) const {
+    const QueryRow block = {tile.rows[row].query / kMaskBlock, tile.rows[row].head, {}};
+    return load<int>(blocks_.at(block, tile.first_key / kMaskBlock));
+  }
+
+  const Params& p_;
+  Interpreter program_;
+  int* const shown_;
+  HeadRows blocks_;
+  bool hides_some_ = false;
+};
+
+class ScoreFunction {
+ public:
+  ScoreFunction(const Params& p, int tile_rows, Arena& arena)
+      : p_(p), program_(p, p.programs ? p.programs->score : Program{}, arena) {
+    if (!program_ || !p.out_grad) return;
+    for (int slot = -1; slot < kMaxTermGrads; ++slot) {
+      if (slot >= 0 && !p.term_grads[slot]) continue;
+      const bool is_one = program_.output_is_one(1 + slope_count_);
+      slopes_[slope_count_++] = {slot, is_one ? nullptr : arena.take(tile_rows * kScorePitch)};
+    }
+  }
+
+  explicit operator bool() const { return static_cast<bool>(program_); }
+
+  void start(const QueryChunk& chunk) { program_.start(chunk); }
+
+  // In the backward pass it keeps the slopes for pull_back().
+  void apply(const Tile tile, float* scores) {
+    for (int row = 0; row < tile.row_count; ++row) {
+      const Range columns = tile.vectors_of(row);
+      if (columns.empty()) continue;
+      program_.run(tile.rows[row], tile.first_key, columns, scores + row * kScorePitch);
+      const auto keep = [&](const float* from, float* to) {
+        tile.for_each_vector(row, [=](int j, int at) { store(to + at, load(from + j)); });
+      };
+      // The slopes go first, because one of them may be the old score.
+      for (int i = 0; i < slope_count_; ++i) {
+        if (slopes_[i].values) keep(program_.output(1 + i), slopes_[i].values);
+      }
+      keep(program_.output(0), scores);
+    }
+  }
+
+  // Adds to the terms' gradients, and turns the gradient of the new scores into that of the old.
+  void pull_back(const QueryChunk& chunk, const Tile tile, int split, float* grads) const {
+    for (int i = slope_count_ - 1; i >= 0; --i) {
+      const auto [slot, slopes] = slopes_[i];
+      float* const products = slopes && slot >= 0 ? slopes : grads;
+      if (slopes) {
+        // A hidden score has no gradient, even where its slope is not finite.
+        tile.for_each_vector([=, slopes = slopes](int, int at) {
+          const Floats grad = load(grads + at);
+          store(products + at, grad == 0.0f ? grad : grad * load(slopes + at));
+        });
+      }
+      if (slot >= 0) add_term_grad(p_, chunk, tile, slot, split, products);
+    }
+  }
+
+ private:
+  struct Slope {
+    int slot;       // -1 for the score.
+    float* values;  // A tile, or null if the slope is always 1.
+  };
+
+  const Params& p_;
+  Interpreter program_;
+  Slope slopes_[1 + kMaxTermGrads];
+  int slope_count_ = 0;
+};
+
+}  // namespace
+}  // namespace jaxattn::cpu

@@ -1,0 +1,197 @@
+"""Turns the jaxpr of score and mask functions into a Graph, and computes that graph's values."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxattn._core import unstable
+from jaxattn._score_functions.evaluate import operation
+from jaxattn._score_functions.graph import Graph
+
+_SAME_NAME = "add sub mul div rem neg abs not and or xor lt le gt ge eq ne exp log log1p tanh sqrt"
+# The primitives that a Graph has an operation for.
+_OPS = {name: name for name in _SAME_NAME.split()} | {
+    "add_any": "add",
+    "min": "minimum",
+    "max": "maximum",
+    "logistic": "sigmoid",
+    "convert_element_type": "cast",
+    "stop_gradient": "stop_gradient",
+}
+_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2")
+_UNCHANGED = ("copy", "pvary", "reshape", "squeeze", "broadcast_in_dim")  # From scalar to scalar.
+_LOOKUPS = ("gather", "dynamic_slice", "slice", "squeeze", "reshape")
+_PLAIN_DTYPES = ("bool", "int32", "int64", "bfloat16", "float16", "float32", "float64")
+_ON_ANY_NUMBER = ("convert_element_type", "lt", "le", "gt", "ge", "eq", "ne")  # Such as an int8.
+# A custom rule usually calls its own function, so opening it would never end. To this depth, first
+# and second derivatives follow the rule.
+_RULE_DEPTH = 2
+
+
+class JaxprGraph(Graph):
+    """With `open_rules`, a custom_jvp function of the score becomes its value and its slopes."""
+
+    def __init__(self, jaxpr: Any, captured: Sequence[Any], open_rules: bool) -> None:
+        super().__init__(_dtype(jaxpr.invars[0].aval) or "")
+        self._functions: dict[int, Callable[..., Any]] = {}  # What computes each opaque value.
+        self._opens_rules = open_rules
+        self.results = self._inline(jaxpr, captured, range(5), _RULE_DEPTH)
+
+    def compute(self, outputs: Sequence[int], *inputs: Any) -> list[Any]:
+        """Returns values for one score and its four indices."""
+        found = dict(enumerate(inputs))
+        for number in sorted(self._ancestors(outputs) - found.keys()):
+            op, dtype, args, detail = self.values[number]
+            if op == "constant":
+                found[number] = jnp.asarray(np.asarray(detail, jnp.dtype(dtype)))
+            else:
+                values = [found[x] for x in args]
+                if op not in ("opaque", "cast"):  # A lookup may have left its result in float32.
+                    types = (self.values[x].dtype for x in args)
+                    values = [x.astype(own) for x, own in zip(values, types, strict=True)]
+                function = self._functions.get(number) or operation(op, str(dtype), jnp)
+                found[number] = function(*values)
+        return [found[x] for x in outputs]
+
+    def _ancestors(self, outputs: Sequence[int]) -> set[int]:
+        found = set(outputs)
+        for number in reversed(range(max(outputs, default=-1) + 1)):
+            if number in found:
+                found.update(self.values[number].args)
+        return found
+
+    def _opaque(self, name: str, aval: Any, function: Callable[..., Any], *args: int) -> int:
+        number = self.opaque(name, _dtype(aval), *args)
+        self._functions[number] = function
+        return number
+
+    def _inline(
+        self, jaxpr: Any, consts: Sequence[Any], args: Sequence[int], depth: int
+    ) -> list[int]:
+        numbers = dict(zip(jaxpr.invars, args, strict=True))
+        for var, x in zip(jaxpr.constvars, consts, strict=True):
+            numbers[var] = self._captured(var.aval, x)
+
+        def read(atom: Any) -> int:
+            if not isinstance(atom, unstable.Literal):
+                return numbers[atom]
+            if (dtype := _dtype(atom.aval)) in _PLAIN_DTYPES:
+                return self.constant(atom.val, str(dtype))
+            return self._captured(atom.aval, atom.val)
+
+        for eqn in jaxpr.eqns:
+            results = self._equation(eqn, [read(x) for x in eqn.invars], depth)
+            numbers.update(zip(eqn.outvars, results, strict=True))
+        return [read(x) for x in jaxpr.outvars]
+
+    def _captured(self, aval: Any, x: Any) -> int:
+        return self._opaque("a captured array", aval, lambda: jnp.asarray(x, aval.dtype))
+
+    def _call(self, body: Any, args: Sequence[int], depth: int) -> list[int]:
+        jaxpr, consts = getattr(body, "jaxpr", body), getattr(body, "consts", ())
+        return self._inline(jaxpr, consts, args, depth)
+
+    def _equation(self, eqn: Any, args: list[int], depth: int) -> list[int]:
+        name = eqn.primitive.name
+        if name in _CALLS:
+            return self._call(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args, depth)
+        dtypes = [_dtype(x.aval) for x in (*eqn.invars, *eqn.outvars)]
+        if len(eqn.outvars) == 1 and all(dtypes):
+            if name in _UNCHANGED:
+                return args[:1]
+            is_plain = name in _ON_ANY_NUMBER or all(x in _PLAIN_DTYPES for x in dtypes)
+            number = self._scalar(eqn, str(dtypes[-1]), args, depth) if is_plain else None
+            if number is not None:
+                return [number]
+        bound = self._opaque(name, None, functools.partial(_bind, eqn), *args)
+        name = "a lookup" if name in _LOOKUPS else name
+        return [
+            self._opaque(name, var.aval, lambda results, i=i: results[i], bound)
+            for i, var in enumerate(eqn.outvars)
+        ]
+
+    def _scalar(self, eqn: Any, dtype: str, args: list[int], depth: int) -> int | None:
+        """Returns None for a primitive that a Graph cannot express."""
+        name, x = eqn.primitive.name, args[0] if args else 0
+
+        def apply(op: str, *args: int) -> int:
+            return self.apply(op, dtype, *args)
+
+        def constant(number: float) -> int:
+            return self.constant(number, dtype)
+
+        def power(n: int) -> int:
+            if n < 0:
+                return apply("div", constant(1), power(-n))
+            if n < 2:
+                return x if n else constant(1)
+            square = apply("mul", *[power(n // 2)] * 2)
+            return apply("mul", square, x) if n % 2 else square
+
+        if name in _OPS:
+            return apply(_OPS[name], *args)
+        if name == "select_n" and len(args) == 3:
+            return apply("where", x, args[2], args[1])
+        if name in ("square", "integer_pow"):
+            return power(eqn.params.get("y", 2))
+        if name == "sign" and "int" in dtype:
+            return apply("minimum", apply("maximum", x, constant(-1)), constant(1))
+        # The rest round otherwise than JAX does, so a part that can be hoisted is left to JAX.
+        if not self._opens_rules or self.score not in self._ancestors(args):
+            return None
+        base, exponent = (self.values[i] for i in (x, args[-1]))
+        if name == "rsqrt":
+            return apply("div", constant(1), apply("sqrt", x))
+        if name == "exp2":
+            return apply("exp", apply("mul", x, constant(math.log(2))))
+        if name == "pow" and exponent.op == "constant" and float(exponent.detail).is_integer():
+            return power(int(exponent.detail))
+        if name == "pow" and base.op == "constant" and base.detail > 0 and exponent.dtype == dtype:
+            return apply("exp", apply("mul", args[1], constant(math.log(base.detail))))
+        if name == "custom_jvp_call" and not eqn.params["num_consts"]:
+            return self._with_rule(eqn, dtype, args, depth)
+        return None
+
+    def _with_rule(self, eqn: Any, dtype: str, args: list[int], depth: int) -> int:
+        (value,) = self._call(eqn.params["call_jaxpr"], args, 0)
+        if not depth or "float" not in dtype:
+            return value
+        value = self.apply("stop_gradient", dtype, value)
+        types = [jax.ShapeDtypeStruct((), x.aval.dtype) for x in eqn.invars]
+        for i, x in enumerate(args):
+            if "float" in str(self.values[x].dtype) and self.values[x].op != "constant":
+                rule = jax.make_jaxpr(functools.partial(_slope, eqn, i))(*types)
+                (slope,) = self._call(rule, args, depth - 1)
+                value = self.apply("with_slope", dtype, value, self.apply("cast", dtype, x), slope)
+        return value
+
+
+def _slope(eqn: Any, index: int, *args: jax.Array) -> jax.Array:
+    def along(x: jax.Array) -> jax.Array:
+        return _bind(eqn, *args[:index], x, *args[index + 1 :])[0]
+
+    return jax.jvp(along, (args[index],), (jnp.ones_like(args[index]),))[1]
+
+
+def _bind(eqn: Any, *values: Any) -> list[Any]:
+    def as_traced(x: Any, var: Any) -> Any:
+        if var.aval.dtype in (jnp.bfloat16, jnp.float16):
+            # A table's gradient sums thousands of diagonals, which 16 bits cannot do.
+            x = x.astype(jnp.float32 if eqn.primitive.name in _LOOKUPS else var.aval.dtype)
+        # Under shard_map, restore the marks of varying that the graph has dropped.
+        missing = var.aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
+        return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+    params = unstable.member(eqn.primitive, "get_bind_params")(eqn.params)
+    results = eqn.primitive.bind(*map(as_traced, values, eqn.invars), **params)
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def _dtype(aval: Any) -> str | None:
+    return str(aval.dtype) if getattr(aval, "shape", None) == () else None

@@ -1,0 +1,142 @@
+"""Finds the blocks of scores that a mask function hides wholly, and those that it leaves whole.
+
+Running the function on every score would cost a good share of the attention. So it runs once per
+block, on intervals: the least and the greatest value that each term has there.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxattn._score_functions.derivative import values_only
+from jaxattn._score_functions.evaluate import arange_like, astype
+from jaxattn._score_functions.program import COMPARISONS, Functions, Node, constant_value
+
+BLOCK = 128  # Along both queries and keys. It is kMaskBlock in common_ffi/params.h.
+HIDDEN, PARTIAL, VISIBLE = range(3)
+
+Interval = tuple[Any, Any]  # A float's is NaN if nothing is known.
+
+
+def block_states(
+    functions: Functions,
+    terms: Sequence[Any] | Mapping[int, Any],
+    queries: int,
+    keys: int,
+    xp: Any,
+) -> Any:
+    """Returns the operand `blocks`, for the terms' operands by slot."""
+    assert functions.mask is not None
+    program = values_only(functions.mask)
+    found: list[Interval] = []
+    is_truth: list[bool] = []  # Whether a node is always 0 or 1.
+    for node in program.nodes:
+        if node.op == "term":
+            term, x = functions.terms[node.args[0]], terms[node.args[0]]
+            found.append(_extremes(astype(x, node.dtype, xp), term.kind, queries, keys, xp))
+            is_truth.append(term.dtype == "bool")
+        elif node.op == "constant":
+            found.append((xp.asarray(constant_value(node), dtype=getattr(xp, node.dtype)),) * 2)
+            is_truth.append(node.args[0] in (0, 1))
+        else:
+            on_truths = all(is_truth[x] for x in node.args[-2:])
+            found.append(_apply(node, [found[x] for x in node.args], on_truths, xp))
+            is_logical = node.op in ("and", "or", "where") and on_truths
+            is_truth.append(node.op in COMPARISONS or is_logical)
+    low, high = found[program.outputs[0]]
+    states = astype(low > 0, "int32", xp) + astype(high > 0, "int32", xp)
+    if states.ndim:
+        return states
+    # The intervals told nothing. A term gives the result its rank and its device.
+    pairs = zip(program.nodes, found, strict=True)
+    like = next(interval[0] for node, interval in pairs if node.op == "term")
+    return states + xp.zeros_like(like, dtype=xp.int32)
+
+
+def _extremes(x: Any, kind: str, queries: int, keys: int, xp: Any) -> Interval:
+    """Returns the bounds of a term in each block, as [..., query blocks or 1, key blocks or 1]."""
+
+    def bound(reduce: Any, combine: Any) -> Any:
+        if kind == "dense":
+            by_keys = reduce(_in_blocks(x, 0, -keys % BLOCK, xp), -1).swapaxes(-1, -2)
+            return reduce(_in_blocks(by_keys, 0, -queries % BLOCK, xp), -1).swapaxes(-1, -2)
+        if kind == "query":
+            return reduce(_in_blocks(x, 0, -queries % BLOCK, xp), -1)[..., :, None]
+        if kind != "diagonal" or x.shape[-1] == 1:
+            return reduce(_in_blocks(x, 0, -keys % BLOCK, xp), -1)[..., None, :]
+        # A block holds 2 * BLOCK - 1 diagonals.
+        runs = _in_blocks(x, -queries % BLOCK, -keys % BLOCK + 1, xp)
+        bounds = combine(reduce(runs[..., :-1, :], -1), reduce(runs[..., 1:, :-1], -1))
+        rows, columns = (arange_like(-(-n // BLOCK), x, xp) for n in (queries, keys))
+        return bounds[..., columns[None, :] - rows[:, None] + (rows.shape[0] - 1)]
+
+    return bound(xp.amin, xp.minimum), bound(xp.amax, xp.maximum)
+
+
+def _in_blocks(x: Any, before: int, after: int, xp: Any) -> Any:
+    """Splits the last axis into blocks, after repeating its ends. A broadcast axis is one block."""
+    *leading, extent = x.shape
+    if extent == 1:
+        return x[..., None]
+    if before or after:
+        first = xp.broadcast_to(x[..., :1], (*leading, before))
+        x = xp.concatenate([first, x, xp.broadcast_to(x[..., -1:], (*leading, after))], -1)
+    return x.reshape(*leading, (before + extent + after) // BLOCK, BLOCK)
+
+
+def _apply(node: Node, args: list[Interval], on_truths: bool, xp: Any) -> Interval:
+    (a_low, a_high), (b_low, b_high) = args[0], args[-1]
+    if node.op in COMPARISONS:
+        if node.op in ("lt", "le"):
+            always = a_high < b_low if node.op == "lt" else a_high <= b_low
+            never = a_low >= b_high if node.op == "lt" else a_low > b_high
+        else:
+            same, apart = (a_high <= b_low) & (b_high <= a_low), (a_high < b_low) | (b_high < a_low)
+            always, never = (same, apart) if node.op == "eq" else (apart, same)
+        return astype(always, "int32", xp), astype(~never, "int32", xp)
+    match node.op:
+        case "and" if on_truths:
+            return a_low & b_low, a_high & b_high
+        case "or" if on_truths:
+            return a_low | b_low, a_high | b_high
+        case "minimum" | "maximum":
+            return getattr(xp, node.op)(a_low, b_low), getattr(xp, node.op)(a_high, b_high)
+        case "to_float":
+            return astype(a_low, "float32", xp), astype(a_high, "float32", xp)
+        case "where":
+            always, never = (a_low > 0) | (a_high < 0), (a_low == 0) & (a_high == 0)
+            low, high = (
+                xp.where(always, x, xp.where(never, y, either(x, y)))
+                for x, y, either in zip(args[1], args[2], (xp.minimum, xp.maximum), strict=True)
+            )
+            return low, high
+        case "add" | "sub" | "mul" | "abs":
+            # The same in floats shows whether integers wrap, and whether floats stay finite.
+            floats = [(astype(x, "float32", xp), astype(y, "float32", xp)) for x, y in args]
+            low, high = _arithmetic(node, floats, xp)
+            limit = 2.0**30 if node.dtype == "int32" else float("inf")
+            is_known = (low > -limit) & (high < limit)
+            if node.dtype == "int32":
+                low, high = _arithmetic(node, args, xp)
+            least, greatest = _unknown(node.dtype, xp)
+            return xp.where(is_known, low, least), xp.where(is_known, high, greatest)
+    return _unknown(node.dtype, xp)
+
+
+def _arithmetic(node: Node, args: list[Interval], xp: Any) -> Interval:
+    (a_low, a_high), (b_low, b_high) = args[0], args[-1]
+    if node.op == "add":
+        return a_low + b_low, a_high + b_high
+    if node.op == "sub":
+        return a_low - b_high, a_high - b_low
+    if node.op == "abs" or node.args[0] == node.args[1]:
+        low, high = xp.maximum(a_low, -a_high).clip(0), xp.maximum(-a_low, a_high)
+        return (low, high) if node.op == "abs" else (low * low, high * high)
+    corners = [x * y for x in args[0] for y in args[1]]
+    return functools.reduce(xp.minimum, corners), functools.reduce(xp.maximum, corners)
+
+
+def _unknown(dtype: str, xp: Any) -> Interval:
+    ends = (-(2**31), 2**31 - 1) if dtype == "int32" else (float("nan"),) * 2
+    low, high = (xp.asarray(x, dtype=getattr(xp, dtype)) for x in ends)
+    return low, high

@@ -1,0 +1,128 @@
+"""A traced function as a front end hands it over, and what each of its values depends on."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxattn._score_functions.evaluate import astype, operation
+from jaxattn._score_functions.program import FLOAT_OPS
+
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_WIDE_TYPES = ("int32", "int64", "float32", "float64")
+
+
+class Value(NamedTuple):
+    op: str
+    dtype: str | None  # None if it is not a scalar.
+    args: tuple[int, ...] = ()
+    detail: Any = None  # A constant's number, or an opaque operation's name.
+
+
+class Graph:
+    """Values in the order in which they are computed. Methods return the new value's number."""
+
+    score, batch, head, query, key = range(5)
+
+    def __init__(self, score_dtype: str = "float32") -> None:
+        indices = (Value(name, "int32") for name in ("batch", "head", "query", "key"))
+        self.values = [Value("score", score_dtype), *indices]
+
+    def constant(self, number: Any, dtype: str) -> int:
+        with np.errstate(all="ignore"):
+            number = astype(np.asarray(number), dtype, np).item()
+        return self._add(Value("constant", dtype, (), number))
+
+    def apply(self, op: str, dtype: str, *args: int) -> int:
+        """Adds an operation that `evaluate.operation` knows, on scalars of one dtype."""
+        inputs = [self.values[x] for x in args]
+        if op == "cast" and inputs[0].dtype == dtype:
+            return args[0]
+        # Only what is exact is folded. Frameworks differ in the last bit of a logarithm, and on a
+        # float that is too large for an integer.
+        truncates = op == "cast" and "float" in str(inputs[0].dtype) and "int" in dtype
+        if all(x.op == "constant" for x in inputs) and not truncates and op not in FLOAT_OPS:
+            with np.errstate(all="ignore"):
+                numbers = [astype(np.asarray(x.detail), str(x.dtype), np) for x in inputs]
+                return self.constant(operation(op, dtype, np)(*numbers), dtype)
+        return self._add(Value(op, dtype, args))
+
+    def opaque(self, name: str, dtype: str | None, *args: int) -> int:
+        """Adds a value that only the framework can compute, such as a lookup in an array."""
+        return self._add(Value("opaque", dtype, args, name))
+
+    def _add(self, value: Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+
+class Dependence(NamedTuple):
+    on: frozenset[str]  # Some of "score", "batch", "head", "query" and "key".
+    # What the value gains when query and key both move one place on, if that is always the same.
+    # At 0, it depends on their difference alone.
+    drift: int | None
+    bound: int | None = None  # For a whole number made of positions and constants: on its size.
+
+    @property
+    def kind(self) -> str | None:
+        """The kind of term that can hold the value, or None if it depends on the score."""
+        if "score" in self.on:
+            return None
+        if {"query", "key"} <= self.on:
+            return "diagonal" if self.drift == 0 else "dense"
+        return "query" if "query" in self.on else "key" if "key" in self.on else "head"
+
+
+def dependences(graph: Graph, longest: int) -> list[Dependence]:
+    found: list[Dependence] = []
+    for value in graph.values:
+        if value.op in ("query", "key"):
+            found.append(Dependence(frozenset([value.op]), 1, longest))
+        elif value.op in ("score", "batch", "head"):
+            found.append(Dependence(frozenset([value.op]), None if value.op == "score" else 0))
+        elif value.op == "constant":
+            is_whole = float(value.detail).is_integer()
+            found.append(Dependence(frozenset(), 0, abs(int(value.detail)) if is_whole else None))
+        else:
+            inputs = [found[x] for x in value.args]
+            on = frozenset().union(*(x.on for x in inputs))
+            bound = _bound(value.op, [x.bound for x in inputs])
+            found.append(Dependence(on, _drift(graph, value, inputs, bound), bound))
+    return found
+
+
+def _bound(op: str, bounds: list[int | None]) -> int | None:
+    known = [x for x in bounds if x is not None]
+    if len(known) < len(bounds) or op not in ("add", "sub", "mul", "neg", "cast"):
+        return None
+    return known[0] * known[1] if op == "mul" else sum(known)
+
+
+def _drift(graph: Graph, value: Value, inputs: list[Dependence], bound: int | None) -> int | None:
+    drifts = [x.drift for x in inputs if x.drift is not None]
+    if len(drifts) < len(inputs):
+        return None
+    if not any(drifts):
+        return 0
+    if value.op in _COMPARISONS:
+        return 0 if drifts[0] == drifts[1] else None
+    # Narrow integers wrap, and floats round unless they are small whole numbers.
+    is_exact = "float" not in str(value.dtype) or (bound is not None and bound <= 2**24)
+    if value.dtype not in _WIDE_TYPES or not is_exact:
+        return None
+    match value.op:
+        case "cast":
+            return drifts[0]
+        case "neg":
+            return -drifts[0]
+        case "add":
+            return drifts[0] + drifts[1]
+        case "sub":
+            return drifts[0] - drifts[1]
+        case "mul":
+            factors = [graph.values[x] for x in value.args]
+            return next((int(x.detail) * sum(drifts) for x in factors if x.op == "constant"), None)
+        case "minimum" | "maximum" if drifts[0] == drifts[1]:
+            return drifts[0]
+        case "where" if drifts[0] == 0 and drifts[1] == drifts[2]:
+            return drifts[1]
+    return None
