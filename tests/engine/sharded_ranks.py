@@ -4,6 +4,7 @@ import sys
 import warnings
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.utils import data
 
 import torch_bridge
+from tests.per_sample.heads import count_every_head_as_large
 
 # 23 rows and 3 heads do not divide by two ranks.
 SIZES = {"vocab_size": 23, "hidden_size": 12, "intermediate_size": 10, "num_attention_heads": 3}
@@ -68,6 +70,12 @@ class Training:
         fsdp.fully_shard(model, ignored_params=ignored, **options)
 
     def steps(self, count):
+        with pytest.MonkeyPatch.context() as patch:
+            if self.case.get("large head") and dist.is_initialized():
+                count_every_head_as_large(patch)
+            return self._steps(count)
+
+    def _steps(self, count):
         loader = self.loader
         if self.case.get("in_parts"):
             loader = wrap_data_loader(
@@ -109,7 +117,8 @@ CASES = {
     "plain": {"options": {"verify": True}, "evaluates": True},
     "microbatches": {"options": {"microbatch_size": 1, **ADAPTIVE}},
     "parts": {"in_parts": True, "options": {"clipping": "per_layer"}},
-    "checkpointed LoRA": {"lora": True},
+    "checkpointed LoRA": {"lora": True, "large head": True},
+    "tied head in tiles": {"large head": True},
     "uneven passes": {"loss": uneven_loss},
     "hybrid": {"sharding": {"mesh": (2, 1)}},
     "other layouts": {

@@ -32,6 +32,11 @@ class Hardware(NamedTuple):
     strip: int  # The rows of a Gram matrix that are computed at once.
     slab: int  # The most elements of per-example gradients that are formed only to be read once.
     segment: int  # The rows of one expert and one example are padded to a multiple of this.
+    head_tile: int  # The most logits of a large head that exist at once.
+    head_rows: int  # Short examples share a head's tiles, up to this many tokens.
+    # A head's gradient is formed if it is this many times smaller than the example's logits. That
+    # costs memory, and saves computing them once more.
+    head_saving: int
 
 
 # A CPU's stacks stay in its cache. On a GPU a launch costs as much as copying megabytes.
@@ -43,6 +48,9 @@ CPU = Hardware(
     strip=64,
     slab=1 << 22,
     segment=8,
+    head_tile=1 << 20,
+    head_rows=256,
+    head_saving=2,
 )
 GPU = Hardware(
     is_gpu=True,
@@ -52,6 +60,9 @@ GPU = Hardware(
     strip=512,
     slab=1 << 26,
     segment=128,
+    head_tile=1 << 26,
+    head_rows=512,
+    head_saving=16,
 )
 
 
@@ -225,16 +236,14 @@ def gram_of_rows(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     """Returns `[n, rows, rows]`: the Gram matrix of each `x[index[i]]`."""
     chunk, flat = arithmetic_of(x).chunk, index.flatten()
 
-    def gram(columns: torch.Tensor) -> torch.Tensor:
-        rows = as_factor(columns.index_select(0, flat)).unflatten(0, index.shape)
-        rows = _in_groups(rows, chunk)
-        return _gram(rows, rows, len(index), chunk)
+    def of_columns(columns: torch.Tensor) -> torch.Tensor:
+        return gram(as_factor(columns.index_select(0, flat)).unflatten(0, index.shape))
 
     if hardware_of(x).is_gpu:
-        return gram(x)
+        return of_columns(x)
     # A CPU gathers one chunk of columns at a time, and multiplies it while it is in the cache.
     groups = x.split(chunk * _CHUNKS_IN_GROUP, 1)
-    first, *others = (_add_up(map(gram, group.split(chunk, 1))) for group in groups)
+    first, *others = (_add_up(map(of_columns, group.split(chunk, 1))) for group in groups)
     return _add_up([first.double(), *others]).to(first.dtype) if others else first
 
 
@@ -252,6 +261,13 @@ def batches(items: list[Item], most: int) -> list[list[Item]]:
 def joined(parts: Sequence[torch.Tensor], axis: int = 0) -> torch.Tensor:
     """`torch.cat`, which does not copy a single part."""
     return torch.cat(list(parts), axis) if len(parts) > 1 else parts[0]
+
+
+def gram(x: torch.Tensor) -> torch.Tensor:
+    """`x @ x.mT` in chunks, for a factor."""
+    chunk = arithmetic_of(x).chunk
+    grouped = _in_groups(x, chunk)
+    return _gram(grouped, grouped, len(x), chunk)
 
 
 def cross_gram(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

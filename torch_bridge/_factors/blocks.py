@@ -18,6 +18,9 @@ from torch_bridge._factors.arithmetic import (
     wide,
 )
 from torch_bridge._factors.gradients import Gradients, Lookups
+from torch_bridge._factors.head import reductions
+from torch_bridge._factors.head.factors import HeadFactors
+from torch_bridge._factors.head.tiles import Chunk
 from torch_bridge._factors.routed import Routed, Segments
 
 Sums = dict[str, torch.Tensor]  # By parameter. They have its number of elements, in any shape.
@@ -78,6 +81,8 @@ def make_blocks(found: dict[str, Gradients]) -> list[Block]:
             routed[name] = gradients
         elif gradients.lookups:
             blocks.append(Table.of(name, gradients))
+        elif gradients.heads:
+            blocks.append(Tiled.of(name, gradients))
         elif gradients.products:
             left, right = gradients.products.pop()
             factored[left.shape, right.shape, left.dtype, left.device][name] = left, right
@@ -190,6 +195,39 @@ class Stack(NamedTuple):
         return [Terms(factors=pair) for pair in pairs]
 
 
+class Tiled(NamedTuple):
+    """The factors of a head whose logits are not stored."""
+
+    names: list[str]  # Just one.
+    factors: HeadFactors
+    chunks: list[Chunk]
+    examples: list[int]  # Those of `factors` that are selected. The tiles stay as they are.
+
+    @classmethod
+    def of(cls, name: str, gradients: Gradients) -> Self:
+        factors = gradients.heads.pop()
+        return cls([name], factors, factors.chunks(), list(range(gradients.count)))
+
+    @property
+    def like(self) -> torch.Tensor:
+        return self.factors.tokens.inputs
+
+    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
+        (name,), factors, chunks, examples = self
+        shape = len(factors.head.weight), factors.right.shape[2]
+        if name not in sums:
+            sums[name] = self.like.new_zeros(shape, dtype=wide(self.like.dtype))
+        total = sums[name].view(shape)
+        reductions.add_weighted_sum(total, factors, chunks, examples, weights.view(-1))
+
+    def select(self, examples: list[int]) -> Self:
+        return self._replace(examples=[self.examples[i] for i in examples])
+
+    def terms(self) -> list[Terms]:
+        index = arithmetic.sent_to(self.examples, self.like.device, torch.long)
+        return [Terms(factors=self.factors.regrouped(lambda x: x[index]).expanded())]
+
+
 class Table(NamedTuple):
     """An embedding's looked-up rows, and the factors of an output layer that is tied to it."""
 
@@ -197,7 +235,7 @@ class Table(NamedTuple):
     shape: tuple[int, int]
     examples: int
     lookups: Lookups  # Sorted by example. Repeats are added into their first entry.
-    head: Stack | None
+    head: Stack | Tiled | None
 
     @classmethod
     def of(cls, name: str, gradients: Gradients) -> Self:
@@ -210,7 +248,9 @@ class Table(NamedTuple):
         merged = values.new_zeros(values.shape, dtype=wide(gradients.parameter.dtype))
         arithmetic.add_rows(merged, torch.searchsorted(ordered, keys), values.to(merged.dtype))
         lookups = Lookups(axis, ordered // size, ordered % size, merged, all(evens))
-        head = Stack([name], *gradients.products.pop()) if gradients.products else None
+        head: Stack | Tiled | None = Tiled.of(name, gradients) if gradients.heads else None
+        if gradients.products:
+            head = Stack([name], *gradients.products.pop())
         return cls([name], gradients.matrix_shape, gradients.count, lookups, head)
 
     @property
@@ -233,7 +273,7 @@ class Table(NamedTuple):
         return self._replace(examples=len(examples), lookups=lookups, head=head)
 
     def terms(self) -> list[Terms]:
-        return [Terms(factors=self.head[1:] if self.head else None, lookups=self.lookups)]
+        return [(self.head.terms()[0] if self.head else Terms())._replace(lookups=self.lookups)]
 
 
 class Experts(NamedTuple):

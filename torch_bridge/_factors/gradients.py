@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 
 from torch_bridge._factors.arithmetic import Factors, formed_product, hardware_of, joined, wide
+from torch_bridge._factors.head import reductions
+from torch_bridge._factors.head.factors import HeadFactors
 from torch_bridge._factors.routed import Routed, Segments
 
 # A gradient is formed once it has at most this many times the elements of its factors. That costs
@@ -42,7 +44,7 @@ class Lookups(NamedTuple):
 
 
 class Gradients:
-    """The sum of a dense part, of products of factors, of looked-up rows and of experts' factors.
+    """The sum of a dense part, looked-up rows, and the factors of layers, experts and heads.
 
     With `in_pieces`, a CPU forms a product a few examples at a time, so that malloc reuses the
     freed activations. One large allocation would be slow, because all its pages would be new.
@@ -54,6 +56,7 @@ class Gradients:
         self.products: list[Factors] = []
         self.lookups: list[Lookups] = []
         self.routed: list[Routed] = []
+        self.heads: list[HeadFactors] = []
         self.has_unrecognised_use = False
 
     @property
@@ -90,9 +93,11 @@ class Gradients:
         """Returns the gradients as one tensor, `[examples, *shape]`."""
         self._form_products()
         self._form_routed()
-        if self.lookups or not self.dense:
+        if self.lookups or self.heads or not self.dense:
             dtype = wide(self.parameter.dtype)
             scattered = self.parameter.new_zeros((self.count, *self.matrix_shape), dtype=dtype)
+            while self.heads:
+                reductions.add_formed(scattered, self.heads.pop())
             while self.lookups:
                 axis, example, index, values, _ = self.lookups.pop()
                 target = scattered.mT if axis else scattered
@@ -105,9 +110,11 @@ class Gradients:
     def settle(self) -> None:
         """Merges all uses into the forms that a block can hold.
 
-        Those are a dense part alone, one `Routed` alone, or at most one pair of factors beside
-        lookups along one axis.
+        Those are a dense part alone, one `Routed` alone, or at most one pair of factors, a
+        layer's or a head's, beside lookups along one axis.
         """
+        if self.heads:
+            self._settle_heads()
         if self.dense or self.products:
             self._form_routed()
         if len(self.routed) > 1:
@@ -127,6 +134,24 @@ class Gradients:
 
         self.products = [(own(left), own(right)) for left, right in self.products]
         self.dense = list(map(own, self.dense))
+        self.settle()
+        self.heads = [x.with_own_head() for x in self.heads]
+
+    def expand_heads(self) -> None:
+        """Gives up a head's saving, and holds its factors as any layer's."""
+        while self.heads:
+            self.add_product(*self.heads.pop().expanded())
+
+    def _settle_heads(self) -> None:
+        tokens = sum(x.tokens.labels.shape[1] for x in self.heads)
+        if self.dense or hardware_of(self.parameter).head_saving * self.matrix_shape[1] <= tokens:
+            self.formed()
+        elif self.products or any(x.axis for x in self.lookups):
+            self.expand_heads()
+        elif HeadFactors.are_of_one_head(self.heads):
+            self.heads = [HeadFactors.merged(self.heads)]
+        else:
+            self.expand_heads()
 
     def _form_products(self) -> None:
         if not self.products:

@@ -14,7 +14,8 @@ import torch
 from jaxattn._core.clipping import SUM_ERROR, SquaredNorms
 from torch_bridge._factors import arithmetic
 from torch_bridge._factors.arithmetic import Item, as_factor, hardware_of, joined, sent_to
-from torch_bridge._factors.blocks import Block, Dense, Experts, Stack, Table
+from torch_bridge._factors.blocks import Block, Dense, Experts, Stack, Table, Tiled
+from torch_bridge._factors.head import reductions
 from torch_bridge._factors.routed import Segments
 
 _GRAM_COPIES = 4  # About how many tensors of a Gram matrix's size a ghost norm needs at once.
@@ -39,6 +40,8 @@ def squared_norms(
             found += map(
                 _of_stacks, _in_batches(some, _working_size, hardware_of(some[0].like).stack)
             )
+        elif kind is Tiled:
+            found += (reductions.squared_norms(x.factors, x.chunks)[:3, None] for x in some)
         else:
             found += map(_of_table, some) if kind is Table else [_of_experts(some)]
     names = [name for some in alike.values() for block in some for name in block.names]
@@ -144,24 +147,35 @@ def _of_table(table: Table) -> torch.Tensor:
     elements = math.prod(table.shape)
     if not table.head:
         return _of_plain_sum(squares, elements, values.dtype)
+    if isinstance(table.head, Tiled):
+        found = reductions.squared_norms(
+            table.head.factors, table.head.chunks, _rows_by_example(table)
+        )
+        of_head, cross = found[:3, None], 2 * found[3]
+    else:
+        of_head, cross = _of_stacks([table.head]), 2 * _cross_terms(table, table.head)
     # The looked-up rows round like more rows of the product, with one-hot left factors.
-    cross = 2 * _cross_terms(table, table.head)
     error = arithmetic.arithmetic_of(table.like).gram_error(values.shape[1])
     underflow = torch.full_like(squares, torch.finfo(values.dtype).tiny * elements)
     rows = torch.stack([squares + cross, error * (squares + cross.abs()), underflow])
-    return _of_stacks([table.head]) + rows
+    return of_head + rows
 
 
-def _cross_terms(table: Table, head: Stack) -> torch.Tensor:
-    """Returns the inner product of each example's looked-up rows with the tied layer's gradient."""
-    axis, example, at, values, is_even = table.lookups
+def _rows_by_example(table: Table) -> reductions.TiedRows:
+    _, example, at, values, is_even = table.lookups
     if is_even:
         at, values = (x.unflatten(0, (table.examples, -1)) for x in (at, values))
     else:  # Only sparse inputs are uneven, and slicing those has already waited for the GPU.
         counts = torch.bincount(example, minlength=table.examples).tolist()
         pad = torch.nn.utils.rnn.pad_sequence
         at, values = (pad(list(x.split(counts)), batch_first=True) for x in (at, values))
-    indexed, other = (head.right, head.left) if axis else (head.left, head.right)
+    return at, values
+
+
+def _cross_terms(table: Table, head: Stack) -> torch.Tensor:
+    """Returns the inner product of each example's looked-up rows with the tied layer's gradient."""
+    at, values = _rows_by_example(table)
+    indexed, other = (head.right, head.left) if table.lookups.axis else (head.left, head.right)
     picked = indexed.gather(2, at[:, None].expand(-1, indexed.shape[1], -1))
     terms = arithmetic.cross_gram(other.to(values.dtype), values).mul_(picked)
     return terms.sum(2).double().sum(1)

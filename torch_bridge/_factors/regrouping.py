@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from torch_bridge._factors.arithmetic import joined, sent_to
 from torch_bridge._factors.gradients import Gradients
+from torch_bridge._factors.head.factors import HeadFactors, HeadTokens
 
 Found = dict[str, Gradients]
 
@@ -65,6 +66,8 @@ def _add_examples(target: Gradients, source: Gradients, examples: list[int]) -> 
         target.add_dense(source.dense[0][index].unflatten(0, (target.count, size)).sum(1))
     for pair in source.products:
         target.add_product(*(x[index].reshape(target.count, -1, x.shape[2]) for x in pair))
+    for use in source.heads:
+        target.heads.append(use.regrouped(lambda x: x[index].view(target.count, -1, *x.shape[2:])))
     for routed in source.routed:
         owners = {example: place // size for place, example in enumerate(examples)}
         moves = sent_to([owners.get(i, -1) for i in range(source.count)], device, torch.long)
@@ -93,17 +96,28 @@ def _concatenated(parts: list[tuple[list[int], Gradients]], count: int) -> Gradi
     for _, part in parts:
         part.settle()
     indices = [sent_to(rows, parameter.device, torch.long) for rows, _ in parts]
+    uses = [use for _, part in parts for use in part.heads]
+    is_one_head = len(uses) == len(parts) and HeadFactors.are_of_one_head(uses)
+    if uses and not is_one_head:
+        for _, part in parts:
+            part.expand_heads()
+            part.settle()
     if any(part.dense for _, part in parts):
         formed = [part.formed() for _, part in parts]
         whole.add_dense(_placed(formed, indices, count))
         return whole
+    if is_one_head:
+        rows = max(use.tokens.labels.shape[1] for use in uses)
+        fields = zip(*(use.tokens for use in uses), strict=True)
+        tokens = (_placed([_padded(x, rows) for x in field], indices, count) for field in fields)
+        has_uniform_part = any(use.has_uniform_part for use in uses)
+        whole.heads = [
+            uses[0]._replace(tokens=HeadTokens(*tokens), has_uniform_part=has_uniform_part)
+        ]
     if owners := [i for i, (_, part) in enumerate(parts) if part.products]:
         pairs = [parts[i][1].products[0] for i in owners]
-        rows = max(left.shape[1] for left, _ in pairs)  # Rows of zeros add nothing.
-        sides = [
-            [F.pad(x, (0, 0, 0, rows - x.shape[1])) for x in side]
-            for side in zip(*pairs, strict=True)
-        ]
+        rows = max(left.shape[1] for left, _ in pairs)
+        sides = [[_padded(x, rows) for x in side] for side in zip(*pairs, strict=True)]
         whole.add_product(*(_placed(side, [indices[i] for i in owners], count) for side in sides))
     entries = {sum(len(x.at) for x in part.lookups) / part.count for _, part in parts}
     for index, (_, part) in zip(indices, parts, strict=True):
@@ -114,6 +128,11 @@ def _concatenated(parts: list[tuple[list[int], Gradients]], count: int) -> Gradi
             for x in part.lookups
         ]
     return whole
+
+
+def _padded(x: torch.Tensor, rows: int) -> torch.Tensor:
+    """Lengthens the second axis by rows of zeros, which add nothing to a gradient."""
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (0, rows - x.shape[1]))
 
 
 def _placed(pieces: list[torch.Tensor], indices: list[torch.Tensor], count: int) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -11,41 +11,54 @@ from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 from torch_bridge._per_sample.guards.watch import DESCRIBING
 
 _UNSEEN = (
-    "a tensor made from expert weights is used where Python cannot see it; use torch functions"
+    "a head's logits, or a tensor made from expert weights, is used where Python cannot see it; "
+    "use torch functions"
 )
 
 
 class Deferred(torch.Tensor):
-    """Stands for `compute()`, which would take examples times the experts' weights of memory.
+    """Stands for `compute()`, which would take much memory: logits, or each example's experts.
 
     A rule reads `recipe` instead. That is None once the tensor exists, because it may then change.
     """
 
     recipe: Any
-    derived: list[weakref.ref["Deferred"]]  # Those whose recipes assume that it is unchanged.
+    _source: "Deferred | None"
+    _derived: list[weakref.ref["Deferred"]]  # Those whose recipes assume that it is unchanged.
     _compute: Callable[[], torch.Tensor]
     _value: torch.Tensor
 
-    @staticmethod
+    @classmethod
     def of(
+        cls,
         recipe: Any,
         compute: Callable[[], torch.Tensor],
         shape: tuple[int, ...],
         like: torch.Tensor,
         anchor: torch.Tensor,
-    ) -> "Deferred":
-        """`anchor` is a leaf that the backward pass reaches, so that no gradient is lost unseen."""
-        self = functorch.outside_vmap(_Placeholder.apply, anchor, (shape, like.dtype, like.device))
-        self.recipe, self._compute, self.derived = recipe, compute, []
+        source: torch.Tensor,
+    ) -> Self:
+        """`compute` makes the tensor from `source`, which may be deferred too.
+
+        `anchor` is a leaf that the backward pass reaches, so that no gradient is lost unseen.
+        """
+        form = cls, shape, like.dtype, like.device
+        self = functorch.outside_vmap(_Placeholder.apply, anchor, form)
+        self.recipe, self._compute, self._source, self._derived = recipe, compute, None, []
+        if isinstance(source, Deferred):
+            self._source = source
+            source._derived.append(weakref.ref(self))
         return self
 
     @runs_users_code
     def computed(self) -> torch.Tensor:
+        if self.recipe is not None and self._source is not None:
+            self._source.computed()  # That computes this tensor too, unless it is doing so now.
         if self.recipe is not None:
             with torch.enable_grad():  # It is made from detached tensors where grad mode was off.
                 self._value = self._compute()
             self.recipe = None
-            for reference in self.derived:
+            for reference in self._derived:
                 if (other := reference()) is not None:
                     other.computed()
         return self._value
@@ -56,7 +69,7 @@ class Deferred(torch.Tensor):
         if func in DESCRIBING and args[0].recipe is not None:
             with modes.no_subclass_handlers():
                 return func(*args, **kwargs or {})
-        args, kwargs = pytree.tree_map_only(cls, cls.computed, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(Deferred, Deferred.computed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
@@ -67,8 +80,7 @@ class Deferred(torch.Tensor):
 class _Placeholder(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, form: Any) -> torch.Tensor:
-        shape, dtype, device = form
-        return tensors.without_data(Deferred, shape, dtype, device)
+        return tensors.without_data(*form)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:

@@ -5,7 +5,6 @@ by `bmm` on `weights[expert_ids]`. peft adds a low-rank update to it by `baddbmm
 """
 
 import sys
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -61,9 +60,7 @@ def _defer(
     value = matrices.weight.value
     shape = (len(value if matrices.chosen is None else matrices.chosen), *value.shape[1:])
     source = source if isinstance(source, Deferred) else layers.per_example(source)
-    result = Deferred.of(matrices, lambda: step(source), shape, value, layers.taps.anchor)
-    if isinstance(source, Deferred):
-        source.derived.append(weakref.ref(result))
+    result = Deferred.of(matrices, lambda: step(source), shape, value, layers.taps.anchor, source)
     layers.follow(result)
     return result
 

@@ -51,7 +51,7 @@ class Layers:
         self.taps = taps.Taps(self.trained[0])
         self._names = names_by_id
         self.known = set(self._names)  # The ids of the tensors that the rules recognise.
-        self._transposes: dict[int, tuple[torch.Tensor, Weight]] = {}  # Held, to keep their ids.
+        self._views: dict[int, tuple[torch.Tensor, Weight]] = {}  # Held, to keep their ids.
         self.copies: dict[str, torch.Tensor] = {}
         self._mapped_copies: dict[str, torch.Tensor] = {}
 
@@ -80,7 +80,7 @@ class Layers:
         examples = functorch.unwrap(x, self._own_level())
         if examples is not None:
             return examples
-        if type(x) is Deferred:
+        if isinstance(x, Deferred):
             return self.of_all_examples(x.computed())
         if x.layout != torch.strided:
             raise NeedsLoopError("a layer's input is a sparse constant; make it dense")
@@ -111,12 +111,14 @@ class Layers:
         return self._level
 
     def weight(self, seen: Any, rank: int | None = None) -> Weight | None:
-        """Returns None unless `seen` is a parameter with `rank` axes, or the transpose of one."""
+        """Returns None unless `seen` is a parameter with `rank` axes, or a known view of one."""
         if seen is None:
             return ABSENT if rank is None else None
         if (name := self._names.get(id(seen))) is None:
-            transpose = self._transposes.get(id(seen))
-            return transpose[1] if transpose and transpose[1].value.ndim == (rank or 2) else None
+            if not (view := self._views.get(id(seen))):
+                return None
+            rank = rank or (2 if view[1].transposed else seen.ndim)
+            return view[1] if seen.ndim == rank else None
         value = self._values[name]
         if rank is not None and value.ndim != rank:
             return None
@@ -132,10 +134,23 @@ class Layers:
         weight = self.weight(input, 2) or self.weight(input, 3)
         if not weight or rest or not swaps_last_axes(func, axes, weight.value.ndim):
             return NotImplemented
+        return self._view(func, input, axes, weight.flipped())
+
+    def reshape(self, func: Any, input: Any, *shape: Any, **rest: Any) -> Any:
+        """Knows a reshape that changes nothing, as in `nn.LinearCrossEntropyLoss`."""
+        weight = self.weight(input) if id(input) in self._names else None
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        if not weight or rest or any(type(x) is not int for x in sizes):
+            return NotImplemented
+        if tuple(sizes) != input.shape or weight.subclass is not None:
+            return NotImplemented
+        return self._view(func, input, shape, weight)
+
+    def _view(self, func: Any, input: Any, args: Any, weight: Weight) -> torch.Tensor:
         if not torch.is_grad_enabled():
             weight = weight._replace(gradients=None)
-        result = func(self.per_example(input) if weight.gradients else input, *axes)
-        self._transposes[id(result)] = result, weight.flipped()
+        result = func(self.per_example(input) if weight.gradients else input, *args)
+        self._views[id(result)] = result, weight
         self.known.add(id(result))
         return result
 
@@ -325,6 +340,7 @@ _T: Any = torch.Tensor
 RULES: dict[Any, Callable[..., Any]] = {
     F.linear: Layers.linear,
     F.embedding: Layers.embedding,
+    _T.reshape: Layers.reshape,
     F.layer_norm: Layers.layer_norm,
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), Layers.convolution),
     **dict.fromkeys((torch.addmm, _T.addmm, torch.sparse.addmm), Layers.addmm),

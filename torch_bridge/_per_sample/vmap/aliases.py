@@ -78,8 +78,11 @@ class Aliases:
                 for key in self._stale_by_selection:
                     self.stale.pop(key, None)
 
+    def any_is_stale(self, operands: Iterable[Any]) -> bool:
+        return bool(self.stale) and not self.stale.keys().isdisjoint(map(id, operands))
+
     def require_fresh(self, operands: Iterable[Any]) -> None:
-        if self.stale and not self.stale.keys().isdisjoint(map(id, operands)):
+        if self.any_is_stale(operands):
             raise NeedsLoopError(_STALE)
 
     def _sort_links(self) -> None:

@@ -21,13 +21,14 @@ from torch_bridge._compat.modes import enter_mode, insert_mode, remove_mode
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 from torch_bridge._per_sample.guards.watch import Watch, current_watch
 from torch_bridge._per_sample.layers.standard import Layers
+from torch_bridge._per_sample.vmap.head.logits import DeferredHeads
 
 
 class Recomputation:
     """Puts the checkpoints of one vectorised microbatch back under its vmap and its mode."""
 
-    def __init__(self, layers: Layers, parameters: list[torch.Tensor]) -> None:
-        self._layers, self._parameters, self._is_needed = layers, parameters, False
+    def __init__(self, layers: Layers, heads: DeferredHeads) -> None:
+        self._layers, self._heads, self._is_needed = layers, heads, False
         self._refusal = None
         if failure := checkpoints.failure():
             self._refusal = _RefusingCheckpoints(f"it uses a checkpoint, and {failure}")
@@ -51,7 +52,9 @@ class Recomputation:
         self._is_needed, function, args = True, checkpoint.function, checkpoint.args
         if torch.is_grad_enabled() and checkpoint.has_contexts:
             # A selective checkpoint counts operators, so both passes must run the same ones.
-            self._layers.per_example(self._parameters)
+            self._layers.per_example(self._layers.trained)
+        if torch.is_grad_enabled():
+            self._heads.before_a_checkpoint()
         level, has_hooks = functorch.innermost_transform()[1], bool(graph.saved_tensor_hooks())
         with modes.no_function_handlers():
             unwrapped = [
@@ -89,6 +92,7 @@ class Recomputation:
     def run(self, mode: Any, forward: Callable[[], Any]) -> None:
         """Calls `forward` as the first forward pass did."""
         transforms, self._layers.taps.is_recomputing = functorch.transform_depth(), True
+        self._heads.before_a_recomputation()
         try:
             self._layers.start_vmap()
             insert_mode(mode, self._depth)

@@ -232,6 +232,11 @@ def classification_loss(
         return _reduced(losses, reduction)
     labelled = target.long() != options.get("ignore_index", -100)
     weights = labelled if weight is None else weight[(target * labelled).long()] * labelled
+    return mean_by_weights(losses, weights)
+
+
+def mean_by_weights(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Divides the sum of an example's losses by that of its labels' weights."""
     count = weights.sum(dtype=(dtype := torch.promote_types(losses.dtype, torch.float32)))
     # An example with no labels has a loss of NaN and, in torch's own kernels, a zero gradient.
     mean = losses.sum(dtype=dtype) / count.where(count != 0, 1)

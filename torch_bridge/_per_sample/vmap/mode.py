@@ -27,6 +27,8 @@ from torch_bridge._per_sample.vmap.agreement import Agreement
 from torch_bridge._per_sample.vmap.aliases import Aliases
 from torch_bridge._per_sample.vmap.checkpoints import Recomputation
 from torch_bridge._per_sample.vmap.draws import differs_by_example
+from torch_bridge._per_sample.vmap.head import consuming
+from torch_bridge._per_sample.vmap.head.logits import DeferredHeads, Logits, computed
 from torch_bridge._per_sample.vmap.scratch import ScratchTensors
 from torch_bridge._per_sample.vmap.slow_way import SlowWay
 from torch_bridge._per_sample.vmap.table import TABLE, Entry, Result
@@ -85,7 +87,8 @@ class MappedMode(Watch):
         super().__init__(guard, reads, remarks)
         self._agreement, self._scratch = agreement, scratch
         self._layers, self._draws = agreement.layers, agreement.draws
-        self.recomputation = Recomputation(self._layers, self._layers.trained)
+        self._heads = DeferredHeads(self._layers, self._run_deferred)
+        self.recomputation = Recomputation(self._layers, self._heads)
         self._aliases = Aliases()
         self._slow_way = SlowWay(agreement, self._aliases, slow_calls)
         self.results: list[weakref.ref[torch.Tensor]] = []  # Of all calls so far.
@@ -97,7 +100,7 @@ class MappedMode(Watch):
     def finish(self, outputs: list[Any]) -> None:
         """Checks the end of the first forward pass, which has returned these tensors."""
         self._require_all_seen()
-        self._aliases.require_fresh(outputs)
+        self._aliases.require_fresh(computed(outputs))
 
     @runs_users_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,6 +142,9 @@ class MappedMode(Watch):
         else:
             result = self._run_any(func, types, args, kwargs or {})
         self._next_node = graph.next_node_number()
+        return self._noted(result)
+
+    def _noted(self, result: Any) -> Any:
         for x in result if isinstance(result, tuple) else (result,):
             if type(x) is _T:
                 self.results.append(weakref.ref(x))
@@ -148,6 +154,38 @@ class MappedMode(Watch):
     def _run_any(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if types and not _HANDLING_FIRST.isdisjoint(types):
             return NotImplemented
+        if Logits in types:
+            is_deferred = args and type(args[0]) is Logits and args[0].recipe is not None
+            rule = consuming.RULES.get(func) if is_deferred else None
+        else:
+            rule = consuming.HEADS.get(func)
+        if rule and (result := self._run_head(rule, func, args, kwargs)) is not NotImplemented:
+            return result
+        if Logits in types:
+            (args, kwargs), types = computed((args, kwargs)), set(types) - {Logits}
+        return self._run_on_values(func, types, args, kwargs)
+
+    @runs_users_code
+    def _run_head(self, rule: Any, func: Any, args: Any, kwargs: Any) -> Any:
+        """A call that a head's rule fails on runs as usual, and raises there if it is at fault."""
+        operands = operands_of(args, kwargs)
+        if functorch.transform_depth() != 1 or self._aliases.any_is_stale(operands):
+            return NotImplemented
+        try:
+            result = rule(self._heads, func, *args, **kwargs)
+        except _REFUSALS_OF_VMAP as error:
+            if is_fatal(error):
+                raise
+            return NotImplemented
+        self.reads.note(operands, func)
+        return result
+
+    @runs_users_code
+    def _run_deferred(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return self._noted(self._run_on_values(func, (), args, kwargs))
+
+    @runs_users_code
+    def _run_on_values(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         operands = operands_of(args, kwargs)
         try:
             if self._aliases.stale:

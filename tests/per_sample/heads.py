@@ -1,0 +1,68 @@
+"""Small language models whose heads count as large, and a watch on the tensors that they make."""
+
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torch_bridge._factors import arithmetic
+from torch_bridge._per_sample.vmap.head import deferring
+
+VOCABULARY, WIDTH = 101, 6
+
+
+def count_every_head_as_large(monkeypatch, tile=1, rows=8):
+    """Tiles are then eight columns wide, and examples of up to `rows / 2` tokens share them."""
+    monkeypatch.setattr(deferring, "_LEAST_VOCABULARY", 0)
+    monkeypatch.setattr(deferring, "_LEAST_GROWTH", 1.5)
+    for name in ("CPU", "GPU"):
+        hardware = getattr(arithmetic, name)._replace(head_tile=tile, head_rows=rows, head_saving=4)
+        monkeypatch.setattr(arithmetic, name, hardware)
+
+
+class LanguageModel(torch.nn.Module):
+    def __init__(self, kind="trained", bias=False):
+        super().__init__()
+        self.embed = torch.nn.Embedding(VOCABULARY, WIDTH)
+        self.mix = torch.nn.Linear(WIDTH, WIDTH)
+        self.head = torch.nn.Linear(WIDTH, VOCABULARY, bias=bias)
+        if kind == "tied":
+            self.head.weight = self.embed.weight
+        self.head.weight.requires_grad_(kind != "frozen")
+
+    def hidden(self, tokens):
+        return self.mix(self.embed(tokens)).tanh().cumsum(1) / 2
+
+    def forward(self, tokens):
+        return self.head(self.hidden(tokens))
+
+
+def sentences(length, count=5):
+    """A third of the labels are ignored, but never the first two."""
+    tokens, labels = torch.randint(VOCABULARY, (2, count, length))
+    is_ignored = (torch.rand(count, length) < 1 / 3) & (torch.arange(length) > 1)
+    return {"tokens": tokens, "labels": labels.masked_fill(is_ignored, -100)}
+
+
+def cross_entropy(logits, batch, **options):
+    return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten(), **options)
+
+
+def next_token_loss(model, batch):
+    return cross_entropy(model(batch["tokens"]), batch)
+
+
+class LogitsWatch(TorchDispatchMode):
+    """Notes the most tokens for which all logits, or their gradients, have existed at once."""
+
+    def __init__(self, vocabulary=VOCABULARY):
+        super().__init__()
+        self.vocabulary, self.tokens = vocabulary, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
+            for x in tree_leaves((args[-2], result)):
+                if x.shape[-1] == self.vocabulary < x.numel():  # A single row may be a bias.
+                    self.tokens = max(self.tokens, x.numel() // self.vocabulary)
+        return result

@@ -1,0 +1,473 @@
+"""A large head's logits never exist, and the gradients are the loop's all the same."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from transformers.trainer_pt_utils import LabelSmoother
+
+from tests.bridge.support import assert_same_grads, loop_grads
+from tests.per_sample.heads import (
+    VOCABULARY,
+    WIDTH,
+    LanguageModel,
+    LogitsWatch,
+    count_every_head_as_large,
+    cross_entropy,
+    next_token_loss,
+    sentences,
+)
+from tests.per_sample.support import (
+    assert_clipped_like,
+    assert_factored_like,
+    assert_like_the_loop,
+    flattened,
+    length,
+    norms_of,
+)
+from torch_bridge import clipped_grad_sum, factored_grads, per_sample_grads
+from torch_bridge._factors.rules import make_rule
+from torch_bridge._per_sample.api import clip_and_sum
+
+KINDS = ["frozen", "trained", "tied"]
+# Examples that share tiles, and ones whose norms come from Gram matrices, from tiles of the
+# gradient, and from the whole gradient.
+LENGTHS = [3, 5, 14, 30]
+
+
+@pytest.fixture(autouse=True)
+def large_heads(monkeypatch):
+    count_every_head_as_large(monkeypatch)
+
+
+def assert_right_without_logits(loss_fn, model, batch, vocabulary=VOCABULARY, **options):
+    expected = loop_grads(loss_fn, model, batch)
+    with LogitsWatch(vocabulary) as watch:
+        found = assert_like_the_loop(loss_fn, model, batch, expected, **options)
+    assert watch.tokens == 0
+    losses = [loss_fn(model, {k: x[i, None] for k, x in batch.items()}) for i in range(5)]
+    torch.testing.assert_close(found.losses, torch.stack(losses).detach())
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("tokens", LENGTHS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled(2)
+def test_cross_entropy(kind, tokens, bias):
+    assert_right_without_logits(next_token_loss, LanguageModel(kind, bias), sentences(tokens))
+
+
+def gathered(logits, batch):
+    return logits.gather(-1, batch["labels"].clamp(min=0)[..., None])[..., 0]
+
+
+def preference(log_probs, batch):
+    """Tokens weigh differently, and with either sign."""
+    return F.logsigmoid((log_probs * (batch["tokens"] % 3 - 1)).sum() / 9)
+
+
+def in_chunks(logits, batch):
+    pairs = zip(logits[0].chunk(2), batch["labels"][0].chunk(2), strict=True)
+    return sum(F.cross_entropy(*pair, reduction="sum") for pair in pairs)
+
+
+OFFSETS = torch.linspace(-1, 1, VOCABULARY)[None]
+LOSSES = {
+    "sum": lambda z, b: cross_entropy(z, b, reduction="sum"),
+    "by token": lambda z, b: cross_entropy(z, b, reduction="none").sin().sum(),
+    "smoothing": lambda z, b: cross_entropy(z, b, label_smoothing=0.2),
+    "own ignored label": lambda z, b: F.cross_entropy(z[0], b["tokens"][0] % 3, ignore_index=5),
+    "shift": lambda z, b: F.cross_entropy(
+        z[..., :-1, :].contiguous().float().view(-1, VOCABULARY), b["labels"][:, 1:].reshape(-1)
+    ),
+    "classes second": lambda z, b: F.cross_entropy(z.transpose(1, 2), b["labels"]),
+    "one token": lambda z, b: F.cross_entropy(z[0, 1], b["labels"][0, 1]),
+    "scale": lambda z, b: cross_entropy(-(3 * z) / 0.7, b),
+    "softcap": lambda z, b: cross_entropy(torch.tanh(z / 1.5) * 1.5, b, label_smoothing=0.1),
+    "constant bias": lambda z, b: cross_entropy(z + OFFSETS, b),
+    "nll": lambda z, b: F.nll_loss(z.log_softmax(-1)[0], b["labels"][0]),
+    "log-probabilities": lambda z, b: preference(gathered(F.log_softmax(z, dim=-1), b), b),
+    "logsumexp": lambda z, b: preference(gathered(z, b) - torch.logsumexp(z, dim=-1), b),
+    "z-loss": lambda z, b: cross_entropy(z, b) + z.logsumexp(2, True).square().mean(),
+    "mean logit": lambda z, b: cross_entropy(z, b) * z.mean(-1).cos().sum(),
+    "Trainer's smoothing": lambda z, b: LabelSmoother(0.3)((z,), b["labels"], shift_labels=True),
+    "chunks": in_chunks,
+    "argmax": lambda z, b: cross_entropy(z, b) * (z.detach().argmax(-1) / 50).mean(),
+    "detached": lambda z, b: cross_entropy(z, b) * cross_entropy(z.detach(), b),
+}
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("frozen", 14), ("tied", 3), ("tied", 14)])
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sampled(2)
+def test_what_models_do_with_logits(name, kind, tokens):
+    def loss_fn(model, batch):
+        return LOSSES[name](model(batch["tokens"]), batch)
+
+    assert_right_without_logits(loss_fn, LanguageModel(kind), sentences(tokens))
+
+
+def written_view(z, b):
+    view, doubled = z[:, 1:], 2 * z
+    view[..., 0] = 3.0
+    return cross_entropy(z, b) + cross_entropy(doubled, b)
+
+
+def used_both_ways(z, b):
+    return cross_entropy(z, b) + z.softmax(-1)[..., 0].sum()
+
+
+def written_copy(z, b):
+    doubled = 2 * z
+    view = doubled.view(-1, VOCABULARY)
+    doubled.mul_(0.3)
+    return F.cross_entropy(view, b["labels"][0]) + cross_entropy(z, b)
+
+
+def without_gradients_first(z, b):
+    with torch.no_grad():
+        top = z.amax()
+    return cross_entropy(z, b) * top
+
+
+OTHER_USES = {
+    "written view": written_view,
+    "written copy": written_copy,
+    "both ways": used_both_ways,
+    "without gradients first": without_gradients_first,
+    "class weights": lambda z, b: cross_entropy(z, b, weight=(OFFSETS[0] + 2).to(z.dtype)),
+    "soft labels": lambda z, b: F.cross_entropy(z[0], (z[0].detach() / 3).softmax(1)),
+    "part of the vocabulary": lambda z, b: F.cross_entropy(z[0, :, 1:], b["tokens"][0] % 9),
+    "softmax over tokens": lambda z, b: gathered(z.log_softmax(1), b).sum(),
+    "two labels": lambda z, b: z.gather(-1, b["tokens"][..., None].expand(-1, -1, 2)).sin().sum(),
+    "reshaped across tokens": lambda z, b: z.reshape(VOCABULARY, -1).logsumexp(-1).sum(),
+    "learned temperature": lambda z, b: cross_entropy(z / z[0, 0, 0].exp(), b),
+    "two softcaps": lambda z, b: cross_entropy(z.tanh().tanh(), b),
+    "float64": lambda z, b: cross_entropy(z.double(), b).float(),
+    "checkpoint's argument": lambda z, b: (
+        checkpoint(cross_entropy, z, b, use_reentrant=False) + z.sin().mean()
+    ),
+    "checkpoint's closure": lambda z, b: checkpoint(lambda: z.sin().sum(), use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("kind", ["frozen", "tied"])
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_any_other_use_computes_the_logits(name, kind):
+    def loss_fn(model, batch):
+        return OTHER_USES[name](model(batch["tokens"]), batch)
+
+    model, batch = LanguageModel(kind), sentences(5)
+    expected = loop_grads(loss_fn, model, batch)
+    with LogitsWatch() as watch:
+        assert_like_the_loop(loss_fn, model, batch, expected)
+    assert watch.tokens == 25
+
+
+STEPS = [
+    lambda z: z.clone(),
+    lambda z: z.contiguous(),
+    lambda z: z * 0.7,
+    lambda z: -z,
+    lambda z: z.tanh(),
+    lambda z: z + OFFSETS[0].to(z.dtype),
+    lambda z: z.log_softmax(-1),
+    lambda z: z.detach(),
+    lambda z: z[..., 1:, :] if z.shape[-2] > 1 else z,
+    lambda z: z[None],
+    lambda z: z.flatten(0, -2),
+    lambda z: z.chunk(2, -2)[-1],
+    lambda z: z.transpose(0, -1).unsqueeze(1).transpose(0, -1),
+    lambda z: z.mul_(0.5),
+    lambda z: z[..., :9].zero_() is None or z,
+]
+
+
+@pytest.mark.filterwarnings("ignore:.*one example at a time, because it writes into")
+@pytest.mark.sampled(8)
+@pytest.mark.parametrize("seed", range(240))
+def test_random_uses_of_logits(seed):
+    def loss_fn(model, batch):
+        choose, made = random.Random(seed).choice, [model(batch["tokens"])]
+        for _ in range(6):
+            made.append(choose(STEPS)(choose(made)))
+        rows = [x.reshape(-1, VOCABULARY) * 1.0 for x in (made[0], choose(made), made[-1])]
+        return sum(F.cross_entropy(x, batch["tokens"][0, : len(x)]) for x in rows)
+
+    model, batch = LanguageModel("tied"), sentences(5)
+    try:
+        expected = loop_grads(loss_fn, model, batch)
+    except RuntimeError as error:
+        if "inplace" not in str(error):
+            raise
+        pytest.skip("torch refuses this program's write")
+    assert_like_the_loop(loss_fn, model, batch, expected)
+
+
+def test_the_hidden_states_may_change_before_the_loss():
+    def loss_fn(model, batch):
+        hidden = model.hidden(batch["tokens"])
+        logits = model.head(hidden)
+        hidden.mul_(3)
+        return cross_entropy(logits, batch) + hidden.sin().mean()
+
+    assert_right_without_logits(loss_fn, LanguageModel("frozen"), sentences(5))
+
+
+def test_a_constant_that_changes_before_the_loss_takes_the_loop():
+    def loss_fn(model, batch):
+        offsets = OFFSETS.clone()
+        logits = model(batch["tokens"]) + offsets
+        offsets.mul_(3)
+        return cross_entropy(logits, batch)
+
+    with pytest.warns(UserWarning, match="changes a head's weight"):
+        assert_like_the_loop(loss_fn, LanguageModel(), sentences(5))
+
+
+def test_logits_are_computed_as_autocast_was_when_the_head_ran():
+    def loss_fn(model, batch):
+        with torch.autocast("cpu"):
+            logits = model(batch["tokens"])
+        return logits.sin().sum(), logits
+
+    model, batch = LanguageModel(), sentences(5)
+    _, logits = clipped_grad_sum(loss_fn, model, batch, max_grad_norm=1, has_aux=True)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(logits[:, 0], model(batch["tokens"]))
+
+
+def test_logits_as_aux_and_kept_by_a_side_effect():
+    model, batch, kept = LanguageModel(), sentences(5), []
+
+    def loss_fn(model, batch):
+        kept.append(model(batch["tokens"]))
+        logits = model(batch["tokens"])
+        return cross_entropy(logits, batch), logits
+
+    _, logits = clipped_grad_sum(loss_fn, model, batch, max_grad_norm=1, has_aux=True)
+    torch.testing.assert_close(logits[:, 0], model(batch["tokens"]))
+    with pytest.raises(RuntimeError, match="has_aux"):
+        kept[0].sum()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_product_with_the_embedding(kind):
+    def loss_fn(model, batch):
+        return cross_entropy(model.hidden(batch["tokens"]) @ model.head.weight.T, batch)
+
+    assert_right_without_logits(loss_fn, LanguageModel(kind), sentences(5))
+
+
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch lacks it")
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_linear_cross_entropy(is_chunked):
+    model, options = LanguageModel(), torch.nn.LinearCrossEntropyOptions() if is_chunked else None
+    model.head = torch.nn.LinearCrossEntropyLoss(WIDTH, VOCABULARY, bias=True, options=options)
+
+    def loss_fn(model, batch):
+        return model.head(model.hidden(batch["tokens"])[0], batch["labels"][0])
+
+    assert_right_without_logits(loss_fn, model, sentences(5))
+
+
+def test_a_reference_model():
+    reference = LanguageModel()
+
+    def loss_fn(model, batch):
+        with torch.no_grad():
+            before = gathered(reference(batch["tokens"]).log_softmax(-1), batch)
+        return preference(gathered(model(batch["tokens"]).log_softmax(-1), batch) - before, batch)
+
+    assert_right_without_logits(loss_fn, LanguageModel("tied"), sentences(5))
+
+
+def _selective():
+    return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+
+@pytest.mark.parametrize("options", [{}, {"context_fn": _selective}, {"use_reentrant": True}])
+@pytest.mark.parametrize("ends_at_logits", [False, True])
+def test_within_a_checkpoint(options, ends_at_logits):
+    def loss_fn(model, batch):
+        def rest(x):
+            logits = model.head(model.mix(x).tanh())
+            return logits if ends_at_logits else cross_entropy(logits, batch).sqrt()
+
+        x = model.embed(batch["tokens"])
+        is_ours = x.dtype == torch.float32  # The float64 loop cannot take a reentrant checkpoint.
+        out = checkpoint(rest, x, **{"use_reentrant": False} | options) if is_ours else rest(x)
+        return cross_entropy(out, batch) if ends_at_logits else out
+
+    assert_right_without_logits(loss_fn, LanguageModel("tied"), sentences(5))
+
+
+@pytest.mark.parametrize("label", [VOCABULARY, -1])
+def test_a_label_out_of_range_raises(label):
+    batch = sentences(5)
+    batch["labels"][2, 1] = label
+    with pytest.raises(IndexError, match="out of bounds"):
+        clipped_grad_sum(next_token_loss, LanguageModel(), batch, max_grad_norm=1)
+
+
+@pytest.mark.parametrize("tokens", LENGTHS)
+def test_an_example_without_labels_has_no_gradient(tokens):
+    model, batch = LanguageModel("tied", bias=True), sentences(tokens)
+    batch["labels"][1] = -100
+    found = clipped_grad_sum(next_token_loss, model, batch, max_grad_norm=0.1)
+    assert_clipped_like(found, loop_grads(next_token_loss, model, batch), 0.1)
+    assert found.losses.isnan().tolist() == [False, True, False, False, False]
+    assert found.norms[1] == 0
+
+
+@pytest.mark.parametrize("tokens", LENGTHS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_example_does_not_reach_the_others(kind, tokens):
+    def loss_fn(model, batch):
+        return cross_entropy(model.head(model.hidden(batch["tokens"]) * batch["gain"]), batch)
+
+    model, batch = LanguageModel(kind), sentences(tokens) | {"gain": torch.ones(5)}
+    before = clipped_grad_sum(loss_fn, model, batch, max_grad_norm=0.1)
+    batch["gain"][1], batch["labels"][1, 1:] = torch.nan, -100
+    after, others = clipped_grad_sum(loss_fn, model, batch, max_grad_norm=0.1), [0, 2, 3, 4]
+    assert after.norms[others].equal(before.norms[others])
+    assert after.losses[others].equal(before.losses[others])
+    expected = loop_grads(loss_fn, model, {name: x[others] for name, x in batch.items()})
+    assert_clipped_like(after._replace(norms=after.norms[others]), expected, 0.1)
+
+
+@pytest.mark.parametrize("tokens", LENGTHS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("precision", ["autocast", torch.bfloat16, torch.float16])
+@pytest.mark.sampled(3)
+def test_sixteen_bits_are_as_exact_as_in_the_loop(precision, kind, tokens):
+    def loss_fn(model, batch):
+        is_on = precision == "autocast" and model.mix.weight.dtype != torch.float64
+        with torch.autocast("cpu", enabled=is_on):
+            return next_token_loss(model, batch)
+
+    model, batch = LanguageModel(kind, bias=True), sentences(tokens)
+    model = model if precision == "autocast" else model.to(precision)
+    exact = loop_grads(loss_fn, model, batch)
+    found = per_sample_grads(loss_fn, model, batch)
+    with pytest.MonkeyPatch.context() as patch:
+        count_every_head_as_large(patch, tile=1 << 30)
+        usual = per_sample_grads(loss_fn, model, batch)
+    for name, x in exact.items():
+        assert (found[name] - x).norm() <= 2 * (usual[name] - x).norm()
+    for i in range(5):
+        example = {name: x[i, None] for name, x in batch.items()}
+        clipped = clipped_grad_sum(loss_fn, model, example, max_grad_norm=0.01)
+        assert 0.01 * (1 - 1e-4) <= length(clipped.grads) <= 0.01 * (1 + 1e-6)
+        assert clipped.norms.item() == pytest.approx(norms_of(exact)[i].item(), rel=0.03)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_sure_prediction_keeps_its_small_gradient(dtype):
+    model = torch.nn.ModuleDict({"mix": torch.nn.Linear(2, 2), "head": torch.nn.Linear(2, 20)})
+    with torch.no_grad():
+        model.head.weight[0], model.head.bias[0] = torch.tensor([1.0, 0.0]), 12
+    model.to(dtype).head.requires_grad_(False)
+    batch = {"x": torch.randn(3, 2).to(dtype)}
+
+    def loss_fn(model, batch):
+        logits = model.head(model.mix(batch["x"]))
+        return 1024 * F.cross_entropy(logits, torch.zeros(1, dtype=torch.long))
+
+    exact = flattened(loop_grads(loss_fn, model, batch))
+    found = flattened(per_sample_grads(loss_fn, model, batch))
+    assert ((found - exact).norm(dim=1) < 0.1 * exact.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("tokens", [2, 4, 14, 30])
+@pytest.mark.parametrize("kind", ["trained", "tied"])
+def test_tokens_that_cancel_add_no_more_than_the_bound(kind, tokens):
+    def loss_fn(model, batch):
+        hidden = model.embed(batch["tokens"]) * batch["gain"]
+        losses = cross_entropy(model.head(hidden), batch, reduction="none")
+        return 1e6 * (losses[::2] - losses[1::2]).sum()
+
+    pairs = torch.randint(VOCABULARY, (1, tokens // 2)).repeat_interleave(2, 1)
+    gain = 1 + 1e-6 * torch.randn(1, tokens, WIDTH)
+    batch = {"tokens": pairs, "labels": pairs.flip(1), "gain": gain}
+    found = clipped_grad_sum(loss_fn, LanguageModel(kind), batch, max_grad_norm=1e-3)
+    assert 0.999e-3 <= length(found.grads) <= 1e-3 * (1 + 1e-6)
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 2])
+@pytest.mark.parametrize("tokens", LENGTHS)
+@pytest.mark.parametrize("kind", ["trained", "tied"])
+@pytest.mark.sampled(2)
+def test_factored_grads_outlast_the_model(kind, tokens, microbatch_size):
+    model, batch = LanguageModel(kind, bias=True), sentences(tokens)
+    expected = loop_grads(next_token_loss, model, batch)
+    with LogitsWatch() as watch:
+        found = factored_grads(next_token_loss, model, batch, microbatch_size=microbatch_size)
+        found.weighted_sum(1 / found.norms())
+    assert watch.tokens == 0
+    with torch.no_grad():
+        for p in model.parameters():
+            p.zero_()
+    assert_factored_like(found, expected)
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 2])
+@pytest.mark.parametrize("tokens", [2, 5])
+def test_groups_of_examples(tokens, microbatch_size):
+    model, batch, sizes = LanguageModel("tied"), sentences(tokens), [2, 1, 2]
+    rule = make_rule("flat", 0.1, [name for name, _ in model.named_parameters()])
+    with LogitsWatch() as watch:
+        found = clip_and_sum(
+            next_token_loss, model, batch, rule, microbatch_size=microbatch_size, group_sizes=sizes
+        )
+    means = {
+        name: torch.stack([group.mean(0) for group in x.split(sizes)])
+        for name, x in loop_grads(next_token_loss, model, batch).items()
+    }
+    assert watch.tokens == 0
+    assert_clipped_like(found, means, 0.1)
+
+
+def test_clipping_by_layer():
+    model, batch = LanguageModel("trained", bias=True), sentences(5)
+    bounds = {"head.weight": 0.01, "": 1e9}
+    options = {"max_grad_norm": bounds, "clipping": "per_layer"}
+    found = clipped_grad_sum(next_token_loss, model, batch, **options).grads
+    grads = loop_grads(next_token_loss, model, batch)
+    grads["head.weight"] *= 0.01 / grads["head.weight"].norm(dim=(1, 2), keepdim=True)
+    assert_same_grads(
+        {n: x[None] for n, x in found.items()}, {n: x.sum(0)[None] for n, x in grads.items()}
+    )
+
+
+SIZES = {"vocab_size": 131, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "task", "settings"),
+    [
+        ("llama", "CausalLM", SIZES | HEADS),
+        ("gemma2", "CausalLM", SIZES | HEADS | {"final_logit_softcapping": 0.5}),
+        ("cohere", "CausalLM", SIZES | HEADS | {"eos_token_id": 2}),
+        ("granite", "CausalLM", SIZES | HEADS | {"logits_scaling": 3.0}),
+        ("bert", "MaskedLM", SIZES | {"num_attention_heads": 2}),
+        (
+            "bart",
+            "Seq2SeqLM",
+            {"vocab_size": 131, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+            | {"encoder_ffn_dim": 24, "decoder_ffn_dim": 24},
+        ),
+    ],
+)
+def test_unmodified_transformers(model_type, task, settings):
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config).eval()
+
+    def loss_fn(model, batch):
+        return model(batch["tokens"], labels=batch["labels"]).loss
+
+    assert_right_without_logits(loss_fn, model, sentences(7), vocabulary=131)

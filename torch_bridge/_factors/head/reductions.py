@@ -1,0 +1,121 @@
+"""Norms and sums of a head's per-example gradients, each in one pass over the tiles.
+
+With at least as many tokens as the head is wide, an example's gradient is formed a tile at a time.
+Otherwise its norm comes from Gram matrices. The sum makes the same choice, and so rounds alike.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from jaxattn._core.clipping import SUM_ERROR
+from torch_bridge._factors import arithmetic
+from torch_bridge._factors.arithmetic import as_factor, formed_product, wide
+from torch_bridge._factors.head.factors import HeadFactors
+from torch_bridge._factors.head.tiles import Chunk
+
+Tiles = Iterator[tuple[slice, torch.Tensor]]
+# The rows that a tied embedding adds: indices `[examples, n]` and values `[examples, n, width]`.
+TiedRows = tuple[torch.Tensor, torch.Tensor]
+
+
+def add_formed(total: torch.Tensor, factors: HeadFactors) -> None:
+    """Adds the gradients to `total`, which is `[examples, vocabulary, width]`."""
+    right = factors.right
+    for chunk, tiles in factors.left_tiles(factors.chunks()):
+        inputs = chunk.of(right)
+        for columns, left in tiles:
+            if left.dtype == total.dtype:
+                total[chunk.examples, columns].baddbmm_(left.mT, inputs)
+            else:
+                total[chunk.examples, columns] += formed_product(left, inputs)
+
+
+def squared_norms(
+    factors: HeadFactors, chunks: Sequence[Chunk], tied: TiedRows | None = None
+) -> torch.Tensor:
+    """Returns `[4, examples]`: the fields of `SquaredNorms`, and the inner product with `tied`."""
+    right = factors.right
+    results = right.new_zeros((4, len(right)), dtype=torch.float64)
+    for chunk, tiles in factors.left_tiles(chunks):
+        inputs = chunk.of(right)
+        own = (tied[0][chunk.examples], tied[1][chunk.examples]) if tied else None
+        measure = _by_forming if _is_formed(inputs) else _by_grams
+        for result, x in zip(results, measure(tiles, inputs, own), strict=False):
+            result[chunk.examples] = x
+    return results
+
+
+def add_weighted_sum(
+    total: torch.Tensor,
+    factors: HeadFactors,
+    chunks: Sequence[Chunk],
+    examples: Sequence[int],
+    weights: torch.Tensor,
+) -> None:
+    """Adds the gradients of `examples`, which ascend, to `total`: `[vocabulary, width]`."""
+    right = factors.right
+
+    def places_in(chunk: Chunk) -> list[int]:
+        return [
+            n for n, i in enumerate(examples) if chunk.examples.start <= i < chunk.examples.stop
+        ]
+
+    for chunk, tiles in factors.left_tiles(list(filter(places_in, chunks))):
+        inputs, places = chunk.of(right), places_in(chunk)
+        own = weights[places[0] : places[-1] + 1]
+        kept: slice | torch.Tensor = slice(None)
+        if len(places) < len(inputs):  # They leave after the products, whose shapes must stay.
+            rows = [examples[n] - chunk.examples.start for n in places]
+            kept = arithmetic.sent_to(rows, inputs.device, torch.long)
+        for columns, left in tiles:
+            if _is_formed(inputs):
+                total[columns].view(-1).addmv_(formed_product(left, inputs)[kept].flatten(1).T, own)
+            else:
+                pair = as_factor(left[kept]), as_factor(inputs[kept])
+                arithmetic.weighted_products(*pair, own, total[None, columns])
+
+
+def _is_formed(inputs: torch.Tensor) -> bool:
+    return inputs.shape[1] >= inputs.shape[2]
+
+
+def _by_forming(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> list[torch.Tensor]:
+    squares = inputs.new_zeros(len(inputs), dtype=torch.float64)
+    rows, elements = torch.zeros_like(tied[1]) if tied else inputs, 0
+    for columns, left in tiles:
+        grads = formed_product(left, inputs)
+        squares += arithmetic.sum_of_squares(arithmetic.chunk_norms(grads.flatten(1)))
+        elements += grads[0].numel()
+        if tied:
+            rows = _picked(grads, 1, tied[0][:, :, None], columns, rows)
+    underflow = torch.full_like(squares, torch.finfo(wide(inputs.dtype)).tiny * elements)
+    cross = [(rows * tied[1]).sum(2).double().sum(1)] if tied else []
+    return [squares, SUM_ERROR * squares, underflow, *cross]
+
+
+def _by_grams(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> list[torch.Tensor]:
+    (count, length, width), vocabulary = inputs.shape, 0
+    gram = inputs.new_zeros((count, length, length), dtype=torch.float64)
+    picked = inputs.new_zeros((count, length, tied[0].shape[1] if tied else 0))
+    for columns, left in tiles:
+        gram += arithmetic.gram(as_factor(left))
+        vocabulary = columns.stop
+        if tied:
+            picked = _picked(left, 2, tied[0][:, None], columns, picked)
+    of_inputs = arithmetic.gram(as_factor(inputs))
+    grams, rounding = (gram.to(of_inputs.dtype), of_inputs), arithmetic.arithmetic_of(inputs)
+    squares = list(arithmetic.ghost_norms_of_grams(grams, (vocabulary, width), rounding))
+    if tied:
+        terms = arithmetic.cross_gram(inputs.to(tied[1].dtype), tied[1]).mul_(picked)
+        squares.append(terms.sum(2).double().sum(1))
+    return squares
+
+
+def _picked(
+    tile: torch.Tensor, axis: int, index: torch.Tensor, columns: slice, earlier: torch.Tensor
+) -> torch.Tensor:
+    """Returns the tile's entries at `index`, and `earlier` where that lies in another tile."""
+    index = index - columns.start
+    nearest = index.clamp(0, tile.shape[axis] - 1)
+    return tile.gather(axis, nearest.expand(earlier.shape)).where(nearest == index, earlier)

@@ -1,0 +1,228 @@
+"""The calls that reduce deferred logits along the vocabulary, and so need only tiles of them.
+
+The rules follow the conventions of `deferring`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torch_bridge._compat import functorch, graph, modes
+from torch_bridge._factors.head.factors import HeadFactors, HeadTokens
+from torch_bridge._factors.head.forward import Mixture, token_values, top_tokens
+from torch_bridge._factors.head.tiles import Head
+from torch_bridge._per_sample.vmap import folding
+from torch_bridge._per_sample.vmap.head import deferring
+from torch_bridge._per_sample.vmap.head.deferring import is_vocabulary_axis, result_dtype
+from torch_bridge._per_sample.vmap.head.logits import DeferredHeads, Logits, Recipe
+
+_T: Any = torch.Tensor
+_UNSERVED_OPTIONS = ("weight", "size_average", "reduce")
+
+
+def _values(
+    heads: DeferredHeads,
+    recipe: Recipe,
+    labels: torch.Tensor | None,
+    label: float = 0,
+    mean: float = 0,
+    logsumexp: float = 0,
+) -> torch.Tensor:
+    """Returns, for each token, that mixture of what `recipe` stands for along the vocabulary."""
+    if not torch.is_grad_enabled():
+        recipe = recipe.detached()
+    mixture, layers = Mixture(logsumexp, label, mean), heads.layers
+    if (factor := recipe.times_log_softmax) is not None:
+        mixture = Mixture(-factor * (label + mean), factor * label, factor * mean)
+    inputs = recipe.inputs.movedim(recipe.axis, -1)
+    x = layers.of_all_examples(inputs.reshape(-1, inputs.shape[-1]))
+    if labels is None:
+        at = torch.zeros(x.shape[:2], dtype=torch.long, device=x.device)
+    else:
+        at = layers.of_all_examples(labels.reshape(-1))
+    anchor = layers.taps.anchor if recipe.weight.gradients or recipe.bias.gradients else None
+    values = functorch.outside_vmap(_apply, x, anchor, (at, recipe._replace(inputs=x), mixture))
+    return layers.mapped(values).view(inputs.shape[:-1])
+
+
+class _TokenValues(torch.autograd.Function):
+    """Its backward pass records the head's factors. `anchor` makes autograd run that."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, anchor: torch.Tensor | None, rest: Any) -> torch.Tensor:
+        labels, recipe, mixture = rest
+        head = recipe.head
+        values, *ctx.found = token_values(x, labels, head, mixture, ctx.needs_input_grad[0])
+        ctx.dtype, ctx.layer = x.dtype, None
+        if anchor is not None:
+            if recipe.constants:
+                head = _with_own_constants(head, recipe)
+            targets = recipe.weight.gradients, recipe.bias.gradients
+            ctx.layer = head, x.detach(), labels, mixture, targets
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        (logsumexp, label_grads, input_grads), layer = ctx.found, ctx.layer
+        ctx.found = ctx.layer = None
+        with modes.no_function_handlers():
+            if layer:
+                head, x, labels, mixture, targets = layer
+                own = grad.where(labels >= 0, 0)
+                weights = (
+                    own * mixture.logsumexp,
+                    own * label_grads,
+                    own * mixture.mean / len(head.weight),
+                )
+                tokens = HeadTokens(x, labels, logsumexp, *weights)
+                for gradients, is_for_bias in zip(targets, (False, True), strict=True):
+                    if gradients:
+                        gradients.heads.append(
+                            HeadFactors(head, tokens, bool(mixture.mean), is_for_bias)
+                        )
+            if not ctx.needs_input_grad[0]:
+                return None, None, None
+            return (input_grads * grad[..., None]).to(ctx.dtype), None, None
+
+
+_apply = graph.bare_apply(_TokenValues)
+
+
+def _with_own_constants(head: Head, recipe: Recipe) -> Head:
+    """The factors read the head after the loss has ended, by when a constant may have changed."""
+    if not recipe.weight.gradients:
+        head = head._replace(weight=head.weight.clone())
+    if not recipe.bias.gradients and head.bias is not None:
+        head = head._replace(bias=head.bias.clone())
+    return head
+
+
+def _are_labels(x: Any, shape: Any, recipe: Recipe) -> bool:
+    is_index = type(x) is _T and x.dtype == torch.long and x.layout == torch.strided
+    return is_index and x.shape == tuple(shape) and x.device == recipe.inputs.device
+
+
+def _in_range_or_too_large(labels: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+    """Makes a negative label raise, as it does in torch, where the tiles would ignore it."""
+    return labels.where(labels >= 0, len(recipe.weight.value))
+
+
+def _classification_loss(
+    heads: DeferredHeads, func: Any, logits: Logits, target: Any = None, /, **options: Any
+) -> Any:
+    return _loss(heads, func, logits.recipe, logits.dtype, target, options)
+
+
+def _loss(
+    heads: DeferredHeads, func: Any, recipe: Recipe, dtype: torch.dtype, target: Any, options: Any
+) -> Any:
+    shape, axis = list(recipe.inputs.shape), recipe.axis
+    reduction, ignored = options.get("reduction", "mean"), options.get("ignore_index", -100)
+    smoothing = options.get("label_smoothing", 0.0)
+    if any(options.get(name) is not None for name in _UNSERVED_OPTIONS) or type(ignored) is not int:
+        return NotImplemented
+    if axis != min(len(shape) - 1, 1) or not _are_labels(
+        target, shape[:axis] + shape[axis + 1 :], recipe
+    ):
+        return NotImplemented
+    if func is F.cross_entropy:
+        if recipe.times_log_softmax not in (None, 1) or type(smoothing) not in (int, float):
+            return NotImplemented
+        recipe = recipe._replace(times_log_softmax=1.0)
+    # torch checks the options on this call, and its result has the dtype that autocast would give.
+    single = torch.zeros(1, 1, dtype=dtype, device=target.device)
+    dtype = func(single, torch.zeros(1, dtype=torch.long, device=target.device), **options).dtype
+    if reduction not in ("none", "sum", "mean"):
+        return NotImplemented
+    is_labelled = target != ignored
+    labels = _in_range_or_too_large(target, recipe).where(is_labelled, -1)
+    losses = _values(heads, recipe, labels, label=smoothing - 1, mean=-smoothing)
+    if reduction != "none":
+        losses = (
+            losses.sum() if reduction == "sum" else folding.mean_by_weights(losses, is_labelled)
+        )
+    return losses.to(dtype)
+
+
+def _linear_cross_entropy(heads: DeferredHeads, func: Any, *operands: Any, **options: Any) -> Any:
+    if len(operands) != 3 or operands[0].ndim > 2:
+        return NotImplemented
+    x, weight, target = operands
+    options.pop("options", None)  # They choose torch's own tiles.
+    if options.get("ignore_index") is None:
+        options["ignore_index"] = -100
+    if not (recipe := deferring.recipe_of_head(heads, x, weight, options.pop("linear_bias", None))):
+        return NotImplemented
+    return _loss(heads, F.cross_entropy, recipe, recipe.inputs.dtype, target, options)
+
+
+def _gather(
+    heads: DeferredHeads, func: Any, logits: Logits, dim: Any = None, index: Any = None, **rest: Any
+) -> Any:
+    recipe: Recipe = logits.recipe
+    shape = [1 if axis == recipe.axis else size for axis, size in enumerate(logits.shape)]
+    if rest or not is_vocabulary_axis(recipe, dim) or not _are_labels(index, shape, recipe):
+        return NotImplemented
+    labels = _in_range_or_too_large(index, recipe).squeeze(dim)
+    return _values(heads, recipe, labels, label=1).unsqueeze(dim).to(logits.dtype, copy=True)
+
+
+def _reduction(weights_of: Callable[[int], dict[str, float]]) -> Callable[..., Any]:
+    """`weights_of(vocabulary)` gives the keywords of `_values`."""
+
+    def rule(
+        heads: DeferredHeads,
+        func: Any,
+        logits: Logits,
+        dim: Any = None,
+        keepdim: Any = False,
+        **rest: Any,
+    ) -> Any:
+        recipe: Recipe = logits.recipe
+        weights = weights_of(len(recipe.weight.value))
+        if not is_vocabulary_axis(recipe, dim) or set(rest) - {"dtype"}:
+            return NotImplemented
+        if "logsumexp" in weights and recipe.times_log_softmax is not None:
+            return NotImplemented
+        if not (dtype := result_dtype(func, logits, dim, keepdim, **rest)):
+            return NotImplemented
+        values = _values(heads, recipe, None, **weights)
+        return (values.unsqueeze(dim) if keepdim else values).to(dtype, copy=True)
+
+    return rule
+
+
+def _argmax(
+    heads: DeferredHeads,
+    func: Any,
+    logits: Logits,
+    dim: Any = None,
+    keepdim: Any = False,
+    **rest: Any,
+) -> Any:
+    recipe: Recipe = logits.recipe
+    if rest or not is_vocabulary_axis(recipe, dim) or recipe.times_log_softmax is not None:
+        return NotImplemented
+    inputs = recipe.inputs.detach().movedim(recipe.axis, -1)
+    x = heads.layers.of_all_examples(inputs.reshape(-1, inputs.shape[-1]))
+    found = heads.layers.mapped(functorch.outside_vmap(top_tokens, x, recipe.head)).view(
+        inputs.shape[:-1]
+    )
+    return found.unsqueeze(dim) if keepdim else found
+
+
+HEADS = deferring.HEADS.copy()
+if hasattr(F, "linear_cross_entropy"):
+    HEADS[F.linear_cross_entropy] = _linear_cross_entropy
+
+RULES = deferring.RULES | {
+    **dict.fromkeys((F.cross_entropy, F.nll_loss), _classification_loss),
+    **dict.fromkeys((torch.gather, _T.gather), _gather),
+    **dict.fromkeys((torch.argmax, _T.argmax), _argmax),
+    **dict.fromkeys((torch.logsumexp, _T.logsumexp), _reduction(lambda _: {"logsumexp": 1})),
+    **dict.fromkeys((torch.mean, _T.mean), _reduction(lambda _: {"mean": 1})),
+    **dict.fromkeys((torch.sum, _T.sum), _reduction(lambda vocabulary: {"mean": vocabulary})),
+    _T.requires_grad.__get__: lambda heads, func, logits: logits.recipe.requires_grad,
+}

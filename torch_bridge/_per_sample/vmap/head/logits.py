@@ -1,0 +1,115 @@
+"""The tensor that a large head returns. It is computed only for a use that no rule serves."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torch_bridge._compat import modes, pytree, tensors
+from torch_bridge._factors.head.tiles import Head
+from torch_bridge._per_sample.fallback import ESCAPED, NeedsLoopError, runs_users_code
+from torch_bridge._per_sample.layers.deferred import Deferred
+from torch_bridge._per_sample.layers.standard import Layers
+from torch_bridge._per_sample.layers.weight import Weight
+
+Run = Callable[[Any, Any, Any], Any]  # Runs a torch function on its args and kwargs, as usual.
+
+
+class Recipe(NamedTuple):
+    """Logits as `Head` defines them, or their `log_softmax` times a number."""
+
+    inputs: torch.Tensor  # In the logits' shape, but with the head's width along `axis`.
+    axis: int  # The vocabulary's.
+    weight: Weight
+    bias: Weight
+    scale: float = 1.0
+    cap: float | None = None
+    times_log_softmax: float | None = None
+    # The weights that are not the model's, and so are not guarded against writes, with versions.
+    constants: tuple[tuple[torch.Tensor, int], ...] = ()
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.inputs.requires_grad or bool(self.weight.gradients or self.bias.gradients)
+
+    @property
+    def head(self) -> Head:
+        self.require_unchanged()
+        return Head(self.weight.value, self.bias.value, self.scale, self.cap)
+
+    def detached(self) -> "Recipe":
+        weight, bias = (x._replace(gradients=None) for x in (self.weight, self.bias))
+        return self._replace(inputs=self.inputs.detach(), weight=weight, bias=bias)
+
+    def require_unchanged(self) -> None:
+        if any(tensors.version_of(x) != version for x, version in self.constants):
+            raise NeedsLoopError("it changes a head's weight after using it; change a copy")
+
+
+class Logits(Deferred):
+    """Its recipe is a `Recipe`."""
+
+
+class DeferredHeads:
+    """The deferred logits of one microbatch."""
+
+    def __init__(self, layers: Layers, run: Run) -> None:
+        """`run` is a method of the mode. Autograd's graph may hold logits, so it is held weakly."""
+        self.layers, self._run = layers, weakref.WeakMethod(run)
+        self._pending: list[weakref.ref[Logits]] = []
+
+    def defer(
+        self,
+        recipe: Recipe,
+        dtype: torch.dtype,
+        call: tuple[Any, Any, Any],
+        item: int | None = None,
+    ) -> Logits:
+        """Returns a stand-in for the result of a call, or for an `item` of its results."""
+        run, device = self._run, recipe.inputs.device
+        is_grad_enabled, autocast = torch.is_grad_enabled(), _autocast_of(device.type)
+        func, *arguments = call
+        args, kwargs = pytree.tree_map(lambda x: x, arguments)  # The caller may change its lists.
+
+        @runs_users_code
+        def compute() -> torch.Tensor:
+            if (run_as_usual := run()) is None:
+                raise RuntimeError(ESCAPED)
+            recipe.require_unchanged()
+            operands = computed((args, kwargs))
+            with torch.set_grad_enabled(is_grad_enabled), autocast():
+                result = run_as_usual(func, *operands)
+            return result if item is None else result[item]
+
+        shape = list(recipe.inputs.shape)
+        shape[recipe.axis] = len(recipe.weight.value)
+        like, anchor = torch.empty(0, dtype=dtype, device=device), self.layers.taps.anchor
+        own = recipe if is_grad_enabled else recipe.detached()
+        result = Logits.of(own, compute, tuple(shape), like, anchor, args[0])
+        self._pending.append(weakref.ref(result))
+        return result
+
+    @runs_users_code
+    def before_a_checkpoint(self) -> None:
+        """Computes all logits, or a recomputation could find computed what was deferred before."""
+        pending, self._pending = self._pending, []
+        with modes.no_function_handlers():
+            for reference in pending:
+                if (logits := reference()) is not None:
+                    logits.computed()
+
+    def before_a_recomputation(self) -> None:
+        self._pending = []  # They are of a later part of the forward pass.
+
+
+@runs_users_code
+def computed(tree: Any) -> Any:
+    """Returns a call's arguments with the values of any logits."""
+    return pytree.tree_map_only(Logits, Logits.computed, tree)
+
+
+def _autocast_of(kind: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return lambda: torch.autocast(kind, dtype if is_enabled else None, is_enabled)
