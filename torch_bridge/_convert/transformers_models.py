@@ -29,6 +29,7 @@ BYSTANDERS = frozenset(
         "deterministic",
         "labels",
         "logits_to_keep",
+        "margin",  # TRL's RewardTrainer passes its whole batch to the model.
         "max_length_k",
         "max_length_q",
         "num_items_in_batch",
