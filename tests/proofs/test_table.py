@@ -143,6 +143,12 @@ def test_a_bitwise_write_of_a_wider_integer_arrives(func):
     assert Trial(call, ["data", "data"]).run().slow_calls
 
 
+def test_a_norm_of_sixteen_bits_keeps_float32_statistics_beside_a_float32_bias():
+    x = torch.tensor([[5.3, 5.9]], dtype=torch.bfloat16)
+    call = samples.Call(F.layer_norm, (x, (2,), torch.tensor([9.0, -8.0]), torch.ones(2)), {})
+    assert Trial(call, ["parameter", "constant", "activation"]).run().ran_under_vmap
+
+
 def test_a_search_for_a_python_number_takes_the_slow_way():
     call = samples.Call(torch.searchsorted, (torch.linspace(-1, 1, 9), 0.3), {})
     assert Trial(call, ["data"], shuffles_integers=False).run().slow_calls

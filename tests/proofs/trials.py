@@ -160,6 +160,8 @@ class Trial:
         options = self.microbatch_size, self.in_a_loop
         found = by_our_routes(self._loss, model, batch, *options)
         assert "performance drop" not in (found.why_loop or "")
+        if found.aux["facts"][0] != expected.aux[0]["facts"] and self._may_lose_autocast():
+            expected = by_plain_loop(self._without_autocast()._loss, model, batch)
         assert found.aux["facts"] == [x["facts"] for x in expected.aux]
         dtypes = [x.dtype for x in (*self.call.tensors(), *expected.aux[0]["values"])]
         share = rounding_of(torch.float64, self.autocast or torch.float64, *dtypes)
@@ -174,7 +176,11 @@ class Trial:
                     if not self._is_exact(model, batch, i, x):
                         raise
         for name, x in expected.grads.items():
-            assert_close(found.grads[name], x, share, f"the gradient of {name}")
+            try:
+                assert_close(found.grads[name], x, share, f"the gradient of {name}")
+            except AssertionError:  # Where terms cancel, the loop may be the one that is off.
+                exact = self._grads_in_float64(model, batch)[name].to(x.dtype)
+                assert_close(found.grads[name], exact, share, f"the exact gradient of {name}")
 
         self._returns_values = False
         for x in batch.values():
@@ -191,10 +197,28 @@ class Trial:
             assert_isolated(found, after, 1, share)
         return found
 
-    def _is_exact(self, model, batch, i, found):
-        """Under a dispatch mode, as our write guard is, torch runs a custom op without autocast."""
+    def _without_autocast(self):
         plain = copy.copy(self)
         plain.autocast = None
+        return plain
+
+    def _grads_in_float64(self, model, batch):
+        def widened(x):
+            return x.double() if x.is_floating_point() else x
+
+        plain = self._without_autocast()
+        plain.call = self.call.on(list(map(widened, self.call.tensors())))
+        batch = {name: widened(x) for name, x in batch.items()}
+        return by_plain_loop(plain._loss, copy.deepcopy(model).double(), batch).grads
+
+    def _may_lose_autocast(self):
+        """Whether the write guard sees a call that autocast changes only within its kernel."""
+        is_guarded = self.in_a_loop or not {"parameter", "frozen"}.isdisjoint(self.roles)
+        return self.autocast and is_guarded and self.call.func is torch.linalg.pinv
+
+    def _is_exact(self, model, batch, i, found):
+        """Under a dispatch mode, as our write guard is, torch runs a custom op without autocast."""
+        plain = self._without_autocast()
         with contextlib.suppress(AssertionError, RuntimeError, ValueError):
             values = [x["values"][i] for x in by_plain_loop(plain._loss, model, batch).aux]
             assert_close(found, torch.stack(values), rounding_of(found.dtype), "")

@@ -165,7 +165,14 @@ def _with_gain_and_bias(
         return NotImplemented
     examples = _Examples(input, *given.values())
     del examples.tensors[1:]
-    out = result = normalise(examples, **dict.fromkeys(given))
+    # Beside a wider gain or bias, torch keeps the statistics of a 16-bit input in float32.
+    neutral = {
+        name: torch.full(shape, float(name == "weight"), dtype=x.dtype, device=x.device)
+        if x.dtype != input.dtype
+        else None
+        for name, x in given.items()
+    }
+    out = result = normalise(examples, **neutral)
     if gain is not None:
         result = result * gain.reshape(broadcast_shape)
     if bias is not None:
