@@ -142,7 +142,11 @@ def test_an_attribute_of_trls_that_is_renamed(tmp_path, name):
     ("old", "new", "words"),
     [
         ("self._metrics[", "self.other_metrics[", "keeps its metrics elsewhere"),
-        ("self.accelerator.gather_for_metrics", "torch.ones_like", "use gather_for_metrics"),
+        (
+            "self.accelerator.gather_for_metrics",
+            "(lambda _: torch.ones(1))",
+            "use gather_for_metrics",
+        ),
         ("outputs = model(**inputs, fused_lm_head=True)", "outputs = self.head(model, inputs)", ""),
     ],
 )

@@ -137,3 +137,13 @@ def test_a_trainer_that_has_not_trained_claims_no_guarantee(tmp_path):
     with pytest.warns(UserWarning, match="this trainer writes to"):
         trainer(tmp_path).save_model()
     assert report_in(tmp_path)["statement"].startswith("No step has been counted")
+
+
+def test_a_step_that_logs_and_saves_computes_epsilon_once(tmp_path, monkeypatch):
+    run = trainer(tmp_path, save_strategy="steps", save_steps=1)
+    ledger, histories = run.privacy_engine._ledger, []
+    bound_of = ledger.bound_of
+    monkeypatch.setattr(ledger, "bound_of", lambda *x: histories.append(x[0]) or bound_of(*x))
+    run.train()
+    run.save_model()
+    assert [steps for [(_, _, steps)] in histories] == [1, 2, 3]

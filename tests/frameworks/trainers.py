@@ -55,7 +55,7 @@ class Batches(transformers.TrainerCallback):
         step = trainer.training_step
 
         def watched(model, inputs, *rest):
-            self.parts[-1].append((inputs["input_ids"][:, 0] - 3).tolist())
+            self.parts[-1].append((inputs["input_ids"].flatten(1)[:, 0] - 3).tolist())
             return step(model, inputs, *rest)
 
         trainer.training_step, trainer.batches = watched, self

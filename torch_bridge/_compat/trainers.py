@@ -23,6 +23,7 @@ _TRAINER_METHODS = {
     "log": "logs start_time",
     "save_model": "output_dir _internal_call",
 }
+TRL_LOSS_METHODS = ("compute_loss", "_compute_loss")  # Overriding either changes the loss.
 # Helpers that the libraries do not export, by their modules.
 _HELPERS = {
     "find_batch_size": "transformers.trainer_pt_utils",
@@ -73,10 +74,16 @@ def before_the_first_step(trainer: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def discarding_metrics(sft_trainer: Any) -> Iterator[dict[str, Any]]:
-    """Gives the dictionary that receives SFTTrainer's metrics in place of its own."""
+def discarding_metrics(trl_trainer: Any) -> Iterator[dict[str, Any]]:
+    """Gives the dictionary that receives the trainer's metrics in place of its own."""
     metrics: Any = collections.defaultdict(lambda: collections.defaultdict(list))
     with replacing(
-        "trl", (sft_trainer, "_metrics", metrics), (sft_trainer, "_total_train_tokens", 0)
+        "trl", (trl_trainer, "_metrics", metrics), (trl_trainer, "_total_train_tokens", 0)
     ):
         yield metrics
+
+
+def with_own_cache(dpo_trainer: Any, tag: str) -> contextlib.AbstractContextManager[None]:
+    """Changes the key under which DPOTrainer caches the reference log-probabilities."""
+    name = "_precompute_model_hash"
+    return replacing("trl", (dpo_trainer, name, (member("trl", dpo_trainer, name), tag)))

@@ -5,6 +5,7 @@ from torch_bridge._per_sample.batch.example_axis import ExampleAxis
 from torch_bridge._per_sample.batch.nests import opened
 from torch_bridge._per_sample.batch_of_one.ordinary import attempt
 from torch_bridge._per_sample.fallback import is_out_of_memory
+from torch_bridge._per_sample.guards.state import ModelState
 from torch_bridge._per_sample.guards.watch import operands_of
 from torch_bridge._per_sample.objective import LossFn, check_model
 from torch_bridge._per_sample.verify.comparison import RefusalError
@@ -16,6 +17,7 @@ __all__ = [
     "ClippedBatch",
     "ExampleAxis",
     "LossFn",
+    "ModelState",
     "RefusalError",
     "SameGradient",
     "Tensors",

@@ -12,22 +12,26 @@ from torch_bridge.dp._mechanisms.releases import checked_bounds
 class PrivacyArguments:
     """What `PrivateTrainer` passes to `PrivacyEngine` and its `make_private`.
 
+    The arguments that are not listed here mean what they do there.
+
     Args:
         max_grad_norm: The bound on each example's gradient.
         target_delta: The delta at which epsilon is logged.
         target_epsilon: The budget for all the steps that `TrainingArguments` asks for. Give either
-            this or `noise_multiplier`.
+            this or `noise_multiplier`. `trainer.optimizer.noise_multiplier` holds the result.
         seed: Repeats the sampling, the noise and dropout, and so removes privacy from whoever knows
             it. It is never saved. `TrainingArguments.seed` has no effect on these three.
-        group_by: The name of a column of `train_dataset`, or one id for each example. Batch sizes
-            then count groups.
+        group_by: The name of a column of `train_dataset`, or, except for TRL's trainers, one id for
+            each example. Batch sizes then count groups.
         clipping_options: Opacus' arguments for `clipping="adaptive"`.
         microbatch_size: How many examples run at once; `per_device_train_batch_size` by default.
         log_training_loss: Logs `loss`, `train_loss` and `total_flos`, which have no noise.
         noisy_loss_bounds: Logs a private `loss` and `train_loss`, for which each example's loss is
             clamped to this range, such as `(0, 10)`. Epsilon includes their cost.
         noisy_loss_ratio: The noise multiplier of that loss, as a multiple of the gradients'. With
-            `target_epsilon`, the default of 5 gives the gradients 2% more noise.
+            `target_epsilon`, the default of 5 gives the gradients 2% more noise. One step's loss
+            has a standard deviation of at most about `(high - low) * ratio * noise multiplier /
+            batch size`.
     """
 
     max_grad_norm: float | Sequence[float] | Mapping[str, float]

@@ -17,6 +17,7 @@ from torch_bridge._compat import pytree, trainers
 from torch_bridge._per_sample.for_engine import ExampleAxis, opened
 from torch_bridge.dp._mechanisms.rows import select_examples
 from torch_bridge.dp._sampling.collate import Collate, CollatesAlone
+from torch_bridge.dp._trainer import pairs
 from torch_bridge.dp._trainer.padding import Padding
 
 _PLAIN = (type(None), str, bytes, bool, int, float, torch.dtype, torch.device)
@@ -37,14 +38,14 @@ class FetchedAlone(Subset[Any]):
 class CollateInStacks(CollatesAlone):
     """Returns a list of stacks, with the largest rows first unless it `keeps_order`."""
 
-    def __init__(self, loader: DataLoader[Any], keeps_order: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], keeps_order: bool, takes_pairs: bool) -> None:
         self._collate, self._dataset = Collate(loader.collate_fn, loader.dataset), loader.dataset
-        self._keeps_order = keeps_order
+        self._keeps_order, self._takes_pairs = keeps_order, takes_pairs
         self.padding: Padding | None = None
 
     def __call__(self, examples: list[Any]) -> list[Any]:
-        rows = map(self._alone, examples)
-        flat = [_flattened(self.padding(x) if self.padding else x) for x in rows]
+        rows = (self.padding(x) if self.padding else x for x in map(self._alone, examples))
+        flat = [_flattened(self.as_batch_of_one(x)) for x in rows]
         if self._keeps_order:
             return [_stacked(list(x)) for _, x in itertools.groupby(flat, lambda row: row.kind)]
         by_kind: dict[Hashable, list[_Row]] = {}
@@ -55,9 +56,12 @@ class CollateInStacks(CollatesAlone):
     def first_row(self) -> Any:
         return self._alone(self._dataset[0])
 
+    def as_batch_of_one(self, row: Any) -> Any:
+        return pairs.as_one_row(row) if self._takes_pairs else row
+
     def _alone(self, example: Any) -> Any:
         row = self._collate([example])
-        if (count := trainers.find_batch_size(row)) != 1:
+        if not self._takes_pairs and (count := trainers.find_batch_size(row)) != 1:
             raise ValueError(
                 f"the data_collator must make one row for each example, but made {count} of one; "
                 "use one that does not repeat examples"
@@ -75,9 +79,9 @@ class _Row(NamedTuple):
 def _flattened(row: Any) -> _Row:
     nest = opened(row)
     lists = ExampleAxis(nest).lists
-    pairs, structure = pytree.tree_flatten_with_path(nest, is_leaf=lambda x: id(x) in lists)
-    leaves = [x for _, x in pairs]
-    kind = tuple((pytree.keystr(path), _kind_of(x)) for path, x in pairs)
+    named, structure = pytree.tree_flatten_with_path(nest, is_leaf=lambda x: id(x) in lists)
+    leaves = [x for _, x in named]
+    kind = tuple((pytree.keystr(path), _kind_of(x)) for path, x in named)
     return _Row(leaves, structure, kind, sum(math.prod(getattr(x, "shape", ())) for x in leaves))
 
 

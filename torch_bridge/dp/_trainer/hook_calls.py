@@ -6,6 +6,7 @@ import transformers
 
 from torch_bridge._compat.probes import unsupported
 
+_LOOP = ("transformers", "Trainer's loop")
 _IN_EACH_STEP = ("get_batch_samples", "training_step", "floating_point_ops", "_get_grad_norm")
 
 
@@ -27,14 +28,14 @@ class HookCalls(transformers.TrainerCallback):
     def note(self, name: str) -> None:
         self._called.add(name)
 
-    def require(self, *names: str) -> None:
+    def require(self, *names: str, caller: tuple[str, str] = _LOOP) -> None:
         for name in names:
             if name not in self._called | self._excused:
                 detail = (
                     f"it did not call {name}, which a private trainer needs; if your subclass "
                     f"replaces a method that calls self.{name}, it must make that call too"
                 )
-                raise unsupported("transformers", "Trainer's loop", detail)
+                raise unsupported(*caller, detail)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self.require("_prepare_for_training")

@@ -1,7 +1,5 @@
 """An example's loss is what the trainer's own `compute_loss` gives for a batch of it alone."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,25 +8,25 @@ import transformers
 from torch_bridge._compat import trainers
 from torch_bridge._compat.hooks import replacing
 from torch_bridge._per_sample.for_engine import LossFn
-from torch_bridge.dp._trainer import sft
+from torch_bridge.dp._trainer import pairs, reference, trl_losses
 
 
-@contextlib.contextmanager
-def example_loss(trainer: Any) -> Iterator[LossFn]:
-    """Gives the loss function, and meanwhile hides the other processes and accumulation steps."""
+def example_loss(trainer: Any) -> LossFn:
+    """While the loss runs, the other processes and accumulation steps are hidden from it."""
+    as_inputs = pairs.as_trl_batch if trl_losses.takes_pairs(trainer) else dict
 
     def loss_fn(model: torch.nn.Module, example: Any) -> torch.Tensor:
-        inputs = dict(example)
-        device = trainer.args.device
-        _, count = transformers.Trainer.get_batch_samples(trainer, iter([inputs]), 1, device)
-        if isinstance(count, torch.Tensor):
-            count = count.clamp(min=1)  # An example without labels has a loss of zero.
-        with trainer.compute_loss_context_manager():
-            return trainer.compute_loss(model, inputs, num_items_in_batch=count)
+        inputs, device = as_inputs(example), trainer.args.device
+        with (
+            replacing("torch_bridge", (trainer, "_computing_losses", True)),
+            trainers.as_the_only_part(trainer),
+            reference.forgetting(trl_losses.reference_model(trainer)),
+            trl_losses.on_one_example(trainer),
+        ):
+            _, count = transformers.Trainer.get_batch_samples(trainer, iter([inputs]), 1, device)
+            if isinstance(count, torch.Tensor):
+                count = count.clamp(min=1)  # An example without labels has a loss of zero.
+            with trainer.compute_loss_context_manager():
+                return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
-    with (
-        replacing("torch_bridge", (trainer, "_computing_losses", True)),
-        trainers.as_the_only_part(trainer),
-        sft.one_example_at_a_time(trainer),
-    ):
-        yield loss_fn
+    return loss_fn

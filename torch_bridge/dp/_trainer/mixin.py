@@ -1,7 +1,6 @@
 """Replaces Trainer's batches and backward pass with the engine's, and keeps the rest."""
 
 import contextlib
-import copy
 import functools
 import itertools
 import math
@@ -20,7 +19,7 @@ from torch_bridge._compat.hooks import replacing
 from torch_bridge._compat.probes import unsupported
 from torch_bridge.dp._accounting import files
 from torch_bridge.dp._engine import PrivacyEngine
-from torch_bridge.dp._trainer import refusals
+from torch_bridge.dp._trainer import reference, refusals, trl_losses
 from torch_bridge.dp._trainer.arguments import PrivacyArguments
 from torch_bridge.dp._trainer.batches import for_each_stack
 from torch_bridge.dp._trainer.generators import SecretGenerators
@@ -44,6 +43,11 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
     It takes `privacy=PrivacyArguments(...)` beside the trainer's own arguments. Each optimizer step
     is one noisy step on one Poisson batch, whose expected size is `per_device_train_batch_size` x
     `gradient_accumulation_steps` x processes. `compute_loss` is shown one example at a time.
+    Of TRL's trainers it serves `SFTTrainer`, and with a pair as one example `DPOTrainer` and
+    `RewardTrainer`.
+
+    For callbacks, `.grad` is empty until `on_optimizer_step`, when it holds the noisy gradient.
+    With `fp16`, an example that overflows is repeated at a lower loss scale, so no step is skipped.
 
     Attributes:
         privacy_engine: The `PrivacyEngine` that counts all of this trainer's steps.
@@ -62,7 +66,6 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             accountant=privacy.accountant, seed=privacy.seed, secure_mode=privacy.secure_mode
         )
         self._generators = SecretGenerators(privacy.seed)
-        self._last_epsilon: tuple[Any, float] = (None, 0.0)
         self._records = Records(self.privacy_engine, privacy.target_delta)
         self._noisy_loss: NoisyLoss | None = None
         self._computing_losses = False
@@ -71,6 +74,17 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
                 refusals.check_arguments(given, privacy.log_training_loss)
         super().__init__(*args, **kwargs)
         refusals.check_trainer(self)
+        if trl_losses.is_dpo(self) and self.args.precompute_ref_log_probs:
+            self._hook_calls.require("_precompute_ref_logps", caller=("trl", "DPOTrainer"))
+
+    def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
+        """In a batch, one pair's length could change the reference values of the others."""
+        if dataset is not self.train_dataset:
+            return super()._precompute_ref_logps(dataset, name, batch_size)
+        self._hook_calls.note("_precompute_ref_logps")
+        secret_dropout = self._generators.as_global(self.args.process_index)
+        with secret_dropout, reference.precomputing_alone(self):
+            return super()._precompute_ref_logps(dataset, name, 1)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Trainer's `train`. The result's `training_loss` is NaN unless the loss is logged."""
@@ -113,6 +127,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         self._records.warn_of_uncounted_budgets(self.model, self.args.output_dir)
         self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
         self.create_optimizer()
+        self._example_loss = example_loss(self)
         key = (self.args.process_index, self.state.global_step)
         with self._generators.as_global(*key), warnings.catch_warnings():
             if resume_from_checkpoint:  # The restored steps are among those of the target.
@@ -166,8 +181,8 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         nothing = torch.zeros((), device=self.args.device)
         if not trainers.find_batch_size(inputs):
             return nothing
-        with self._secret_generators(), example_loss(self) as loss_fn:
-            losses = self.optimizer.backward(loss_fn, trainers.on_device(self, inputs))
+        with self._secret_generators():
+            losses = self.optimizer.backward(self._example_loss, trainers.on_device(self, inputs))
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             trainers.clear_device_cache()
         if self._noisy_loss:
@@ -209,10 +224,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
                 logs["loss"] = self._noisy_loss.mean_since_the_last_log()
             if self._noisy_loss and "train_loss" in asked_for:
                 logs["train_loss"] = self._noisy_loss.mean()
-        engine = self.privacy_engine
-        if (history := engine.accountant.history) != self._last_epsilon[0]:  # It can take seconds.
-            self._last_epsilon = copy.copy(history), engine.get_epsilon(self.privacy.target_delta)
-        logs["epsilon"] = self._last_epsilon[1]
+        logs["epsilon"] = self._records.epsilon()
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -21,6 +21,7 @@ _INPUT_FIELDS = {
     "attention_mask": 0,
     "token_type_ids": 0,
     "special_tokens_mask": 1,
+    "completion_mask": 0,
 }
 _TARGET_FIELDS = {
     "labels": IGNORED_LABEL,
@@ -104,7 +105,7 @@ def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, list[Any]] |
     names = [name for fills in sequences for name in fills]
     probes = [
         {name: _made_up_value(x) for name, x in others.items()}
-        | {name: _made_up_tokens(name, length, vocabulary).to(first_row[name]) for name in names}
+        | {name: _made_up_tokens(name, first_row[name], length, vocabulary) for name in names}
         for length in _PROBE_LENGTHS
     ]
     forms = {name: _form_of(x) for name, x in others.items()}
@@ -130,13 +131,15 @@ def _made_up_value(x: torch.Tensor | None) -> torch.Tensor | None:
     return None if x is None else torch.full_like(x, x.is_floating_point())
 
 
-def _made_up_tokens(name: str, length: int, vocabulary: int) -> torch.Tensor:
-    positions = torch.arange(length, device="cpu")[None]
+def _made_up_tokens(name: str, like: torch.Tensor, length: int, vocabulary: int) -> torch.Tensor:
+    """The two texts of a pair differ, or their gradients would cancel."""
+    positions = torch.arange(len(like) * length, device="cpu").view(-1, length)
     if name.endswith("input_ids"):
-        return (vocabulary // 2 + positions) % vocabulary
+        return ((vocabulary // 2 + positions) % vocabulary).to(like)
     if name.endswith("labels"):
-        return positions % 2
-    return torch.full_like(positions, name.endswith("attention_mask"))
+        return (positions % 2).to(like)
+    is_on = name.endswith(("attention_mask", "completion_mask"))
+    return torch.full_like(positions, is_on).to(like)
 
 
 def _limits_of(trainer: Any) -> list[int]:

@@ -9,11 +9,12 @@ import transformers
 from torch.utils.data import DataLoader
 
 from torch_bridge._compat import trainers
+from torch_bridge._convert.api import convert_if_possible
 from torch_bridge._per_sample.for_engine import SameGradient, attempt
 from torch_bridge.dp._integrations.loader import original_of
 from torch_bridge.dp._sampling.loader_settings import AnyDefaultDeviceLoader, settings_of
 from torch_bridge.dp._sampling.plan import plan_sampling
-from torch_bridge.dp._trainer import sft
+from torch_bridge.dp._trainer import trl_losses
 from torch_bridge.dp._trainer.batches import CollateInStacks, FetchedAlone, Part, cut_into_parts
 from torch_bridge.dp._trainer.losses import example_loss
 from torch_bridge.dp._trainer.padding import Padding, propose_padding
@@ -59,7 +60,8 @@ class Plan:
         trainer = self._trainer
         privacy = trainer.privacy
         # A group's rows stay together.
-        collate = CollateInStacks(self._loader, keeps_order=self._groups is not None)
+        keeps_order = self._groups is not None
+        collate = CollateInStacks(self._loader, keeps_order, trl_losses.takes_pairs(trainer))
         # Each pass draws its workers' seed, which would shift a resumed run's other draws.
         generator = torch.Generator("cpu").manual_seed(random.getrandbits(64))
         settings = settings_of(self._loader, collate_fn=collate, generator=generator)
@@ -88,7 +90,9 @@ class Plan:
             **budget,
             **privacy.clipping_options,
         )
-        collate.padding = _harmless_padding(trainer, optimizer, collate.first_row())
+        if privacy.convert and (reference := trl_losses.reference_model(trainer)) is not None:
+            convert_if_possible(reference)
+        collate.padding = _harmless_padding(trainer, optimizer, collate)
         return optimizer, loader
 
     def parts_of(self, stacks: list[Any]) -> list[Part]:
@@ -96,9 +100,9 @@ class Plan:
         return cut_into_parts(stacks, count, self._microbatch)
 
 
-def _harmless_padding(trainer: Any, optimizer: Any, first_row: Any) -> Padding | None:
+def _harmless_padding(trainer: Any, optimizer: Any, collate: CollateInStacks) -> Padding | None:
     """Returns a padding that the trainer's loss does not notice, on made-up examples."""
-    collator = trainer.data_collator
+    collator, first_row = trainer.data_collator, collate.first_row()
     if collator is transformers.default_data_collator or isinstance(
         collator, transformers.DefaultDataCollator
     ):
@@ -108,11 +112,14 @@ def _harmless_padding(trainer: Any, optimizer: Any, first_row: Any) -> Padding |
     padding, rows = proposal
 
     def is_harmless() -> bool:
-        with attempt(), trainers.before_the_first_step(trainer), example_loss(trainer) as loss_fn:
+        with attempt(), trainers.before_the_first_step(trainer):
+            loss_fn = example_loss(trainer)
             is_same = SameGradient(loss_fn, trainer.model, False, optimizer.max_grad_norm)
-            pairs = ([trainers.on_device(trainer, x) for x in (row, padding(row))] for row in rows)
-            return all(is_same(*pair) for pair in pairs)
+            return all(is_same(as_batch(row), as_batch(padding(row))) for row in rows)
         return False
+
+    def as_batch(row: Any) -> Any:
+        return trainers.on_device(trainer, collate.as_batch_of_one(row))
 
     trainer.model.train()
     shards = optimizer._accumulator.shards
@@ -122,9 +129,10 @@ def _harmless_padding(trainer: Any, optimizer: Any, first_row: Any) -> Padding |
 def _group_ids(trainer: Any) -> Any:
     group_by, dataset = trainer.privacy.group_by, trainer.train_dataset
     if not isinstance(group_by, str):
-        if group_by is not None and sft.is_sft(trainer):
+        if group_by is not None and (kind := trl_losses.trl_class(type(trainer))):
             raise ValueError(
-                "SFTTrainer may drop and shuffle examples, so group_by must be the name of a column"
+                f"{kind.__name__} may drop or reorder examples, so group_by must be the name of a "
+                "column"
             )
         return group_by
     if group_by not in dataset[0]:

@@ -5,7 +5,7 @@ import dataclasses
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxattn._accounting import history
 from jaxattn._accounting.report import PrivacyReport
@@ -19,10 +19,16 @@ _SECTION = re.compile(f"{_START}.*?{_END}", re.DOTALL)
 _EARLIER_STAGE = "the earlier private training of the weights that this run started from"
 
 
+class _Cached(NamedTuple):
+    history: Any
+    steps: int
+    report: PrivacyReport
+
+
 class Records:
     def __init__(self, engine: PrivacyEngine, delta: float) -> None:
         self._engine, self._delta = engine, delta
-        self._cached: tuple[Any, PrivacyReport] | None = None
+        self._cached: _Cached | None = None  # Epsilon can take seconds.
         self._warned_of: set[Path] = set()
         self._starts_from: dict[str, int] = {}  # The runs that trained the model's first weights.
 
@@ -48,6 +54,12 @@ class Records:
                 stacklevel=3,
             )
 
+    def epsilon(self) -> float:
+        """Under BandMF, most steps leave the history as it is, and so epsilon too."""
+        if self._cached and self._cached.history == self._engine.accountant.history:
+            return self._cached.report.epsilon
+        return self._report().epsilon
+
     def write(self, folder: Path) -> None:
         """A model card that has the report is brought up to date, since the weights are new."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -66,9 +78,9 @@ class Records:
     def _report(self) -> PrivacyReport:
         ledger = self._engine._ledger
         progress = copy.copy(ledger.accountant.history), ledger.randomness.steps
-        if not self._cached or self._cached[0] != progress:  # Epsilon can take seconds.
-            self._cached = progress, self._engine.report(self._delta)
-        report = self._cached[1]
+        if not self._cached or self._cached[:2] != progress:
+            self._cached = _Cached(*progress, self._engine.report(self._delta))
+        report = self._cached.report
         if ledger.counts(self._starts_from):
             return report
         return dataclasses.replace(report, not_covered=(_EARLIER_STAGE, *report.not_covered))

@@ -1,12 +1,13 @@
-"""The settings of `TrainingArguments` and `SFTConfig` that a private run cannot honour."""
+"""The trainers, and the settings of transformers' and TRL's, that a private run cannot honour."""
 
 from typing import Any
 
 import torch
 import transformers
 
+from torch_bridge._compat.hooks import member
 from torch_bridge.dp._integrations.accelerate import refuse_other_parallelism
-from torch_bridge.dp._trainer.sft import sft_class
+from torch_bridge.dp._trainer import trl_losses
 
 _USE_PROCESSES = "launch one process for each device, with torchrun or accelerate launch"
 _REFUSED_IF_SET = {
@@ -22,6 +23,21 @@ _REFUSED_IF_SET = {
     "activation_offloading": "it cannot move vmap's tensors; use activation checkpointing",
 }
 _ASK_FOR_IT = "leave it at its default, or set PrivacyArguments.log_training_loss"
+# DPO's losses in which a pair's term depends on that pair alone, and those in which it does not.
+_PAIRWISE_LOSSES = (
+    *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair"),
+    *("sppo_hard", "apo_zero", "apo_down", "discopop", "sft", "udpo"),
+)
+_SORTING_LOSSES = ("aot", "aot_unpaired")
+_KTO = (
+    "its loss mixes examples: each one's reward is compared with a KL term that is estimated from "
+    "the other examples' completions, so clipping cannot bound one example's influence. For "
+    'apo_zero_unpaired, which has no such term, DPOTrainer has loss_type="apo_zero" on pairs'
+)
+_UNCHECKED = (
+    "it is not known to keep examples apart, and to log nothing about them without noise. Of TRL's "
+    f"trainers, use {', '.join(trl_losses.RECIPES)}"
+)
 
 
 def check_arguments(args: transformers.TrainingArguments, log_training_loss: bool) -> None:
@@ -46,9 +62,27 @@ def check_arguments(args: transformers.TrainingArguments, log_training_loss: boo
         raise ValueError(f"a private trainer cannot honour {name}={getattr(args, name)!r}: {why}")
 
 
+def _check_dpo_losses(trainer: Any) -> None:
+    names = member("trl", trainer, "loss_types")
+    for name in names:
+        if name in _SORTING_LOSSES:
+            why = (
+                f"{name} mixes examples: it sorts a batch's pairs and compares those of equal "
+                "rank, but a private step sees one pair at a time. Use a loss on single pairs, "
+                'such as "sigmoid" or "robust"'
+            )
+        elif name not in _PAIRWISE_LOSSES and trl_losses.has_trls_loss(trainer):
+            why = f"{name} is not known to keep pairs apart; use {', '.join(_PAIRWISE_LOSSES)}"
+        else:
+            continue
+        raise ValueError(f"a private trainer cannot honour loss_type={names!r}: {why}")
+
+
 def check_trainer(trainer: Any) -> None:
     """Checks what only a constructed trainer knows: its devices, its data and its collator."""
     refuse_other_parallelism(trainer.accelerator.state)
+    if trl_losses.is_dpo(trainer):
+        _check_dpo_losses(trainer)
     if trainer.args.n_gpu > 1:
         fault = f"nn.DataParallel, which Trainer uses for several visible GPUs; {_USE_PROCESSES}"
     elif trainer.accelerator.split_batches:
@@ -73,9 +107,12 @@ def check_bases(trainer_class: type, mixin: type) -> None:
             f"{trainer_class.__name__} would not be private; list {mixin.__name__} first among its "
             "base classes"
         )
-    known = transformers.Trainer, sft_class(trainer_class)
-    for base in bases[position + 1 :]:
-        if "training_step" in vars(base) and base not in known:
+    known = transformers.Trainer, trl_losses.trl_class(trainer_class)
+    for base in (x for x in bases[position + 1 :] if x not in known):
+        if trl_losses.is_of_trl(base) and vars(base).keys() & {"compute_loss", "training_step"}:
+            why = _KTO if base.__name__ == "KTOTrainer" else _UNCHECKED
+            raise TypeError(f"{mixin.__name__} cannot make {base.__name__} private, because {why}")
+        if "training_step" in vars(base):
             raise TypeError(
                 f"{mixin.__name__} cannot honour {base.__name__}.training_step, because it runs "
                 "the backward pass itself; put the change in compute_loss"

@@ -1,0 +1,82 @@
+"""Stands in for TRL's fused language-model head, which vmap cannot run."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+
+from torch_bridge._compat import trainers
+from torch_bridge._compat.probes import unsupported
+from torch_bridge.dp._trainer.padding import IGNORED_LABEL
+
+Forward = Callable[..., Any]
+
+
+def _entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    log_probs = logits.log_softmax(-1)
+    return -(log_probs.exp() * log_probs).sum(-1)
+
+
+def _log_sum_sq_probs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return (2 * logits.detach()).logsumexp(-1) - 2 * logits.detach().logsumexp(-1)
+
+
+# The further fields of the head's output, with one value for each token.
+_STATISTICS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "entropy": _entropy,
+    "is_top1": lambda logits, targets: logits.argmax(-1) == targets,
+    "mean_logits": lambda logits, targets: logits.detach().mean(-1),
+    "log_sum_sq_probs": _log_sum_sq_probs,
+}
+
+
+class _Skipped:
+    """Stands in for a statistic that only feeds metrics. Unlike zeros, it cannot reach a loss."""
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise unsupported("trl", "its loss", "it computes with a statistic that it only logged")
+
+    def _absorb(self, *args: Any, **kwargs: Any) -> "_Skipped":
+        return self
+
+    __getitem__ = __mul__ = __and__ = detach = sum = mean = float = _absorb
+
+    def chunk(self, chunks: int, dim: int = 0) -> list["_Skipped"]:
+        return [self] * chunks
+
+
+def with_plain_head(forward: Forward, aux_weight: float, statistics: Collection[str]) -> Forward:
+    """Answers `fused_lm_head=True` from the model's own logits.
+
+    Each statistic costs passes over the logits, so only those in `statistics` are computed.
+    """
+    output_class = trainers.FusedCausalLMOutput
+
+    def plain_forward(*inputs: Any, fused_lm_head: bool = False, **options: Any) -> Any:
+        if not fused_lm_head:
+            return forward(*inputs, **options)
+        labels, targets = options.pop("labels", None), options.pop("shift_labels", None)
+        count = options.pop("num_items_in_batch", None)
+        outputs = forward(*inputs, **options)
+        logits = outputs.logits.float()
+        if targets is None:  # The last token has no target. Slicing it off would copy the logits.
+            targets, kept = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL), slice(-1)
+        else:
+            kept = slice(None)
+        targets = targets.to(logits.device)
+        mask = targets != IGNORED_LABEL
+        losses = F.cross_entropy(
+            logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED_LABEL, reduction="none"
+        )
+        loss = losses.sum() / (mask.sum().clamp(min=1) if count is None else count)
+        if (aux_loss := getattr(outputs, "aux_loss", None)) is not None:
+            loss = loss + aux_weight * aux_loss
+        fields = {name: _STATISTICS[name](logits, targets) for name in statistics}
+        fields |= {"log_probs": -losses.view_as(targets), "label_mask": mask}
+        fields = {name: x.masked_fill(~mask, 0)[:, kept] for name, x in fields.items()}
+        skipped = dict.fromkeys(_STATISTICS.keys() - fields, _Skipped())
+        return output_class(loss=loss, aux_loss=aux_loss, **fields, **skipped)
+
+    return plain_forward
