@@ -12,6 +12,7 @@ from torch_bridge._per_sample.api import (
     factored_grads,
     per_sample_grads,
 )
+from torch_bridge._per_sample.compiled_loss import compile
 from torch_bridge._per_sample.verify.verification import Verification, verify
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "FactoredGrads",
     "Verification",
     "clipped_grad_sum",
+    "compile",
     "convert",
     "factored_grads",
     "memory_efficient_attention",

@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 import jaxattn  # noqa: F401
 
 X = torch.linspace(-1, 2, 3 * 2 * 4).view(3, 2, 4).sin()
+OF_COMPILE = ("_AutoDispatch", "_disable_current_modes", "_hooks_with_kwargs", "frame_callback")
 
 
 def attention_grads(attend):
@@ -91,6 +92,10 @@ def reentrant(bridge):
     gradients(bridge, lambda model, x: checkpointed_loss(model, x, use_reentrant=True))
 
 
+def compiled(bridge):
+    gradients(bridge, bridge.compile(loss, backend="eager"))
+
+
 def guard(bridge):
     """A write that only the recomputation makes must be refused, and must not land."""
 
@@ -125,6 +130,8 @@ def outcome_of(use, bridge):
     messages = [str(x.message) for x in caught]
     if messages and all("one example at a time" in x and version in x for x in messages):
         return "loop"
+    if messages and all("not compiled" in x and version in x for x in messages):
+        return "not compiled"
     return "; ".join(messages) or "right"
 
 
@@ -140,6 +147,7 @@ def outcomes(change):
     import torch_bridge
 
     uses = (attention, convert, gradients, checkpoints, reentrant, guard)
+    uses += (compiled,) if not path or any(x in path for x in OF_COMPILE) else ()
     return {use.__name__: outcome_of(use, torch_bridge) for use in uses}
 
 

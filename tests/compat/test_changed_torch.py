@@ -12,6 +12,7 @@ DELETED = None
 
 CHECKPOINTS_LOOP = {"checkpoints": "loop", "reentrant": "loop"}
 LOOP = CHECKPOINTS_LOOP | {"gradients": "loop"}
+NOT_COMPILED = {"compiled": "not compiled"}
 NO_GRADIENTS = dict.fromkeys((*LOOP, "guard"), "error")
 NOTHING_BUT_ATTENTION = NO_GRADIENTS | {"convert": "error"}
 
@@ -34,6 +35,10 @@ CHANGES = [
     ("torch._dynamo.eval_frame.DynamoStance", DELETED, {}),
     ("torch.autograd._get_sequence_nr", "lambda: 0", LOOP | {"convert": "error"}),
     ("torch._ops.HigherOrderOperator", "type('Other', (), {})", {}),
+    ("torch._C._AutoDispatchBelowADInplaceOrView", DELETED, {}),
+    ("torch._C._dynamo.eval_frame.get_eval_frame_callback", "lambda: print", {}),
+    ("torch.utils._python_dispatch._disable_current_modes", DELETED, NOT_COMPILED),
+    ("torch.nn.modules.module._global_forward_hooks_with_kwargs", DELETED, NOT_COMPILED),
     ("torch._C._storage_id", "id", NO_GRADIENTS),
     ("torch._C._push_on_torch_dispatch_stack", DELETED, NO_GRADIENTS),
     ("torch.nn.modules.batchnorm._NormBase", DELETED, NO_GRADIENTS),

@@ -211,7 +211,8 @@ def test_a_compiled_model():
     model, batch = two_layers(plain), {"x": torch.randn(3, 4)}
     expected = loop_grads(loss, model, batch)
     model.compile(fullgraph=True)
-    assert_like_the_loop(loss, model, batch, expected)
+    with pytest.warns(UserWarning, match=r"torch\.compile has no effect"):
+        assert_like_the_loop(loss, model, batch, expected)
 
 
 def test_an_infinite_clip_norm_and_a_numpy_microbatch_size():

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from torch_bridge._compat.modes import DispatchMode, enter_mode, leave_mode
+from torch_bridge._compat.modes import DispatchMode, enter_mode, has_dispatch_modes, leave_mode
 from torch_bridge._compat.probes import expect, probe
 
 
 @probe("how dispatch modes are suspended")
-def _suspension() -> None:
+def SUSPENSION() -> None:
     seen = []
 
     class Recorder(DispatchMode):
@@ -29,12 +29,18 @@ def _suspension() -> None:
     expect(seen == [torch.ops.aten.abs.default], "a suspended mode still runs, or stays off")
 
 
-_torch = _suspension.names("torch.utils._python_dispatch")
+_torch = SUSPENSION.names("torch.utils._python_dispatch")
 
 
 def require_suspension() -> None:
-    _suspension.require()
+    SUSPENSION.require()
 
 
 def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
     return _torch._disable_current_modes()
+
+
+def past_any_modes() -> contextlib.AbstractContextManager[None]:
+    """`no_dispatch_modes`, for code that is also right if they stay on."""
+    is_needed = has_dispatch_modes() and SUSPENSION.holds
+    return no_dispatch_modes() if is_needed else contextlib.nullcontext()

@@ -61,5 +61,26 @@ def _write_stance(stance: Any) -> None:
         eval_frame._stance = stance
 
 
+@probe("how torch.compile watches for frames")
+def _callbacks() -> None:
+    expect(_callback() is None, "it seems to watch a thread that compiles nothing")
+
+
+_callback = _callbacks.function("torch._C._dynamo.eval_frame:get_eval_frame_callback", lambda: None)
+
+
+def is_compiling_the_caller() -> bool:
+    """Whether torch.compile is tracing this call, or would trace the functions that follow."""
+    return torch.compiler.is_compiling() or bool(_callback())
+
+
+def is_compiled(x: Any) -> bool:
+    """Whether this function or module is from torch.compile, or `Module.compile` was called."""
+    attributes = getattr(x, "__dict__", None) or ()
+    if "_torchdynamo_orig_callable" in attributes:
+        return not attributes.get("_torchdynamo_disable")  # type: ignore[union-attr]
+    return "dynamo_ctx" in attributes or "_compiled_call_impl" in attributes
+
+
 def _eval_frame() -> Any:
     return torch._dynamo.eval_frame

@@ -113,6 +113,10 @@ class ThreadState:
             torch.set_autocast_enabled(kind, enabled)
 
 
+def has_dispatch_modes() -> bool:
+    return _dispatch._len_torch_dispatch_stack() > 0
+
+
 def enter_mode(mode: Any) -> None:
     """Turns a mode on until `ThreadState.restore`.
 

@@ -10,6 +10,7 @@ from torch_bridge._compat.probes import expect, find, probe, sample
 
 BatchNorm = find("torch.nn.modules.batchnorm._BatchNorm")
 NormWithStatistics = find("torch.nn.modules.batchnorm._NormBase")
+TABLES = ("_parameters", "_buffers", "_modules")  # Where a module looks for an attribute it lacks.
 
 
 @probe("the internals of nn.Module")

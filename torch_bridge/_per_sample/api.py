@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, overload
 import torch
 
 from jaxattn._core.clipping_rules import Rule, check_clipping
+from torch_bridge._compat.dynamo import is_compiling_the_caller
 from torch_bridge._factors import regrouping
 from torch_bridge._factors.clipping import Sink, Total
 from torch_bridge._factors.factored import Parameters
@@ -16,6 +17,7 @@ from torch_bridge._factors.rules import ClippingRule
 from torch_bridge._per_sample.batch.auxiliary import Aux, join_aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
 from torch_bridge._per_sample.batch_of_one import zero_norms
+from torch_bridge._per_sample.notices import outside_torch_compile
 from torch_bridge._per_sample.objective import LossFn, Objective
 from torch_bridge._per_sample.routes import Routes
 
@@ -54,6 +56,9 @@ def per_sample_grads(
             example axis.
         microbatch_size: How many examples to run at once, to bound the activations' memory.
     """
+    if is_compiling_the_caller():
+        options = {"microbatch_size": microbatch_size}
+        return outside_torch_compile(model, per_sample_grads, loss_fn, model, batch, **options)
     objective, examples = Objective(loss_fn, model), Examples(batch)
     grads: Tensors = {}
 
@@ -89,6 +94,9 @@ def factored_grads(
     With `has_aux`, `loss_fn` returns `(loss, aux)`, and the result's `aux` holds those of all
     examples. The other arguments are those of `per_sample_grads`.
     """
+    if is_compiling_the_caller():
+        options = {"has_aux": has_aux, "microbatch_size": microbatch_size}
+        return outside_torch_compile(model, factored_grads, loss_fn, model, batch, **options)
     objective, examples = Objective(loss_fn, model, has_aux=has_aux), Examples(batch)
     parameters = Parameters.of(objective.parameters)
     losses = torch.zeros(examples.count, dtype=parameters.norm_dtype, device=parameters.device)
@@ -159,6 +167,10 @@ def clipped_grad_sum(
         gradient is not finite adds zero, and shows in `norms`. Noise on `grads` does not make
         `norms`, `losses` or `aux` private.
     """
+    if is_compiling_the_caller():
+        options = {"max_grad_norm": max_grad_norm, "microbatch_size": microbatch_size}
+        options |= {"has_aux": has_aux, "clipping": clipping}  # type: ignore[dict-item]
+        return outside_torch_compile(model, clipped_grad_sum, loss_fn, model, batch, **options)
     objective, examples = Objective(loss_fn, model, has_aux=has_aux), Examples(batch)
     rule = ClippingRule(check_clipping(clipping, max_grad_norm, list(objective.parameters)))
     routes = Routes(objective, examples, microbatch_size, in_pieces=True)
@@ -232,7 +244,7 @@ def _add_up(
         for groups, sums in in_full_precision(lambda: group_sums.take(indices_of(rows), found)):
             norms[groups] = total.add(sums, len(groups), scale / sizes[groups[0]]).to(norms)
 
-    routes.visit(add)
+    routes.visit(add, keeps_gradients=bool(sizes))
     return total.result(), norms, losses, join_aux(auxes)
 
 

@@ -1,5 +1,6 @@
 """Decides whether a failure under vmap is one that a loop avoids, and says why in users' terms."""
 
+import inspect
 import linecache
 import re
 import traceback
@@ -139,6 +140,10 @@ def _describe_function(frames: list[tuple[FrameType, int]]) -> str:
     frame, line = frames[-1]  # In torch 2.16 `apply` has no frame, so only the source names it.
     named = re.findall(r"(\w+)\.apply\(", linecache.getline(frame.f_code.co_filename, line))
     return lacks_a_vmap_rule(named[0] if len(named) == 1 else None)
+
+
+def place_of_caller() -> str:
+    return _place(list(traceback.walk_stack(inspect.currentframe()))[::-1])
 
 
 def _place(frames: list[tuple[FrameType, int]]) -> str:

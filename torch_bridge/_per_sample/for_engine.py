@@ -7,6 +7,7 @@ from torch_bridge._per_sample.batch_of_one.ordinary import attempt
 from torch_bridge._per_sample.fallback import is_out_of_memory
 from torch_bridge._per_sample.guards.state import ModelState
 from torch_bridge._per_sample.guards.watch import operands_of
+from torch_bridge._per_sample.notices import outside_torch_compile
 from torch_bridge._per_sample.objective import LossFn, check_model
 from torch_bridge._per_sample.verify.comparison import RefusalError
 from torch_bridge._per_sample.verify.same_gradient import SameGradient
@@ -28,4 +29,5 @@ __all__ = [
     "is_out_of_memory",
     "opened",
     "operands_of",
+    "outside_torch_compile",
 ]

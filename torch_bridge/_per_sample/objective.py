@@ -18,6 +18,7 @@ from torch_bridge._compat.modules import (
     modules_by_name,
     own_parameters,
 )
+from torch_bridge._per_sample import compiled_loss
 from torch_bridge._per_sample.fallback import ParameterWriteError, runs_users_code
 from torch_bridge._per_sample.guards.state import ModelState
 from torch_bridge._per_sample.guards.watch import current_watch
@@ -49,22 +50,36 @@ class Objective:
             raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
         self.loss_fn, self.model, self._mode = loss_fn, model, mode
         self.has_aux, self._scale = has_aux, scale
+        self.variant = has_aux, scale, type(mode)  # What makes a run differ, for the same loss.
+        self.compile_settings = compiled_loss.settings_of(loss_fn)
         self.modules, everything = check_model(model)
+        self._everything = everything
         self.parameters = {name: p for name, p in everything.items() if p.requires_grad}
         self.names_by_id = {id(p): name for name, p in everything.items()}
         self.devices = {p.device for p in self.parameters.values()}
         self.thread = ThreadState(x.type for x in self.devices)
-        self._state = ModelState(list(self.modules.values()))
-        others = [x for x in self._state.all_tensors() if id(x) not in self.names_by_id]
-        self.guard = WriteGuard(everything, others)
         # The calls that vmap was not trusted with, and that ran once for each example, by name.
         self.slow_calls: dict[str, None] = {}
         self.remarks: dict[str, None] = {}  # What the user should know about the loss.
 
+    # A replay runs none of the loss's code, and so needs neither of these two.
+    @functools.cached_property
+    def _state(self) -> ModelState:
+        return ModelState(list(self.modules.values()))
+
+    @functools.cached_property
+    def guard(self) -> WriteGuard:
+        others = [x for x in self._state.all_tensors() if id(x) not in self.names_by_id]
+        return WriteGuard(self._everything, others)
+
     @runs_users_code
     def loss(self, batch: Any) -> tuple[torch.Tensor, Any]:
         """Returns the scalar loss, and the aux, which is None without `has_aux`."""
-        result = self.loss_fn(self.model, batch)
+        try:
+            result = self.loss_fn(self.model, batch)
+        finally:
+            if self.compile_settings:
+                self.remarks.pop(compiled_loss.NOT_RECOGNISED, None)
         if not self.has_aux:
             return self._scaled(_as_scalar(result)), None
         if not isinstance(result, tuple | list) or len(result) != 2:
@@ -75,13 +90,20 @@ class Objective:
 
     def host_generators(self) -> generators.HostGenerators:
         held = self._state.attributes_of_type(generators.TYPES)
-        return generators.HostGenerators(generators.variables_of(self.loss_fn), held)
+        return generators.HostGenerators(self.variables(), held)
 
     def torch_generators(self) -> list[torch.Generator]:
         """Returns the generators that a module holds, or that the loss function itself names."""
-        variables = generators.variables_of(self.loss_fn).values()
-        named = [x for x in variables if isinstance(x, torch.Generator)]
+        named = [x for x in self.variables().values() if isinstance(x, torch.Generator)]
         return self._state.attributes_of_type(torch.Generator) + named
+
+    def variables(self) -> dict[str, Any]:
+        """Returns what the loss function names, and what any function that it wraps does."""
+        found: dict[str, Any] = {}
+        for function in compiled_loss.wrapping_chain(self.loss_fn):
+            for name, x in generators.variables_of(function).items():
+                found[name if found.get(name, x) is x else f"{name} (within a wrapper)"] = x
+        return found
 
     def borrow(self, passes: Callable[[], Result]) -> Result:
         """Runs a forward and a backward pass, and leaves the model and torch as they were."""
@@ -104,14 +126,15 @@ class Objective:
                 return with_the_model()
 
         body = outside_inference_mode if torch.is_inference_mode_enabled() else with_the_model
+        guard = self.guard  # It is made before the loss can change anything.
         try:
             result = with_cleanup(body, self._restore)
         except Exception as error:
-            if self.guard.changed and not isinstance(error, ParameterWriteError):
-                raise ParameterWriteError(self.guard.changed) from error  # TorchScript rewraps it.
+            if guard.changed and not isinstance(error, ParameterWriteError):
+                raise ParameterWriteError(guard.changed) from error  # TorchScript rewraps it.
             raise
-        if self.guard.changed:
-            raise ParameterWriteError(self.guard.changed)
+        if guard.changed:
+            raise ParameterWriteError(guard.changed)
         return result
 
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:

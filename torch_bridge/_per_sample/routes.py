@@ -1,10 +1,8 @@
-"""Takes a batch through the vectorised route, in groups if need be, or else through the loop."""
+"""Takes a batch through the compiled or the vectorised route, in groups if need be, or the loop."""
 
 import sys
 import threading
 import traceback
-import warnings
-import weakref
 from collections.abc import Callable
 
 import torch
@@ -12,10 +10,11 @@ import torch
 from jaxattn._core.clipping import check_microbatch_size
 from torch_bridge._cleanup import Interrupts, with_cleanup
 from torch_bridge._factors.gradients import Gradients
-from torch_bridge._per_sample import fallback, loop, vectorised
+from torch_bridge._per_sample import fallback, loop, notices, vectorised
 from torch_bridge._per_sample.batch.auxiliary import Aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
 from torch_bridge._per_sample.batch_of_one import lone_example
+from torch_bridge._per_sample.compiled.route import CompiledRoute
 from torch_bridge._per_sample.guards.watch import Reads
 from torch_bridge._per_sample.objective import Objective
 
@@ -25,25 +24,49 @@ _Result = tuple[torch.Tensor, dict[str, Gradients], Aux]
 # How often a group of examples may be split again. Each split wastes part of a forward pass.
 _MOST_SPLITS = 4
 
-_warned: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
-
 
 class Routes:
-    """`in_pieces` is passed on to `Gradients`."""
+    """Computes the gradients of one batch, each microbatch by the fastest route that is right."""
 
     def __init__(
-        self, objective: Objective, examples: Examples, microbatch_size: int | None, in_pieces: bool
+        self,
+        objective: Objective,
+        examples: Examples,
+        microbatch_size: int | None,
+        in_pieces: bool,
+        least_compiled_size: int | None = 1,
     ) -> None:
+        """`in_pieces` is passed on to `Gradients`.
+
+        A check sets `least_compiled_size` to run the graph that training will, or None to run none.
+        """
         self._objective, self._examples, self._in_pieces = objective, examples, in_pieces
-        self._size = check_microbatch_size(microbatch_size) or examples.count
+        self._size = (size := check_microbatch_size(microbatch_size)) or examples.count
         self._reads, self._interrupts = Reads(examples.given), Interrupts()
         self.reason_for_loop: str | None = None
+        self._compiled: CompiledRoute | None = None
+        if (settings := objective.compile_settings) and least_compiled_size:
+            self._compiled = CompiledRoute(
+                settings, objective, examples, self._reads, size, in_pieces, least_compiled_size
+            )
 
-    def visit(self, take: Take) -> None:
+    @property
+    def why_not_compiled(self) -> str | None:
+        """None also for a loss that was not meant to be."""
+        return (self.reason_for_loop or self._compiled.refusal) if self._compiled else None
+
+    @property
+    def has_replayed(self) -> bool:
+        return self._compiled is not None and self._compiled.has_replayed
+
+    def visit(self, take: Take, keeps_gradients: bool = True) -> None:
         """Gives `take` the rows, losses, gradients and aux of each microbatch.
 
-        Every example comes once, but not always in the batch's order.
+        Every example comes once, but not always in the batch's order. Without `keeps_gradients`,
+        the next microbatch may overwrite the losses and the gradients.
         """
+        if self._compiled:
+            self._compiled.outputs_are_kept = keeps_gradients
 
         def clean_up() -> None:
             self._interrupts.stop_listening()
@@ -57,6 +80,7 @@ class Routes:
         messages, reads, count = [], self._reads, self._examples.count
         if self.reason_for_loop:
             messages.append(f"{caller} runs one example at a time, because {self.reason_for_loop}")
+        messages += self._about_compilation()
         if (reads.of_batch and count > 1) or (count and not reads.of_example):
             fault = "reads the whole batch" if reads.of_example else "ignores its example"
             messages.append(
@@ -70,9 +94,21 @@ class Routes:
             for name in self._examples.ambiguous_lists
         ]
         for message in [*messages, *self._objective.remarks]:
-            if message not in (seen := _warned.setdefault(self._objective.model, set())):
-                warnings.warn(message, stacklevel=3)
-                seen.add(message)
+            notices.warn_once(self._objective.model, message, stacklevel=3)
+
+    def _about_compilation(self) -> list[str]:
+        """Returns at most one warning. With `fullgraph=True` it raises instead."""
+        if not (compiled := self._compiled) or not (settings := self._objective.compile_settings):
+            return [notices.USE_OUR_COMPILE] if notices.uses_torch_compile(self._objective) else []
+        if reason := self.why_not_compiled:
+            message = f"the loss is not compiled, because {reason}"
+        elif compiled.remark:
+            message = f'the loss is replayed as with backend="eager", because {compiled.remark}'
+        else:
+            return []
+        if settings.must_compile:
+            raise RuntimeError(f"cannot honour fullgraph=True: {message}")
+        return [] if self.reason_for_loop else [message]
 
     def _visit(self, take: Take) -> None:
         self._interrupts.listen()
@@ -114,12 +150,18 @@ class Routes:
 
     def _try_vectorised(self, rows: Rows, may_split: bool) -> _Result | list[list[int]]:
         """Returns the result, or else the groups to run instead. For the loop there are none."""
+        compiled = self._compiled
+        if compiled and (replayed := compiled.replay(rows)):
+            return replayed
         outer, generators = sys.exception(), self._objective.host_generators()
         groups: list[list[int]] = []
         try:
-            result = vectorised.run(
-                self._objective, self._examples, rows, self._reads, self._in_pieces
-            )
+            if compiled:
+                result = compiled.run(rows)
+            else:
+                result = vectorised.run(
+                    self._objective, self._examples, rows, self._reads, self._in_pieces
+                )
         except Exception as error:
             if (reason := fallback.reason_for_loop(error, outer)) is None:
                 self._explain(error, indices_of(rows)[0])  # A layer's rule may have met the fault.

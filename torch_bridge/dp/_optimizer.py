@@ -10,7 +10,8 @@ from torch.distributed.tensor import DTensor
 
 from jaxattn._accounting.target import Target
 from jaxattn._core.options import check_positive
-from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn
+from torch_bridge._compat.dynamo import is_compiling_the_caller
+from torch_bridge._per_sample.for_engine import ClippedBatch, LossFn, outside_torch_compile
 from torch_bridge.dp import _misuse
 from torch_bridge.dp._accounting.checkpoint import require_optimizer_fit
 from torch_bridge.dp._accounting.ledger import BUDGET, Ledger
@@ -37,7 +38,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         microbatch_size: int | None,
         **settings: Any,
     ) -> None:
-        self._accumulator, self._noisy_step = accumulator, noisy_step
+        self._accumulator, self._noisy_step, self._module = accumulator, noisy_step, module
         super().__init__(
             optimizer,
             max_grad_norm=noisy_step.bound,
@@ -86,6 +87,9 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         Returns the losses, `[examples]`, or `(losses, aux)` with `has_aux`; neither is private. A
         batch may come in several parts. A call that raises has added nothing, and can be retried.
         """
+        if is_compiling_the_caller():
+            own = PrivateOptimizer.backward
+            return outside_torch_compile(self._module, own, self, loss_fn, batch, has_aux)
         self._check_frameworks()
         accumulator, ledger = self._accumulator, self._ledger
         accumulator.reshard()
@@ -120,6 +124,8 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         self.original_optimizer.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if is_compiling_the_caller():  # It would draw the noise in its own way.
+            return outside_torch_compile(self._module, PrivateOptimizer.step, self, closure)
         self._check_frameworks()
         result = closure() if closure else None
         if self._is_only_making_state():

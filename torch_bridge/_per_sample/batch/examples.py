@@ -48,6 +48,25 @@ class Examples:
             x[rows].clone() if isinstance(x, torch.Tensor) else x.part(rows) for x in self._sources
         ]
 
+    @property
+    def has_sparse_tensors(self) -> bool:
+        return any(isinstance(x, sparse.Source) for x in self._sources)
+
+    def plain_values(self) -> list[Any]:
+        """Returns the numbers, strings and the like, which every example gets as they are."""
+        leaves = (x for i, x in enumerate(self._leaves) if i not in self.host_data)
+        return [x for x in leaves if not isinstance(x, torch.Tensor)]
+
+    def form(self) -> tuple[Any, ...]:
+        """Returns what is equal for batches with the same keys, and the same types within."""
+        return str(self._structure), *map(type, self._leaves)
+
+    def with_tensors(self, tensors: list[torch.Tensor]) -> "Examples":
+        """Returns a batch of this form, for `mapped`, whose examples are those of `tensors`."""
+        other = object.__new__(Examples)
+        vars(other).update(vars(self), _sources=tensors, count=len(tensors[0]))
+        return other
+
     def one_example(self, tensors: list[torch.Tensor], row: int) -> Any:
         """Returns a batch of `tensors`, and of copies of that example's host data."""
 

@@ -43,6 +43,11 @@ class Reads:
         self.awaited = set(self._batch)  # The ids of the tensors whose reads still matter.
         self.of_batch = self.of_example = False
 
+    def add(self, of_batch: bool, of_example: bool) -> None:
+        """Takes over what another run of the same loss has noticed."""
+        self.of_batch |= of_batch
+        self.of_example |= of_example
+
     def expect(self, example: list[torch.Tensor]) -> None:
         """Names the tensors that the loss is about to get."""
         self._example = set() if self.of_example else set(map(id, example))

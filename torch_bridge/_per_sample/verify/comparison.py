@@ -35,14 +35,15 @@ class Verdict(NamedTuple):
 
 def compare(trial: Trial) -> Verdict:
     """Raises a `RefusalError` for a mismatch."""
-    tolerance = TOLERANCES[trial.mode.narrowest_dtype()]
     state = RandomState(trial.objective)
     try:
         loop = trial.loop()
     except Exception as error:
         if fallback.is_fatal(error):
             raise
+        tolerance = TOLERANCES[trial.mode.narrowest_dtype()]
         return Verdict(None, tolerance, f"the plain loop raises {error!r:.200}")
+    tolerance = TOLERANCES[trial.mode.narrowest_dtype()]  # A replay has shown the mode nothing.
     is_drawing = state.was_used()
     trial, loop = _without_overflow(trial, loop)
     chosen = trial.rows

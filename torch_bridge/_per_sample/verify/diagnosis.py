@@ -46,6 +46,11 @@ class Diagnosis:
     def advice(self) -> str:
         trial, size = self._trial, self._trial.microbatch_size
         if self._agrees(lambda: trial.formed(size)):
+            if trial.has_replayed and not self._agrees(lambda: trial.formed(size, True)):
+                return (
+                    "The cause is the compilation, since they agree without it. Pass "
+                    f'backend="eager" to torch_bridge.compile, or the plain loss, and {_REPORT}'
+                )
             return (
                 "The cause is the clipping, since each example's gradient is right when it is "
                 f"formed{self._place_in_clipping()}. Clip the result of per_sample_grads "

@@ -58,6 +58,8 @@ class Trial:
         self.sketch = Sketch(objective.parameters, plan.is_frugal)
         self._parts = split(objective.parameters, PARTS if plan.is_frugal else 1)
         self.reason_for_loop: str | None = None
+        self.why_not_compiled: str | None = None
+        self.has_replayed = False
         self.dense: dict[str, None] = {}
         self.slow_calls: dict[str, None] = {}
         self.remarks: dict[str, None] = {}
@@ -93,19 +95,21 @@ class Trial:
                 result.losses[i], result.norms[i] = loss.item(), size.item()
 
         objective = self._objective(self.mode)
-        self.reason_for_loop = self._visit(objective, add, self.microbatch_size)
+        routes = self._visit(objective, add, self.microbatch_size, True)
+        self.reason_for_loop = routes.reason_for_loop
+        self.has_replayed, self.why_not_compiled = routes.has_replayed, routes.why_not_compiled
         self.slow_calls |= objective.slow_calls
         self.remarks |= objective.remarks
         return result._replace(sums=total.result() or sums.result(parameters))
 
-    def formed(self, microbatch_size: int | None) -> Measurement:
+    def formed(self, microbatch_size: int | None, may_compile: bool = False) -> Measurement:
         """Runs our route, but forms each gradient, and so leaves the clipping code out."""
         result, sums = self._empty(), _Sums(self.sketch, self._parts)
 
         def add(rows: Rows, losses: torch.Tensor, found: dict[str, Gradients], _: Aux) -> None:
             self._add_formed(result, sums, indices_of(rows), losses, found)
 
-        self._visit(self._objective(self.mode), add, microbatch_size)
+        self._visit(self._objective(self.mode), add, microbatch_size, may_compile)
         return result._replace(sums=sums.result(self.objective.parameters))
 
     def loop(self, mode: NoDropout | None = None, copies: int = 1, scale: float = 1) -> Measurement:
@@ -140,11 +144,15 @@ class Trial:
         own = self.objective
         return Objective(own.loss_fn, own.model, own.has_aux, mode, self.scale * scale)
 
-    def _visit(self, objective: Objective, take: Take, microbatch_size: int | None) -> str | None:
+    def _visit(
+        self, objective: Objective, take: Take, size: int | None, may_compile: bool = False
+    ) -> Routes:
+        """A compiled loss runs at the size of the whole batch's first microbatch."""
         examples = Selection(self.examples, [[row] for row in self.rows])
-        routes = Routes(objective, examples, microbatch_size, in_pieces=True)
+        compiled_size = self.examples.count if may_compile else None
+        routes = Routes(objective, examples, size, True, compiled_size)
         routes.visit(take)
-        return routes.reason_for_loop
+        return routes
 
     def _empty(self) -> Measurement:
         return Measurement(self.rows, [0.0] * len(self.rows), [0.0] * len(self.rows), {})

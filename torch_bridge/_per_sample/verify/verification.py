@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torch_bridge._compat.dynamo import is_compiling_the_caller
 from torch_bridge._per_sample import fallback
 from torch_bridge._per_sample.batch.examples import Examples
 from torch_bridge._per_sample.batch_of_one import mixing
 from torch_bridge._per_sample.batch_of_one.random_state import RandomState
+from torch_bridge._per_sample.notices import outside_torch_compile
 from torch_bridge._per_sample.objective import LossFn, Objective
 from torch_bridge._per_sample.verify.comparison import (
     NOT_FINITE,
@@ -60,7 +62,9 @@ class Verification:
         slow_calls: The torch functions that ran once for each example, while the rest of the loss
             ran for all examples at once.
         notes: What else there is to know: that the check was a cheaper one, that finite differences
-            overruled the loop, or that a term of the loss means nothing for one example.
+            overruled the loop, that a term of the loss means nothing for one example, or why a
+            loss from `compile` was not compiled.
+        compiled: Whether the gradients came from the graph of a loss from `compile`.
     """
 
     error: float | None
@@ -70,6 +74,7 @@ class Verification:
     dense_parameters: tuple[str, ...]
     slow_calls: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    compiled: bool = False
 
     @property
     def comparable(self) -> bool:
@@ -84,9 +89,11 @@ class Verification:
             verdict = f"error {self.error:.1e}, within the tolerance of {self.tolerance:.1e}"
         else:
             verdict = f"not comparable, because {self.why_not_comparable}"
-        route = f"one example at a time, because {self.why_not_vectorised}"
+        route = "compiled" if self.compiled else "vectorised"
+        if not self.vectorised:
+            route = f"one example at a time, because {self.why_not_vectorised}"
         return (
-            f"gradients: {verdict}\nroute: {'vectorised' if self.vectorised else route}\n"
+            f"gradients: {verdict}\nroute: {route}\n"
             f"dense parameters: {', '.join(self.dense_parameters) or 'none'}\n"
             f"slow calls: {', '.join(self.slow_calls) or 'none'}"
         ) + "".join(f"\nnote: {note}" for note in self.notes)
@@ -111,6 +118,9 @@ def verify(
             do not show that the loop is at fault; or if the loss has a gradient only on several
             examples together.
     """
+    if is_compiling_the_caller():
+        options = {"microbatch_size": microbatch_size, "has_aux": has_aux}
+        return outside_torch_compile(model, verify, loss_fn, model, batch, **options)
     outcome = check_batch(loss_fn, model, batch, microbatch_size, has_aux)
     if outcome is None:
         raise ValueError("verify needs a batch of at least one example, got an empty one")
@@ -172,9 +182,12 @@ def _check(
     notes = [*warnings, *trial.remarks, *([_IS_CHEAPER] if plan.is_frugal else [])]
     notes += [] if any(trial.first.norms) else [_ALL_ZERO]
     notes += [f"example {row} was left out, because {NOT_FINITE}" for row in verdict.left_out]
+    if trial.why_not_compiled and not trial.reason_for_loop:
+        notes.append(f"the loss is not compiled, because {trial.why_not_compiled}")
     route = trial.reason_for_loop, (*trial.dense,), (*trial.slow_calls,)
     why_not = verdict.why_not_comparable
-    report = Verification(verdict.error, verdict.tolerance, why_not, *route, (*notes,))
+    compiled = trial.has_replayed and not trial.why_not_compiled
+    report = Verification(verdict.error, verdict.tolerance, why_not, *route, (*notes,), compiled)
     if why_not:
         warnings.append(f"the first batch's gradients could not be checked, because {why_not}")
     return Outcome(report, warnings, why_not == NOT_FINITE or not _has_a_gradient(trial))

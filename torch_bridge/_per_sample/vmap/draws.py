@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge._compat import functorch
+from torch_bridge._compat import dispatch, functorch
 from torch_bridge._compat.operators import is_random
 from torch_bridge._compat.tensors import version_of
 
@@ -46,7 +46,8 @@ class Draws:
         return [torch.get_rng_state(), *states]
 
     def has_drawn_since(self, states: list[torch.Tensor]) -> bool:
-        return not all(map(torch.equal, self.generator_states(), states))
+        with dispatch.past_any_modes():  # A trace must not take the states for the loss's tensors.
+            return not all(map(torch.equal, self.generator_states(), states))
 
     def note_uniform(self, x: torch.Tensor) -> None:
         """Notes a result of `torch.rand`, for `is_never_true`."""

@@ -1,0 +1,417 @@
+"""Whatever a loss reads may change between two calls, and its gradients must follow."""
+
+import argparse
+import collections
+import contextvars
+import dataclasses
+import functools
+import operator
+import os
+import sys
+import threading
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import torch_bridge
+from tests.compiled.support import assert_right, compiled, fresh_batch, mlp, plain_loop
+from tests.per_sample.support import Function, loss
+from torch_bridge import per_sample_grads
+
+SCALE = 1.5
+
+
+def scaled_by(read):
+    return lambda model, batch: (model(batch["x"]) * read()).sin().sum()
+
+
+def assert_follows(loss_fn, model, change, python_runs, traces=1):
+    """The change costs so many traces, alters the gradients, and is replayed from then on."""
+    loss_fn, batch = compiled(loss_fn), fresh_batch()
+    assert_right(loss_fn, model)
+    before = assert_right(loss_fn, model, batch)
+    assert len(python_runs) == 1
+    change()
+    after = assert_right(loss_fn, model, batch)
+    assert_right(loss_fn, model)
+    assert len(python_runs) == 1 + traces
+    assert before.keys() != after.keys() or any(not x.equal(after[n]) for n, x in before.items())
+
+
+def replace_weight(model):
+    model[0].weight = nn.Parameter(torch.randn(6, 4))
+
+
+WEIGHT_CHANGES = {
+    "in place": lambda model: model[0].weight.detach().mul_(2),
+    "through data": lambda model: model[0].weight.data.mul_(2),
+    "other memory": lambda model: setattr(model[0].weight, "data", torch.randn(6, 4)),
+    "another parameter": replace_weight,
+    "another layer": lambda model: operator.setitem(model, 0, nn.Linear(4, 6)),
+    "loaded": lambda model: model.load_state_dict(mlp().state_dict(), assign=True),
+}
+
+
+@pytest.mark.parametrize("name", WEIGHT_CHANGES)
+def test_new_weights_need_no_trace(name, python_runs):
+    model = mlp()
+    assert_follows(loss, model, lambda: WEIGHT_CHANGES[name](model), python_runs, traces=0)
+
+
+def double(module, inputs, output):
+    return 2 * output
+
+
+MODEL_CHANGES = {
+    "setting": lambda model: setattr(model[1], "eps", 0.5),
+    "activation": lambda model: operator.setitem(model, 2, nn.ReLU()),
+    "further layer": lambda model: model.append(nn.Tanh()),
+    "frozen": lambda model: model[0].weight.requires_grad_(False),
+    "no bias": lambda model: setattr(model[0], "bias", None),
+    "tied": lambda model: setattr(model[1], "bias", model[0].bias),
+    "strides": lambda model: setattr(model[0].weight, "data", torch.randn(4, 6).T),
+    "forward hook": lambda model: model[2].register_forward_hook(double),
+    "pre-hook": lambda model: model[2].register_forward_pre_hook(lambda _, x: 2 * x[0]),
+    "own forward": lambda model: setattr(model[2], "forward", torch.cos),
+    "class": lambda model: setattr(model[2], "__class__", nn.Sigmoid),
+    "parametrised": lambda model: nn.utils.parametrizations.weight_norm(model[0]),
+}
+
+
+@pytest.mark.parametrize("name", MODEL_CHANGES)
+def test_a_changed_model(name, python_runs):
+    model = mlp()
+    assert_follows(loss, model, lambda: MODEL_CHANGES[name](model), python_runs)
+
+
+def test_a_hook_of_all_modules(python_runs, request):
+    def register():
+        request.addfinalizer(nn.modules.module.register_module_forward_hook(double).remove)
+
+    assert_follows(loss, mlp(), register, python_runs)
+
+
+def test_a_gradient_hook_takes_the_loop():
+    model, loss_fn = mlp(), torch_bridge.compile(loss, backend="eager")
+    assert_right(loss_fn, model)
+    model[0].weight.register_hook(lambda grad: 3 * grad)
+    with pytest.warns(UserWarning, match="one example at a time.*gradient hook") as caught:
+        assert_right(loss_fn, model)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [(nn.Tanh, "forward", lambda _, x: x.cos()), (F, "gelu", torch.cos), (torch, "sin", torch.tan)],
+)
+def test_a_patched_library(owner, name, replacement, monkeypatch, python_runs):
+    def loss_fn(model, batch):
+        return torch.sin(F.gelu(model(batch["x"]))).sum()
+
+    change = functools.partial(monkeypatch.setattr, owner, name, replacement)
+    assert_follows(loss_fn, mlp(), change, python_runs)
+
+
+class Settings:
+    scale = 1.5
+
+    @property
+    def doubled(self):
+        return 2 * self.scale
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.5
+
+
+def attribute_of(make, read=lambda x: x.scale):
+    def case(monkeypatch):
+        holder = make()
+        return lambda: read(holder), lambda: setattr(holder, "scale", 2.5)
+
+    return case
+
+
+def item_of(make, key):
+    def case(monkeypatch):
+        holder = make()
+        return lambda: holder[key], lambda: operator.setitem(holder, key, 2.5)
+
+    return case
+
+
+def closure(monkeypatch):
+    scale = 1.5
+
+    def change():
+        nonlocal scale
+        scale = 2.5
+
+    return lambda: scale, change
+
+
+def own_global(monkeypatch):
+    return lambda: SCALE, lambda: monkeypatch.setitem(globals(), "SCALE", 2.5)
+
+
+def imported_within(monkeypatch):
+    def read():
+        import some_settings
+
+        return some_settings.scale
+
+    monkeypatch.setitem(sys.modules, "some_settings", module := types.ModuleType("some_settings"))
+    module.scale = 1.5
+    return read, lambda: setattr(module, "scale", 2.5)
+
+
+def class_attribute(monkeypatch):
+    return lambda: Settings().doubled, lambda: monkeypatch.setattr(Settings, "scale", 2.5)
+
+
+def default(monkeypatch):
+    def read(scale=1.5):
+        return scale
+
+    return read, lambda: setattr(read, "__defaults__", (2.5,))
+
+
+def function_attribute(monkeypatch):
+    def read():
+        return getattr(read, "scale", 1.5)
+
+    return read, lambda: setattr(read, "scale", 2.5)
+
+
+def environment(monkeypatch):
+    return lambda: float(os.getenv("A_SCALE", "1.5")), lambda: monkeypatch.setenv("A_SCALE", "2.5")
+
+
+def context_variable(monkeypatch):
+    variable = contextvars.ContextVar("scale", default=1.5)
+    return variable.get, lambda: variable.set(2.5)
+
+
+def through(refer):
+    def case(monkeypatch):
+        get = refer(holder := Settings())
+        return lambda: get().scale, lambda: setattr(holder, "scale", 2.5)
+
+    return case
+
+
+def cached(holder):
+    (get := functools.cache(lambda: holder))()
+    return get
+
+
+def singleton(monkeypatch):
+    (get := functools.lru_cache(4)(Settings))()
+    return lambda: get().scale, lambda: setattr(get(), "scale", 2.5)
+
+
+def longer_list(monkeypatch):
+    items = [0.5] * 40
+    return lambda: len(items) / 10, lambda: items.append(0.5)
+
+
+def sign_of_zero(monkeypatch):
+    zero = [0.0]
+    return lambda: 2 + np.copysign(1, zero[0]), lambda: operator.setitem(zero, 0, -0.0)
+
+
+def tensor_read_by_python(monkeypatch):
+    scale = torch.tensor(1.5)
+    return scale.item, lambda: scale.fill_(2.5)
+
+
+def tensor_read_as_a_list(monkeypatch):
+    scale = torch.tensor([1.5, 1.0])
+    return lambda: sum(scale.tolist()), lambda: scale.fill_(2.5)
+
+
+def tensors_that_part(monkeypatch):
+    first = torch.tensor(1.5)
+    second = first.detach()
+    return lambda: first + 2 * second, lambda: setattr(second, "data", torch.tensor(2.5))
+
+
+def objects_that_join(monkeypatch):
+    pair = [Settings(), Settings()]
+    return lambda: 1 + (pair[0] is pair[1]), lambda: operator.setitem(pair, 0, pair[1])
+
+
+def namespace():
+    return types.SimpleNamespace(scale=1.5)
+
+
+READS = {
+    "instance attribute": attribute_of(lambda: argparse.Namespace(scale=1.5)),
+    "new attribute": attribute_of(Settings),
+    "property": attribute_of(Settings, lambda x: x.doubled),
+    "computed name": attribute_of(Settings, lambda x: getattr(x, "elacs"[::-1])),
+    "attrgetter": attribute_of(Settings, lambda x: operator.attrgetter("elacs"[::-1])(x)),
+    "vars": attribute_of(Settings, lambda x: 1 + sum(vars(x).values())),
+    "slot": attribute_of(Slotted),
+    "namespace": attribute_of(namespace),
+    "thread-local": attribute_of(threading.local, lambda x: getattr(x, "scale", 1.5)),
+    "another module": attribute_of(nn.Module, lambda x: getattr(x, "scale", 1.5)),
+    "of a tensor": attribute_of(lambda: torch.ones(()), lambda x: getattr(x, "scale", 1.5)),
+    "dict": item_of(lambda: {"scale": 1.5}, "scale"),
+    "user dict": item_of(lambda: collections.UserDict({3: 1.5}), 3),
+    "long list": item_of(lambda: [1.5] * 100, 70),
+    "deque": item_of(lambda: collections.deque([1.5]), 0),
+    "array": item_of(lambda: np.full(3, 1.5), 1),
+    "weak reference": through(weakref.ref),
+    "weak proxy": through(lambda x: functools.partial(lambda y: y, weakref.proxy(x))),
+    "cached function": through(cached),
+    **{
+        x.__name__: x
+        for x in (
+            *(closure, own_global, imported_within, class_attribute, default, function_attribute),
+            *(environment, context_variable, singleton, longer_list, sign_of_zero),
+            *(tensor_read_by_python, tensor_read_as_a_list, tensors_that_part, objects_that_join),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_a_changed_value(name, monkeypatch, python_runs):
+    read, change = READS[name](monkeypatch)
+    assert_follows(scaled_by(read), mlp(), change, python_runs)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_tensor_that_the_loss_holds_needs_no_trace(in_place, python_runs):
+    held = {"scale": torch.tensor(1.5)}
+
+    def change():
+        return held["scale"].add_(1) if in_place else held.update(scale=torch.tensor(2.5))
+
+    assert_follows(scaled_by(lambda: held["scale"]), mlp(), change, python_runs, traces=0)
+
+
+def test_a_buffer_and_a_second_model_need_no_trace(python_runs):
+    model, teacher = Function(lambda m, x: m.net(x) * m.gain, net=mlp()), mlp()
+    model.register_buffer("gain", torch.ones(3))
+
+    def loss_fn(model, batch):
+        with torch.no_grad():
+            target = teacher(batch["x"])
+        return F.mse_loss(model(batch["x"]), target)
+
+    def change():
+        model.gain = torch.rand(3)
+        teacher[0].weight.data.normal_()
+
+    assert_follows(loss_fn, model, change, python_runs, traces=0)
+
+
+def test_what_the_loss_does_not_read_may_change(python_runs):
+    class Trainer:
+        def __init__(self):
+            self.model, self.scale, self.step, self.loss = mlp(), 1.5, 0, 0.0
+            self.batches = iter(fresh_batch, None)
+
+        @compiled
+        def loss_fn(self, model, batch):
+            result = types.SimpleNamespace(loss=loss(model, batch), step=None)
+            return result.loss * self.scale
+
+    trainer = Trainer()
+    for trainer.step in range(3):
+        trainer.loss = trainer.model.steps = 0.5 * trainer.step
+        assert_right(trainer.loss_fn, trainer.model, next(trainer.batches))
+    assert len(python_runs) == 1
+
+
+def test_a_closure_that_is_made_anew_needs_a_trace_only_for_a_new_value(python_runs):
+    model = mlp()
+    for scale in (1.5, 1.5, 2.5, 1.5, 2.5):
+        assert_right(compiled(scaled_by(functools.partial(float, scale))), model)
+    assert len(python_runs) == 2
+
+
+def test_a_plain_value_in_the_batch(python_runs):
+    model, loss_fn = mlp(), compiled(lambda m, batch: (m(batch["x"]) * batch["by"]).sin().sum())
+    for by in (2, 3, 2, 2.5, True):
+        assert_right(loss_fn, model, fresh_batch() | {"by": by})
+    assert len(python_runs) == 4
+
+
+def test_train_and_eval_mode_keep_a_trace_each(python_runs):
+    model = Function(lambda m, x: m.net(x) * (2 if m.training else 3), net=mlp())
+    for is_training in (True, False, True, False):
+        assert_right(compiled(loss), model.train(is_training))
+    assert len(python_runs) == 2
+
+
+def test_shapes_and_dtypes(python_runs):
+    model, loss_fn = mlp(), compiled(loss)
+    for length in (5, 7, 5, 7):
+        assert_right(loss_fn, model, fresh_batch(length=length))
+    assert_right(loss_fn, model, {"x": torch.randn(4, 4, 5).mT})
+    assert_right(loss_fn, model.double(), {"x": torch.randn(4, 5, 4).double()})
+    assert len(python_runs) == 4
+
+
+def test_autocast(python_runs):
+    model, batch, found = mlp(), fresh_batch(), []
+    for dtype in [None, torch.bfloat16, torch.float16] * 2:
+        with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            found.append(per_sample_grads(compiled(loss), model, batch))
+            expected = per_sample_grads(loss, model, batch)
+            assert torch.is_autocast_enabled("cpu") == (dtype is not None)
+        torch.testing.assert_close(found[-1], expected, rtol=0, atol=0)
+    assert len(python_runs) == 3 + 6
+    assert not found[0]["0.weight"].equal(found[1]["0.weight"])
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_does_not_matter(context, python_runs):
+    model, batch = mlp(), fresh_batch()
+    assert_right(compiled(loss), model)
+    with context():
+        found = per_sample_grads(compiled(loss), model, batch)
+    torch.testing.assert_close(found, plain_loop(loss, model, batch))
+    assert len(python_runs) == 1
+
+
+def branching(model, batch):
+    out = model(batch["x"])
+    return out.sin().sum() if batch["x"][0, 0, 0] > 0 else out.cos().sum()
+
+
+def with_signs(*signs):
+    batch = fresh_batch(len(signs))
+    batch["x"][:, 0, 0] = torch.tensor(signs)
+    return batch
+
+
+def test_each_branch_gets_a_trace(python_runs):
+    model = mlp()
+    for sign in (1, -1, 1, -1):
+        assert_right(compiled(branching), model, with_signs(*[sign] * 4))
+    assert python_runs == [4, 4]
+
+
+@pytest.mark.parametrize("signs", [(1, -1, 1, -1), (-1, 1, 1), (1, 1, 1, 1, -1)])
+def test_examples_that_disagree_on_a_branch(signs):
+    model = mlp()
+    for batch in [with_signs(*[1] * len(signs)), *[with_signs(*signs)] * 2]:
+        assert_right(compiled(branching), model, batch)
+
+
+def test_a_branch_on_a_weight(python_runs):
+    def loss_fn(model, batch):
+        return loss(model, batch) * (2 if model[1].weight.sum() > 0 else 3)
+
+    model = mlp()
+    assert_follows(loss_fn, model, lambda: model[1].weight.data.neg_(), python_runs)

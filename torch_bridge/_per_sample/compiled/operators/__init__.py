@@ -1,0 +1,1 @@
+"""Records the operators that a loss runs, and replays them."""

@@ -1,0 +1,85 @@
+"""Notices the reads of a tensor's values that run no operator, such as `tolist`.
+
+A graph would otherwise hold what they returned as a constant, and never learn that it has changed.
+"""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from torch_bridge._compat import functorch, modes, pytree
+from torch_bridge._compat.dispatch import no_dispatch_modes
+from torch_bridge._compat.tensors import storage_of
+from torch_bridge._per_sample.compiled.operators.generators import SETS_THE_GENERATOR
+from torch_bridge._per_sample.compiled.operators.recorder import Recorder
+from torch_bridge._per_sample.fallback import runs_users_code
+
+_T: Any = torch.Tensor
+_EXPOSING = {"numpy", "__array__", "__dlpack__", "apply_", "map_", "map2_", "__repr__"}
+# Ours and torch's code use these only to tell tensors apart.
+_EXPOSING_TO_USERS = {"data_ptr", "const_data_ptr", "untyped_storage"}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor}
+_TAKING_A_MODEL = {_T.to, _T.new, torch.broadcast_tensors}  # And all that end in `_as`.
+
+
+class HostReads(TorchFunctionMode):
+    """It lies below the route's own modes. Where they are off, `note_native_call` still sees."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def note_native_call(self, function: Any, is_users: bool) -> None:
+        """Takes a function of C that is about to run."""
+        owner, name = function.__self__, function.__name__
+        if issubclass(type(owner), torch.Generator) and name in ("manual_seed", "seed"):
+            self._recorder.refuse(SETS_THE_GENERATOR)
+        elif issubclass(type(owner), torch.Tensor) and (is_users or name not in _EXPOSING_TO_USERS):
+            self.note_method(owner, name)
+
+    def note_method(self, x: torch.Tensor, name: str) -> None:
+        if name in _EXPOSING or name in _EXPOSING_TO_USERS:
+            self._recorder.refuse(f"it calls {name}, which reads a tensor's memory; use operators")
+        elif name == "tolist" and type(x) in (_T, torch.nn.Parameter):
+            with modes.no_function_handlers(), no_dispatch_modes():
+                if not functorch.is_mapped(x):  # Or the route will read all the examples' values.
+                    outside = functorch.outside_vmap if functorch.transform_depth() else _call
+                    self._recorder.note_read(_T.tolist, [x], outside(_T.tolist, x))
+
+    @runs_users_code
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, name = self._recorder, getattr(func, "__name__", "")
+        if name in _EXPOSING or name == "tolist":
+            self.note_method(args[0], name)
+        elif func == _T.grad.__get__:
+            recorder.refuse("it reads a tensor's .grad; do that outside the loss")
+        start = len(recorder.storages_read)
+        result = func(*args, **kwargs or {})
+        if not recorder.refusal and name != "__get__":
+            self.require_operands_read(func, (args, kwargs), result, start)
+        return result
+
+    def require_operands_read(self, func: Any, arguments: Any, result: Any, start: int) -> None:
+        """Some of torch's C++ reads a tensor directly, as `tensor_split` does its indices."""
+        name, recorder = getattr(func, "__name__", ""), self._recorder
+        results = [x for x in pytree.tree_leaves(result) if isinstance(x, _T)]
+        if not results or func in _TAKING_A_MODEL or name.endswith("_as"):
+            return
+        if name.startswith("new_") or name.endswith("_like"):
+            arguments = arguments[0][1:], arguments[1]
+        with modes.no_function_handlers():
+            seen = {*recorder.storages_read[start:], *map(storage_of, results)}
+            for x in pytree.tree_leaves(arguments):
+                if type(x) not in (_T, torch.nn.Parameter) or storage_of(x) in seen:
+                    continue
+                is_suspect = func in _CONSTRUCTORS or not (x.is_floating_point() or x.is_complex())
+                if is_suspect and recorder.sources_of(x):
+                    recorder.refuse(
+                        f"{name} reads a tensor's values without an operator; pass it numbers, or "
+                        "join tensors with torch.stack"
+                    )
+
+
+def _call(function: Any, *args: Any) -> Any:
+    return function(*args)

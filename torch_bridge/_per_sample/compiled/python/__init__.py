@@ -1,0 +1,1 @@
+"""Finds the Python state that a loss reads, and checks later that it is still the same."""

@@ -1,0 +1,163 @@
+"""Turns a snapshot into a function that tells whether a loss would read the same again.
+
+The function walks from the roots as the loss did, and compares what it finds: numbers and strings
+by value, functions by their code, tensors by their shape, and other objects by their class. So a
+closure that is made anew passes, and the guard holds no model, tensor or other object of a user's.
+"""
+
+import collections
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_bridge._compat.modules import backward_hooks
+from torch_bridge._per_sample.compiled.python import objects
+from torch_bridge._per_sample.compiled.python.snapshot import Entry, Snapshot
+
+_PLAIN_DICTS = (dict, collections.OrderedDict)
+
+
+def describe(x: torch.Tensor) -> tuple[Any, ...]:
+    """Returns what a trace assumes of a tensor, which is everything but its values."""
+    if x.layout is not torch.strided or x.is_nested:
+        return x.layout, x.dtype
+    memory = x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg()
+    return memory, x.dtype, x.device, x.requires_grad, not backward_hooks(x)
+
+
+class Guard:
+    def __init__(
+        self, snapshot: Snapshot, roots: Mapping[str, Any], inputs: Sequence[Sequence[Any]]
+    ) -> None:
+        """`inputs` lists, for each input of the graph, the tensors that lie in its memory."""
+        writer = _Writer(snapshot)
+        arguments = [writer.visit(x, path) for path, x in roots.items()]
+        writer.finish()
+        found = [[writer.variables[id(x)] for x in same] for same in inputs]
+        for (first, *others), (tensor, *_) in zip(found, inputs, strict=True):
+            for other in others:
+                writer.require(f"{first}.is_set_to({other})", snapshot.entries[id(tensor)].path)
+        lines = [f"def check({', '.join(arguments)}):", *writer.lines]
+        lines.append(f" return [{', '.join(first for first, *_ in found)}]")
+        self._paths, namespace = writer.paths, writer.constants
+        exec(compile("\n".join(lines), "<guard of a compiled loss>", "exec"), namespace)
+        self._check = namespace.pop("check")
+
+    def check(self, roots: Mapping[str, Any]) -> list[torch.Tensor] | str:
+        """Returns the graph's inputs, or else the path of something that has changed."""
+        try:
+            found = self._check(*roots.values())
+        except (LookupError, ValueError, AttributeError, TypeError, ReferenceError) as error:
+            found = error.__traceback__.tb_next.tb_lineno - 2  # type: ignore[union-attr]
+        return self._paths[found] if type(found) is int else found
+
+
+class _Writer:
+    """Writes straight code with a variable for each object. A failed line returns its index."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._entries = snapshot.entries
+        self.lines: list[str] = []
+        self.paths: list[str] = []  # What each line looks at.
+        self.variables: dict[int, str] = {}  # By the object's id.
+        self.constants: dict[str, Any] = {
+            "describe": describe,
+            "same_value": objects.same_value,
+            "same_items": objects.same_items,
+            "attributes_of": objects.attributes_of,
+            "mentioned": frozenset(snapshot.mentioned),
+        }
+        self._pending = collections.deque[tuple[str, Any, str]]()
+        self._distinct: list[str] = []
+        self._count = 0
+
+    def visit(self, x: Any, path: str) -> str:
+        """Returns a new variable, which the caller must assign, and queues the checks on it."""
+        self._count += 1
+        self._pending.append((variable := f"v{self._count}", x, path))
+        return variable
+
+    def finish(self) -> None:
+        self._write_pending()
+        for entry in self._entries.values():
+            if entry.namespace is not None:
+                self._write_attributes(self._constant(entry.namespace), entry)
+                self._write_pending()
+        count, listed = len(self._distinct), ", ".join(self._distinct)
+        self.require(f"len(set(map(id, [{listed}]))) == {count}", "which objects are the same")
+
+    def require(self, condition: str, path: str) -> None:
+        self._write(f"if not ({condition}): return {len(self.lines)}", path)
+
+    def _write(self, line: str, path: str) -> None:
+        self.lines.append(f" {line}")
+        self.paths.append(path)
+
+    def _constant(self, x: Any) -> str:
+        self.constants[name := f"c{id(x)}"] = x
+        return name
+
+    def _write_pending(self) -> None:
+        while self._pending:
+            variable, x, path = self._pending.popleft()
+            entry = self._entries.get(id(x))
+            if entry is None or entry.namespace is not None:
+                self._write_leaf(variable, x, path)
+            elif id(x) in self.variables and type(x) not in (tuple, types.MethodType):
+                self.require(f"{variable} is {self.variables[id(x)]}", path)
+            else:
+                self.variables[id(x)] = variable
+                self._write_object(variable, entry, path)
+
+    def _write_leaf(self, expression: str, x: Any, path: str) -> None:
+        constant = self._constant(x)
+        self.require(f"{expression} is {constant} or same_value({expression}, {constant})", path)
+
+    def _write_object(self, variable: str, entry: Entry, path: str) -> None:
+        x = entry.object
+        kind: Any = type(x)
+        is_right_kind = f"type({variable}) is {self._constant(kind)}"
+        if kind in _PLAIN_DICTS and not entry.parts and not entry.attributes:  # As most hooks are.
+            return self.require(f"{is_right_kind} and not {variable}", path)
+        self.require(is_right_kind, path)
+        if kind is types.FunctionType:
+            self.require(f"{variable}.__code__ is {self._constant(x.__code__)}", path)
+            if entry.parts_of:
+                self.require(f"{variable}.__globals__ is {self._constant(x.__globals__)}", path)
+        elif issubclass(kind, torch.Tensor):
+            self.require(f"describe({variable}) == {self._constant(describe(x))}", path)
+        if entry.parts_of:
+            self._write_parts(variable, entry, path)
+        elif kind is not types.FunctionType:
+            self._distinct.append(variable)
+        if not objects.has_attributes(kind):
+            return None
+        is_plain = not objects.slots_of(kind) and kind.__getattribute__ is object.__getattribute__
+        source = f"{variable}.__dict__" if is_plain else f"attributes_of({variable})"
+        self._write(f"d = {source}", path)
+        if entry.is_read_whole:
+            self.require(f"len(d) == {len(entry.attributes)}", path)
+        elif kind is types.FunctionType or issubclass(kind, torch.Tensor):
+            self.require(f"len(d.keys() & mentioned) == {len(entry.read)}", path)
+        return self._write_attributes("d", entry)
+
+    def _write_parts(self, variable: str, entry: Entry, path: str) -> None:
+        parts, paths = entry.parts, list(entry.paths_of_parts())
+        source, half = f"{self._constant(entry.parts_of)}({variable})", len(parts) // 2
+        is_short = len(parts) <= 16  # Then each part is checked by itself, for a message's sake.
+        if not is_short and all(map(objects.is_value, set(map(type, parts)))):
+            return self.require(f"same_items({source}, {self._constant(parts)})", path)
+        if type(entry.object) in _PLAIN_DICTS and set(map(type, parts[:half])) == {str}:
+            self.require(f"tuple({variable}) == {self._constant(parts[:half])}", path)
+            source, parts, paths = f"{variable}.values()", parts[half:], paths[half:]
+        return self._write(f"[{', '.join(map(self.visit, parts, paths))}] = {source}", path)
+
+    def _write_attributes(self, source: str, entry: Entry) -> None:
+        if absent := frozenset(entry.read.keys() - entry.attributes.keys()):
+            self.require(f"{source}.keys().isdisjoint({self._constant(absent)})", entry.path)
+        for name in entry.read:
+            if name in entry.attributes:
+                x, path = entry.attributes[name], entry.path_of(name)
+                self._write(f"{self.visit(x, path)} = {source}[{name!r}]", path)

@@ -1,0 +1,190 @@
+"""Reports to a snapshot what a running loss reads.
+
+Python's profiling hook shows which code runs, and that code names its globals. An attribute's name
+may be computed, and a trainer has many that change and are never read. So for the length of a
+trace, the classes of the objects that the loss has reached get a `__getattribute__` that reports.
+"""
+
+import dis
+import functools
+import importlib.util
+import inspect
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch_bridge._cleanup import Result, with_cleanup
+from torch_bridge._per_sample.compiled.python import objects
+from torch_bridge._per_sample.compiled.python.snapshot import Snapshot
+
+# What these run has no bearing on a loss, though it may be the user's code.
+_UNOBSERVED_MODULES = ("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings")
+_FROM_OUTSIDE = {"open", "input", "urandom", "datetime.now", "datetime.utcnow", "date.today"}
+_HOOK = "__getattribute__"
+_READ_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
+# These use a module's `__dict__` only to find its tables, or to put it back as it was.
+_KEEPING_MODULES = ("torch.nn.modules.module", "torch_bridge._per_sample.")
+
+_one_at_a_time = threading.Lock()  # Two observers would undo each other's changes to a class.
+
+
+def is_free() -> bool:
+    """Whether no thread is observing a loss."""
+    return not _one_at_a_time.locked()
+
+
+def obstacle() -> str | None:
+    return "a profiler is running; take one step before it starts" if sys.getprofile() else None
+
+
+class Observer:
+    """Observes one run of a loss.
+
+    Attributes:
+        refusal: Why no guard can cover this run, if none can.
+    """
+
+    def __init__(
+        self, on_native_call: Callable[[Any, bool], None], unobserved: Iterable[Any]
+    ) -> None:
+        """`on_native_call` gets each function that is written in C, and whether a user called it.
+
+        What the functions in `unobserved` run is left out.
+        """
+        self.snapshot, self._on_native_call = Snapshot(self._watch), on_native_call
+        self.refusal: str | None = None
+        self._unobserved = {x.__code__ for x in (*unobserved, Observer._note_read)}
+        self._is_observed: dict[tuple[int, int], bool] = {}  # By the ids of code and its globals.
+        self._ignored_frame: types.FrameType | None = None
+        self._original_hooks: dict[type, Any] = {}
+        self._thread = threading.get_ident()
+
+    def run(self, roots: Mapping[str, Any], body: Callable[[], Result]) -> Result:
+        def observed() -> Result:
+            for path, x in roots.items():
+                self.snapshot.add(x, path)
+            sys.setprofile(hook := self._on_event)
+            result = body()
+            if sys.getprofile() is not hook:
+                self._refuse("it starts a profiler; do that outside the loss")
+            return result
+
+        with _one_at_a_time:
+            result = with_cleanup(observed, self._stop)
+        if self.snapshot.opaque:
+            self._refuse(
+                f"it reads {self.snapshot.opaque}, whose changes cannot be seen; read that outside "
+                "the loss, and keep the result in a tensor"
+            )
+        return result
+
+    def _stop(self) -> None:
+        sys.setprofile(None)
+        self._ignored_frame = None
+        self.snapshot.watch = lambda _: False  # A cycle would keep the model's tensors for a while.
+        for kind, original in self._original_hooks.items():
+            if original is not None:
+                type.__setattr__(kind, _HOOK, original)
+            elif _HOOK in vars(kind):
+                type.__delattr__(kind, _HOOK)
+
+    def _refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+    def _watch(self, kind: type) -> bool:
+        if kind in self._original_hooks:
+            return True
+        inner, entries = getattr(kind, _HOOK), self.snapshot.entries
+        inner = getattr(inner, "unobserved", inner)
+
+        def hook(x: Any, name: str) -> Any:
+            if (entry := entries.get(id(x))) and name not in entry.read:
+                self._note_read(entry, name, inspect.currentframe())
+            return inner(x, name)
+
+        vars(hook)["unobserved"] = inner
+        self._original_hooks[kind] = vars(kind).get(_HOOK)
+        try:
+            type.__setattr__(kind, _HOOK, hook)
+        except TypeError:  # Its metaclass is written in C.
+            del self._original_hooks[kind]
+        return kind in self._original_hooks
+
+    def _note_read(self, entry: Any, name: str, hook_frame: Any) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        reader = hook_frame.f_back.f_globals.get("__name__") or ""
+        if name != "__dict__" or not reader.startswith(_KEEPING_MODULES):
+            self.snapshot.note_read(entry, name)
+
+    def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
+        if self._ignored_frame is not None:
+            if frame is self._ignored_frame and event == "return":
+                self._ignored_frame = None
+        elif event == "call":
+            key = id(frame.f_code), id(frame.f_globals)
+            if (is_observed := self._is_observed.get(key)) is None:
+                is_observed = self._is_observed[key] = self._note_code(frame)
+            if not is_observed:
+                self._ignored_frame = frame
+            elif frame.f_code is _READ_THE_ENVIRONMENT and type(frame.f_locals["key"]) is str:
+                self.snapshot.note_variables(os.environ, [frame.f_locals["key"]])
+        elif event == "c_call":
+            if is_users := not objects.is_library(frame.f_globals.get("__name__")):
+                self._check_native_call(function)
+            self._on_native_call(function, is_users)
+
+    def _note_code(self, frame: types.FrameType) -> bool:
+        """Notes code that runs for the first time, and returns whether to observe it."""
+        code, namespace = frame.f_code, frame.f_globals
+        module = namespace.get("__name__") or ""
+        self.snapshot.note_run(code)  # This also keeps it alive, and so its id.
+        if code in self._unobserved or module.partition(".")[0] in _UNOBSERVED_MODULES:
+            return False
+        if not objects.is_library(module):
+            names = _names_in(code)
+            self.snapshot.note_variables(namespace, names.of_globals)
+            for relative in names.of_imports:
+                absolute = importlib.util.resolve_name(relative, namespace.get("__package__"))
+                for name in {absolute, absolute.partition(".")[0]}:
+                    self.snapshot.add(sys.modules.get(name), name)
+            self.snapshot.note_mentions(names.of_any_kind)
+        return True
+
+    def _check_native_call(self, function: Any) -> None:
+        owner = function.__self__
+        kind = owner if isinstance(owner, type) else type(owner)
+        defining = (x for x in reversed(kind.__mro__) if function.__name__ in vars(x))
+        module = function.__module__ or next(defining, kind).__module__
+        if module == "time" or function.__qualname__ in _FROM_OUTSIDE:
+            self._refuse(
+                f"it calls {function.__qualname__}, whose result could change; call that outside "
+                "the loss"
+            )
+        elif not objects.is_library(module):
+            self._refuse(
+                f"it calls {module}.{function.__name__}, which is compiled code; register that "
+                "with torch.library"
+            )
+
+
+class _Names(NamedTuple):
+    of_globals: list[str]
+    of_imports: list[str]
+    of_any_kind: list[str]
+
+
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> _Names:
+    strings = [x for x in code.co_consts if type(x) is str and x.isidentifier()]
+    names = _Names([], [], [code.co_name, *code.co_names, *strings])
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    for i, x in enumerate(instructions):
+        if x.opname.endswith(("_GLOBAL", "_GLOBALS")) or x.opname == "LOAD_NAME":
+            names.of_globals.append(x.argval)
+        elif x.opname == "IMPORT_NAME":  # Its number of dots was loaded two instructions before.
+            names.of_imports.append("." * instructions[i - 2].argval + x.argval)
+    return names
