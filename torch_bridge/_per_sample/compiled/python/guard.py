@@ -6,6 +6,8 @@ closure that is made anew passes, and the guard holds no model, tensor or other 
 """
 
 import collections
+import functools
+import operator
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -102,52 +104,61 @@ class _Writer:
     def _write_pending(self) -> None:
         while self._pending:
             variable, x, path = self._pending.popleft()
-            entry = self._entries.get(id(x))
-            if entry is None or entry.namespace is not None:
+            if self._is_leaf(x):
                 self._write_leaf(variable, x, path)
             elif id(x) in self.variables and type(x) not in (tuple, types.MethodType):
                 self.require(f"{variable} is {self.variables[id(x)]}", path)
             else:
                 self.variables[id(x)] = variable
-                self._write_object(variable, entry, path)
+                self._write_object(variable, self._entries[id(x)], path)
+
+    def _is_leaf(self, x: Any) -> bool:
+        """A class or a module is one too. `finish` checks its attributes."""
+        return id(x) not in self._entries or self._entries[id(x)].namespace is not None
+
+    def _is_empty_dict(self, x: Any) -> bool:
+        entry = self._entries.get(id(x))
+        return type(x) in _PLAIN_DICTS and entry is not None and not (entry.parts or entry.read)
 
     def _write_leaf(self, expression: str, x: Any, path: str) -> None:
-        constant = self._constant(x)
-        self.require(f"{expression} is {constant} or same_value({expression}, {constant})", path)
+        condition = f"{expression} is {(constant := self._constant(x))}"
+        if x is not None and type(x) is not bool and objects.is_value(type(x)):
+            condition += f" or same_value({expression}, {constant})"
+        self.require(condition, path)
 
     def _write_object(self, variable: str, entry: Entry, path: str) -> None:
         x = entry.object
         kind: Any = type(x)
-        is_right_kind = f"type({variable}) is {self._constant(kind)}"
-        if kind in _PLAIN_DICTS and not entry.parts and not entry.attributes:  # As most hooks are.
-            return self.require(f"{is_right_kind} and not {variable}", path)
-        self.require(is_right_kind, path)
+        conditions = [f"type({variable}) is {self._constant(kind)}"]
         if kind is types.FunctionType:
-            self.require(f"{variable}.__code__ is {self._constant(x.__code__)}", path)
-            if entry.parts_of:
-                self.require(f"{variable}.__globals__ is {self._constant(x.__globals__)}", path)
+            conditions.append(f"{variable}.__code__ is {self._constant(x.__code__)}")
+            if entry.parts_of:  # It has run.
+                conditions.append(f"{variable}.__globals__ is {self._constant(x.__globals__)}")
         elif issubclass(kind, torch.Tensor):
-            self.require(f"describe({variable}) == {self._constant(describe(x))}", path)
+            conditions.append(f"describe({variable}) == {self._constant(describe(x))}")
+        self.require(" and ".join(conditions), path)
         if entry.parts_of:
             self._write_parts(variable, entry, path)
         elif kind is not types.FunctionType:
             self._distinct.append(variable)
-        if not objects.has_attributes(kind):
-            return None
-        is_plain = not objects.slots_of(kind) and kind.__getattribute__ is object.__getattribute__
-        source = f"{variable}.__dict__" if is_plain else f"attributes_of({variable})"
-        self._write(f"d = {source}", path)
-        if entry.is_read_whole:
-            self.require(f"len(d) == {len(entry.attributes)}", path)
-        elif kind is types.FunctionType or issubclass(kind, torch.Tensor):
-            self.require(f"len(d.keys() & mentioned) == {len(entry.read)}", path)
-        return self._write_attributes("d", entry)
+        is_read_by_name = kind is types.FunctionType or issubclass(kind, torch.Tensor)
+        if is_read_by_name and not entry.read:
+            self.require(f"mentioned.isdisjoint({variable}.__dict__)", path)
+        elif objects.has_attributes(kind) and (entry.read or entry.is_read_whole):
+            is_plain = kind.__dictoffset__ and not objects.slots_of(kind)
+            source = f"{variable}.__dict__" if is_plain else f"attributes_of({variable})"
+            self._write(f"d = {source}", path)
+            if entry.is_read_whole:
+                self.require(f"len(d) == {len(entry.attributes)}", path)
+            elif is_read_by_name:
+                self.require(f"len(mentioned.intersection(d)) == {len(entry.read)}", path)
+            self._write_attributes("d", entry)
 
     def _write_parts(self, variable: str, entry: Entry, path: str) -> None:
         parts, paths = entry.parts, list(entry.paths_of_parts())
         source, half = f"{self._constant(entry.parts_of)}({variable})", len(parts) // 2
         is_short = len(parts) <= 16  # Then each part is checked by itself, for a message's sake.
-        if not is_short and all(map(objects.is_value, set(map(type, parts)))):
+        if not is_short and all(map(self._is_leaf, parts)):
             return self.require(f"same_items({source}, {self._constant(parts)})", path)
         if type(entry.object) in _PLAIN_DICTS and set(map(type, parts[:half])) == {str}:
             self.require(f"tuple({variable}) == {self._constant(parts[:half])}", path)
@@ -155,9 +166,22 @@ class _Writer:
         return self._write(f"[{', '.join(map(self.visit, parts, paths))}] = {source}", path)
 
     def _write_attributes(self, source: str, entry: Entry) -> None:
-        if absent := frozenset(entry.read.keys() - entry.attributes.keys()):
+        present = {name: entry.attributes[name] for name in entry.read if name in entry.attributes}
+        if absent := frozenset(entry.read.keys() - present.keys()):
             self.require(f"{source}.keys().isdisjoint({self._constant(absent)})", entry.path)
-        for name in entry.read:
-            if name in entry.attributes:
-                x, path = entry.attributes[name], entry.path_of(name)
-                self._write(f"{self.visit(x, path)} = {source}[{name!r}]", path)
+        # Most of a model is empty tables of hooks, so those are compared at once.
+        if len(empty := [name for name, x in present.items() if self._is_empty_dict(x)]) > 1:
+            get, expected = map(self._constant, _for_empty_dicts(*empty))
+            self.require(f"{get}({source}) == {expected}", entry.path)
+            present = {name: x for name, x in present.items() if name not in empty}
+        for name, x in present.items():
+            if self._is_leaf(x):
+                self._write_leaf(f"{source}[{name!r}]", x, entry.path_of(name))
+            else:
+                variable = self.visit(x, entry.path_of(name))
+                self._write(f"{variable} = {source}[{name!r}]", entry.path_of(name))
+
+
+@functools.lru_cache(256)
+def _for_empty_dicts(*names: str) -> tuple[Any, Any]:
+    return operator.itemgetter(*names), ({},) * len(names)

@@ -193,7 +193,10 @@ class Snapshot:
 
     def _take_parts(self, entry: Entry, parts_of: objects.Parts) -> None:
         entry.parts_of, entry.parts = parts_of, parts_of(entry.object)
-        if not all(map(objects.is_value, set(map(type, entry.parts)))):
+        kinds = set(map(type, entry.parts))
+        # A set of classes is a registry, and only tells which are in it. Libraries have long ones.
+        is_registry = type(entry.object) is set and all(issubclass(x, type) for x in kinds)
+        if not is_registry and not all(map(objects.is_value, kinds)):
             self._pending += zip(entry.parts, entry.paths_of_parts(), strict=True)
 
     def _read_mentioned(self, entry: Entry, names: set[str]) -> None:
