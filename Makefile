@@ -8,9 +8,9 @@ export PYTHONPATH := $(CURDIR)
 GPU_PACKAGES := $(shell nvidia-smi -L >/dev/null 2>&1 \
 	&& echo "'jax[cuda13]==0.10.2' 'cuda-bindings>=13,<14' 'nvidia-cuda-nvrtc==13.0.*'")
 CXX_SOURCES = $(shell find benchmarks common_ffi cpu_ffi cuda_ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cuh')
-TORCH_TESTS := $(addprefix tests/,bridge compat per_sample proofs engine frameworks)
+TORCH_TESTS := $(addprefix tests/,bridge compat compiled per_sample proofs engine frameworks)
 JAX_TESTS := tests $(addprefix --ignore=,$(TORCH_TESTS) tests/project tests/stored)
-NEWEST_TESTS := $(addprefix tests/,compat per_sample proofs stored project/test_demo.py) \
+NEWEST_TESTS := $(addprefix tests/,compat compiled per_sample proofs stored project/test_demo.py) \
 	$(patsubst %,tests/bridge/test_%.py,attention models modules recomputation routes transforms) \
 	$(patsubst %,tests/engine/test_%.py,budget checkpoints engine loss_scaling) \
 	tests/frameworks/test_trainer.py tests/clipping/test_calls.py tests/dp/test_steps.py \
