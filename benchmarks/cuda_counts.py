@@ -25,6 +25,7 @@ import itertools
 import math
 import os
 import re
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 from unittest import mock
 
@@ -38,7 +39,26 @@ from jaxattn._backends.cuda import emulator, families, nvrtc
 from jaxattn._backends.cuda.plan import Specialisation, plan
 from jaxattn._backends.cuda.specs import TURING_ARCH, GpuSpec
 from jaxattn._core.call import Call, run_pass
-from jaxattn._core.operands import Arrays, Options, Pass
+from jaxattn._core.operands import Arrays, Options, Pass, Sizes
+from jaxattn._score_functions.blocks import VISIBLE
+from jaxattn._score_functions.program import Builder, Functions, Node, Program, Term
+
+
+def program_of(function: Callable[..., int], terms: Sequence[Term]) -> Program:
+    """`function` takes a Builder, the score and the terms, and returns the result's node."""
+    build = Builder()
+    dtypes = ["float32" if term.dtype == "float32" else "int32" for term in terms]
+    leaves = [Node("score", "float32"), *(Node("term", x, (n,)) for n, x in enumerate(dtypes))]
+    return build.program([function(build, *map(build.add, leaves))])
+
+
+def functions_of(
+    terms: str, score: Callable[..., int] | None = None, mask: Callable[..., int] | None = None
+) -> Functions:
+    """`terms` is like "head:float32 key:int32". The functions are as `program_of` takes them."""
+    kinds = tuple(Term(*word.split(":")) for word in terms.split())
+    return Functions(kinds, *(program_of(x, kinds) if x else None for x in (score, mask)))
+
 
 ARCHS = (80, 86, 90)
 KERNELS = {
@@ -60,6 +80,18 @@ HOPPER_KERNELS = {
 }
 TURING_KERNELS = {
     name.removeprefix("b"): dataclasses.replace(kernel, dtype="float16")
+    for name, kernel in _16_BIT.items()
+}
+_FUNCTIONS = {
+    "table": functions_of("diagonal:float32", lambda op, score, table: op("add", score, table)),
+    "gates": functions_of(
+        "query:float32 key:float32", lambda op, score, q, k: op("mul", score, op("mul", q, k))
+    ),
+    "documents": functions_of("query:int32 key:int32", mask=lambda op, _, q, k: op("eq", q, k)),
+}
+FUNCTION_KERNELS = {
+    f"{name}, {purpose}": dataclasses.replace(kernel, functions=functions)
+    for purpose, functions in _FUNCTIONS.items()
     for name, kernel in _16_BIT.items()
 }
 MIX = {
@@ -140,8 +172,14 @@ def _emulate(kernel: Specialisation, arch: int, tokens: int, causal: bool) -> Wo
     buffers = dict.fromkeys(("query", "key", "value"), rows)
     if kernel.backward:
         buffers |= {"out": rows, "out_grad": rows, "stats": np.ones((1, tokens, 2), np.float32)}
+    if functions := kernel.functions:
+        sizes = Sizes.of(buffers)
+        for name, term in zip(functions.names, functions.terms, strict=True):
+            buffers[name] = np.zeros(sizes.shape(name), term.dtype)
+        if functions.mask:
+            buffers["blocks"] = np.full(sizes.shape("blocks"), VISIBLE, np.int32)
     window = (tokens, 0 if causal else tokens)
-    step = Pass(Options(1.0, window, allow_tf32=not kernel.split_float32))
+    step = Pass(Options(1.0, window, allow_tf32=not kernel.split_float32, functions=functions))
     emulator.take_counters()
     with (
         mock.patch.dict(
@@ -207,6 +245,7 @@ def main() -> None:
         (KERNELS, ARCHS),
         (HOPPER_KERNELS, [families.HOPPER_ARCH]),
         (TURING_KERNELS, [TURING_ARCH]),
+        (FUNCTION_KERNELS, [80]),
     ]
     for kernels, archs in groups:
         for (name, kernel), arch in itertools.product(kernels.items(), archs):

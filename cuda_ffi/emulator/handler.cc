@@ -28,6 +28,7 @@ void run_pass(Call call, const cuda::Program& program, int64_t shared_limit, int
   for (const cuda::Launch& launch : program.launches) {
     require(launch.shared_bytes <= shared_limit, launch.entry, " asks for ", launch.shared_bytes,
             " bytes of shared memory, and the GPU has ", shared_limit);
+    call.params.round = launch.round;
     const Counters counted = Machine::run(find_kernel(program.digest, launch.entry), launch, call,
                                           static_cast<u32>(seed));
     const std::lock_guard lock(mutex);

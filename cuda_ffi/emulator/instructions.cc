@@ -58,22 +58,20 @@ void store_shared(u32 to, const void* from, int bytes) {
   machine.warp().accesses.record(__builtin_return_address(0), machine.lane(), to, bytes);
 }
 
-void copy_async(u32 to, const char* from, bool real) {
+void copy_async(u32 to, const char* from, int bytes, bool real) {
   Machine& machine = Machine::current();
-  PendingCopy copy = {to, {}};
-  if (reinterpret_cast<uintptr_t>(from) % sizeof(copy.data) != 0)
-    fault("misaligned asynchronous copy");
-  if (real) load_global(copy.data, from, sizeof(copy.data));
-  machine.shared.start_copy(machine.thread, to);
+  PendingCopy copy = {to, bytes, {}};
+  if (reinterpret_cast<uintptr_t>(from) % bytes != 0) fault("misaligned asynchronous copy");
+  if (real) load_global(copy.data, from, bytes);
+  machine.shared.start_copy(machine.thread, to, bytes);
   machine.pending_copies().push_back(copy);
-  machine.warp().accesses.record(__builtin_return_address(0), machine.lane(), to,
-                                 sizeof(copy.data));
+  machine.warp().accesses.record(__builtin_return_address(0), machine.lane(), to, bytes);
 }
 
 void wait_for_copies() {
   Machine& machine = Machine::current();
   for (const PendingCopy& copy : machine.pending_copies())
-    machine.shared.finish_copy(machine.thread, copy.to, copy.data);
+    machine.shared.finish_copy(machine.thread, copy.to, copy.data, copy.bytes);
   machine.pending_copies().clear();
 }
 

@@ -54,6 +54,7 @@ struct Warp {
 
 struct PendingCopy {
   u32 to;
+  int bytes;
   char data[SharedMemory::kCopyBytes];
 };
 

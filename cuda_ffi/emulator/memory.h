@@ -62,11 +62,11 @@ class SharedMemory {
   }
 
   // An asynchronous copy may land at any time from its start to its wait.
-  void start_copy(int thread, u32 address) { claim(thread, address, kCopyBytes, true); }
+  void start_copy(int thread, u32 address, int bytes) { claim(thread, address, bytes, true); }
 
-  void finish_copy(int thread, u32 address, const void* from) {
-    for (int i = 0; i < kCopyBytes / 4; ++i) words_[address / 4 + i].in_flight = false;
-    write(thread, address, from, kCopyBytes);
+  void finish_copy(int thread, u32 address, const void* from, int bytes) {
+    for (int i = 0; i < bytes / 4; ++i) words_[address / 4 + i].in_flight = false;
+    write(thread, address, from, bytes);
   }
 
   // wgmma may read these 16 bytes at any time from its start to its wait.

@@ -84,6 +84,10 @@ inline float reciprocal(float x) { return with_error(1.0f / x, 1); }
 inline int lowest_bit(u32 x) { return __builtin_ffs(x) - 1; }
 inline int bit_length(u32 x) { return x ? 32 - __builtin_clz(x) : 0; }
 inline float log2(float x) { return __builtin_log2f(x); }
+inline float exp(float x) { return with_error(__builtin_expf(x), 2); }
+inline float log(float x) { return with_error(__builtin_logf(x), 1); }
+inline float log1p(float x) { return with_error(__builtin_log1pf(x), 1); }
+inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float max(float a, float b) { return __builtin_fmaxf(arrived(a), arrived(b)); }
 
@@ -99,8 +103,15 @@ inline u16 float_to_float16(float x) { return to_float16<u32>(x); }
 
 #else
 
-using emulator::copy_async;
 using emulator::wait_for_copies;
+
+JAXATTN_INLINE void copy_async(u32 to, const char* from, bool real) {
+  emulator::copy_async(to, from, 16, real);
+}
+
+JAXATTN_INLINE void copy_word_async(u32 to, const char* from) {
+  emulator::copy_async(to, from, 4, true);
+}
 
 template <Dtype kType>
 JAXATTN_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {

@@ -82,7 +82,7 @@ struct Accumulator {
         const bool owned = own_row < rows.end && slice.first + 4 * j >= slice.first_owned;
         const FloatQuad own = {{(*this)(i, j) * factor, (*this)(i, j + 1) * factor,
                                 (*this)(i, j + 2) * factor, (*this)(i, j + 3) * factor}};
-        const int room = kDim % 16 == 0 ? 16 : kDim - slice.first - 4 * j;
+        const int room = kDim % kDimMultiple == 0 ? 16 : kDim - slice.first - 4 * j;
         store_16_columns(target + 4 * j * kElementBytes, owned ? room : 0, lane % 4, own);
       }
     }

@@ -8,7 +8,8 @@
 namespace jaxattn {
 
 using ScoreGradTile = Transposer<kKeyTile, kQueryTile>;
-static_assert(kScoreGradOffset + ScoreGradTile::Tile::kBytes + kScanBytes == kSharedBytes);
+constexpr int kSpareBytes = kExchangeOffset - kScoreGradOffset - ScoreGradTile::Tile::kBytes;
+static_assert(kHasTermGradTile ? kSpareBytes >= 0 : kSpareBytes == 0);
 
 JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, int n,
                                            const TileRun& run, int first_new_tile,
@@ -28,7 +29,7 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
     if (tile >= run.tiles.end) return;
     source.skip(skipped);
     stage_of(turn).load(source, band, tile);
-    stage_of(turn).operands(run.is_masked(tile)).load(p, operands, tile * kQueryTile, first_key);
+    stage_of(turn).operands(run.masking(tile)).load(p, operands, tile * kQueryTile, first_key);
   };
 
   fetch(first_tile, first_tile, 0);
@@ -48,7 +49,7 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
 
     Scores weights, grads;
     differentiate_scores<GradientOf::kDotProduct>(p, warp_, logits, key_seed, current, first_key,
-                                                  tile, run.is_masked(tile), weights, grads);
+                                                  tile, run.masking(tile), weights, grads);
     weights.round();
     grads.round();
     if (dim_split_of(warp_) == 0) score_grads.store(grads, key_row_of(warp_));

@@ -1,6 +1,12 @@
 // The backward pass, in five matrix products a tile. A block owns one key head, or with split-K a
 // share of its key tiles and query heads. It keeps a key tile's gradients in registers while the
 // queries of those heads stream past. Each family of kernels defines that inner loop, add_head.
+//
+// Each split of the keys needs its own copy of the query gradient, and a long sequence has room for
+// too few to fill a GPU. Its pass is launched in p.rounds rounds. The queries are cut into that
+// many chunks, and the key tiles are dealt into as many shares. A block takes one chunk and one
+// share, and in each round every chunk meets another share. So the blocks of a launch never add to
+// the same sum, one copy of each gradient serves them all, and none waits for another.
 #pragma once
 
 #include "cuda_ffi/kernels/key_grads.cuh"
@@ -8,23 +14,34 @@
 
 namespace jaxattn {
 
-constexpr int kScoreGradOffset = KeyTiles::kBytes + kStages * QueryTiles::kBytes;
-
 // What this block owns. It is recomputed at each use, because the main loop has no registers to
 // spare for it.
 struct BackwardTask {
-  int key_split, head_split, key_pair, flat_example, key_head, first_head;
+  int key_split, head_split, key_pair, chunk, flat_example, key_head, first_head;
   Example example;
 
   JAXATTN_INLINE explicit BackwardTask(const Params& p) {
     const u32 block = ptx::prevent_hoisting(ptx::block_index());
     key_split = block % p.key_parts;
     head_split = block / p.key_parts % p.head_parts;
-    key_pair = block / p.key_parts / p.head_parts;
+    const u32 rest = block / p.key_parts / p.head_parts, key_pairs = p.examples * p.key_heads;
+    key_pair = rest % key_pairs;
+    // Causal attention's last chunk is its longest, so that one starts first.
+    chunk = p.rounds - 1 - rest / key_pairs;
     flat_example = key_pair / p.key_heads;
     key_head = key_pair % p.key_heads;
     example = p.example(flat_example);
     first_head = (key_head * p.head_parts + head_split) * (p.group_size() / p.head_parts);
+  }
+
+  // Dealing tiles out in turn gives the blocks equal work under a causal mask too.
+  JAXATTN_INLINE int first_key_tile(const Params& p) const {
+    return key_split + p.key_parts * (u32(chunk + p.round) % p.rounds);
+  }
+
+  JAXATTN_INLINE Range query_tiles(const Params& p) const {
+    const u32 tiles = ceil_div(p.queries, kQueryTile);
+    return tile_range(chunk, ceil_div<u32>(tiles, p.rounds)) & Range{0, int(tiles)};
   }
 
   JAXATTN_INLINE int first_partial_tile_of(const Params& p, int n) const {
@@ -50,7 +67,7 @@ class KeyTileGrads {
       TileRun run = {tiles};
       for (int n = 0; n * p.head_parts * p.key_heads < p.heads; ++n) {
         if constexpr (kSkipsTiles) {
-          if (n == 0 || (kHasMask && p.mask.head_stride != 0))
+          if (n == 0 || QueryTileScanner::depends_on_head(p))
             run = scanner(n).scan(tiles & candidates);
           clear_skipped_tiles(p, n, run, {greater(tiles.begin, first_new_tile), tiles.end});
           if (run.visible == 0) continue;
@@ -63,13 +80,13 @@ class KeyTileGrads {
 
   JAXATTN_INLINE void store(const Params& p) const {
     const BackwardTask task(p);
-    if (p.head_parts == 1) {
+    if (!p.key_grad_parts) {
       store_key_grad(p, key_grad_, warp_, task.example, task.key_head, key_tile_);
       store_value_grad(p, value_grad_, warp_, task.example, task.key_head, key_tile_);
     } else {
       const PartialKeyGrads partial(p, task.head_split, task.key_pair);
-      partial.keys().store(key_tile_, key_grad_);
-      partial.values().store(key_tile_, value_grad_);
+      partial.keys().add(key_tile_, key_grad_, p.round == 0);
+      partial.values().add(key_tile_, value_grad_, p.round == 0);
     }
   }
 
@@ -95,21 +112,37 @@ class KeyTileGrads {
   ValueGrad value_grad_ = {};
 };
 
+JAXATTN_INLINE void clear_query_grads(const Params& p, const BackwardTask& task, int warp) {
+  if (!has_query_grad(warp)) return;
+  const Range tiles = task.query_tiles(p);
+  JAXATTN_NO_UNROLL
+  for (int n = 0; n * p.head_parts * p.key_heads < p.heads; ++n) {
+    const PartialQueryGrad sums = partial_query_grad(p, task.first_partial_tile_of(p, n));
+    JAXATTN_NO_UNROLL
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) sums.store(tile, {});
+  }
+}
+
 JAXATTN_KERNEL(attention_backward, kThreads) {
   const BackwardTask task(p);
-  if (task.key_pair >= p.examples * p.key_heads) return;
+  if (task.chunk < 0) return;
   const Band band = band_of(p, task.example);
   const int warp = warp_index();
 
   // Later keys are seen by later queries, so a query tile below this one has been visited before.
-  int first_new_tile = 0;
-  // Dealing tiles out in turn gives the splits equal work under a causal mask too.
-  for (int tile = task.key_split; tile < ceil_div(p.keys, kKeyTile); tile += p.key_parts) {
-    const Range query_tiles = band.queries_seeing(tile_range(tile, kKeyTile)).tiles(kQueryTile);
+  // Rounds visit the keys out of order, so the first round clears all the sums instead.
+  int first_new_tile = p.rounds == 1 ? 0 : p.queries;
+  if (p.rounds > 1 && p.round == 0) clear_query_grads(p, task, warp);
+  const int key_tiles = ceil_div(p.keys, kKeyTile);
+  for (int tile = task.first_key_tile(p); tile < key_tiles; tile += p.key_parts * p.rounds) {
+    const Range query_tiles = band.queries_seeing(tile_range(tile, kKeyTile)).tiles(kQueryTile) &
+                              BackwardTask(p).query_tiles(p);
     KeyTileGrads grads(warp, tile);
     if (!query_tiles.empty()) {
       grads.add(p, band, query_tiles, first_new_tile);
-      first_new_tile = query_tiles.end;
+      first_new_tile = greater(first_new_tile, query_tiles.end);
+    } else if (p.round > 0) {
+      continue;
     }
     grads.store(p);
   }

@@ -15,8 +15,9 @@ constexpr int kElementBytes = kIsFloat32 ? 4 : 2;
 constexpr int kChunkElements = 16 / kElementBytes;
 
 // Columns past the head dim are zeros in shared memory.
-constexpr int kPaddedHeadDim = (kHeadDim + 15) / 16 * 16;
-constexpr int kPaddedValueDim = (kValueDim + 15) / 16 * 16;
+constexpr int kDimMultiple = 16 * kDepthSplits;
+constexpr int kPaddedHeadDim = (kHeadDim + kDimMultiple - 1) / kDimMultiple * kDimMultiple;
+constexpr int kPaddedValueDim = (kValueDim + kDimMultiple - 1) / kDimMultiple * kDimMultiple;
 
 struct alignas(16) Chunk {
   u32 word[4];

@@ -2,6 +2,7 @@
 // arrive while it multiplies by the keys, and the next keys while it multiplies by the values.
 #pragma once
 
+#include "cuda_ffi/kernels/depth_splits.cuh"
 #include "cuda_ffi/kernels/forward_rows.cuh"
 #include "cuda_ffi/kernels/products.cuh"
 #include "cuda_ffi/kernels/tile_skipping.cuh"
@@ -9,7 +10,8 @@
 namespace jaxattn {
 
 constexpr u32 kKeyOffset = QueryTile::kBytes, kValueOffset = kKeyOffset + KeyTile::kBytes,
-              kOperandsOffset = kValueOffset + ValueTile::kBytes;
+              kExchangeOffset = kValueOffset + ValueTile::kBytes,
+              kOperandsOffset = kExchangeOffset + DepthExchange<Scores>::kBytes;
 static_assert(kOperandsOffset + Operands::kBytes + kScanBytes == kSharedBytes);
 
 JAXATTN_INLINE TileScanner<RowsAre::kQueries> scanner_of(const Params& p, const ForwardTask& task) {
@@ -30,14 +32,17 @@ JAXATTN_INLINE void attend_to_run(const Params& p, const ForwardTask& task, cons
   const QueryTile query_tile = {0};
   const KeyTile key_tile = {kKeyOffset};
   const ValueTile value_tile = {kValueOffset};
+  const DepthExchange<Scores> exchange = {kExchangeOffset};
+  const int slice = own_slice();
 
   if (first_tile < run.tiles.end) key_tile.load<kHeadDim>(key, band.keys - first_tile * kKeyTile);
   for (int tile = first_tile, next; tile < run.tiles.end; tile = next) {
     const int first_key = tile * kKeyTile;
     const bool warp_sees_tile = tile >= own_tiles.begin && tile < own_tiles.end;
-    const Operands operands(kOperandsOffset, run.is_masked(tile));
+    const Masking masking = run.masking(tile);
+    const Operands operands(kOperandsOffset, masking);
     // The mask replaces a padded key's logits, so only its value needs to be zero.
-    const u32 padded = run.is_masked(tile) ? padded_rows(p, source.mask, first_key) : 0;
+    const u32 padded = masking.by_operands ? padded_rows(p, source.mask, first_key) : 0;
     ptx::wait_for_copies();
     key_tile.round();
     ptx::sync_block();
@@ -46,7 +51,8 @@ JAXATTN_INLINE void attend_to_run(const Params& p, const ForwardTask& task, cons
     Scores scores;
     if (warp_sees_tile) {
       scores = {};
-      add_dot_products(scores, query_tile, warp_row, key_tile);
+      add_dot_products(scores, query_tile, warp_row, key_tile, slice);
+      exchange.publish(scores);
     }
 
     ptx::wait_for_copies();
@@ -58,18 +64,19 @@ JAXATTN_INLINE void attend_to_run(const Params& p, const ForwardTask& task, cons
     if (next < run.tiles.end) key_tile.load<kHeadDim>(key, band.keys - next * kKeyTile);
     if (!warp_sees_tile) continue;
 
+    exchange.collect(scores);
     const auto rescale = [&](int i, float factor) { out.scale_row(i, factor); };
     rows.find_weights(scores, tile, rescale, operands);
     scores.round();
     if (scheduling_barrier<kFillsRegisters<Scores, Output>>())
-      add_weighted_rows(out, scores, value_tile);
+      add_weighted_rows(out, scores, value_tile, OutputSlice(slice).first);
   }
 }
 
 JAXATTN_KERNEL(attention_forward, kThreads) {
   const ForwardTask task(p);
   if (task.pair >= p.examples * p.heads) return;
-  const int warp_row = warp_index() * kWarpQueries;
+  const int warp_row = query_row_of(warp_index());
   const Band band = band_of(p, task.example);
   const Range key_tiles = band.keys_seen_by(task.queries).tiles(kKeyTile);
   if (!key_tiles.empty()) {

@@ -8,10 +8,18 @@
 
 namespace jaxattn {
 
-constexpr int kWarpQueries = kQueryTile / (kThreads / 32);
+// Warps divide the queries and, for the widest heads, the columns: see depth_splits.cuh.
+constexpr int kQueryWarps = kThreads / 32 / kDepthSplits;
+constexpr int kWarpQueries = kQueryTile / kQueryWarps;
+
+JAXATTN_INLINE int query_row_of(u32 warp) {
+  return (kDepthSplits == 1 ? warp : warp % kQueryWarps) * kWarpQueries;
+}
+JAXATTN_INLINE int own_slice() { return kDepthSplits == 1 ? 0 : warp_index() / kQueryWarps; }
 
 using Scores = Accumulator<kWarpQueries, kKeyTile>;
-using Output = Accumulator<kWarpQueries, kPaddedValueDim>;
+using OutputSlice = ColumnSlice<kPaddedValueDim, kDepthSplits>;
+using Output = Accumulator<kWarpQueries, OutputSlice::kWidth>;
 using QueryTile = SharedTile<kQueryTile, kPaddedHeadDim>;
 using KeyTile = SharedTile<kKeyTile, kPaddedHeadDim>;
 using ValueTile = SharedTile<kKeyTile, kPaddedValueDim>;
@@ -49,8 +57,9 @@ class ForwardRows {
   // Turns a key tile's dot products into weights, after dropout. OnlineSoftmax explains `rescale`.
   template <class Rescale>
   JAXATTN_INLINE void find_weights(Scores& scores, int tile, Rescale rescale,
-                                   Operands operands = {0, false}) {
-    logits_.cap(scores);
+                                   Operands operands = {0, {}}) {
+    Scores slopes = logits_.cap(scores);
+    logits_.apply_function(scores, slopes, operands);
     logits_.add_bias(scores, operands);
     float scale = 1.0f;
     if (logits_.is_edge(tile))
@@ -72,9 +81,11 @@ class ForwardRows {
   JAXATTN_INLINE void store(Output& out, const Band& band) const {
     const Range rows = Range{first_query_, first_query_ + kWarpQueries} & Range{0, p_.queries};
     const ForwardTask task(p_);
-    softmax_.finish(out, p_.stats.matrix(task.example, task.head), rows, band.queries);
-    out.store<kValueDim>(p_.out.matrix(task.example, task.head), rows,
-                         ColumnSlice<kPaddedValueDim, 1>(0), kHasDropout ? p_.dropout_scale : 1.0f);
+    const int slice = own_slice();
+    softmax_.finish(out, p_.stats.matrix(task.example, task.head),
+                    {rows.begin, slice == 0 ? rows.end : 0}, band.queries);
+    out.store<kValueDim>(p_.out.matrix(task.example, task.head), rows, OutputSlice(slice),
+                         kHasDropout ? p_.dropout_scale : 1.0f);
   }
 
  private:

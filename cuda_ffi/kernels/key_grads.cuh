@@ -1,5 +1,5 @@
-// The key and value gradients of one tile of keys. Where blocks divide a group's query heads, each
-// leaves its sums in scratch, and a last kernel adds them in order.
+// The key and value gradients of one tile of keys. Where blocks divide a group's query heads, or
+// rounds divide the queries, the sums are kept in scratch, and a last kernel adds them in order.
 #pragma once
 
 #include "cuda_ffi/kernels/partial_sums.cuh"

@@ -24,8 +24,8 @@ JAXATTN_INLINE bool is_subtracted_first(float shift) {
   return kSplitFloat32 || shift > 128.0f || shift < -128.0f;
 }
 
-// The logits in the rows of one warp. A tile goes through `cap` and `add_bias`, then `finish_edge`
-// if it is on the band's edge, and then `hide_masked`.
+// The logits in the rows of one warp. A tile goes through `cap`, `apply_function` and `add_bias`,
+// then `finish_edge` if it is on the band's edge, and then `hide_masked`.
 template <class Scores, RowsAre kRows>
 class Logits {
  public:
@@ -58,8 +58,29 @@ class Logits {
     return slopes;
   }
 
+  // Calls visit(i, j, what the score function makes of that score), for scores after `cap`.
+  template <class Visit>
+  JAXATTN_INLINE void evaluate_function(const Scores& scores, const ScoreOperands<kRows>& operands,
+                                        Visit visit) const {
+    operands.terms().template for_each<Scores>(
+        p_, row_in_tile(), [&](int i, int j, const TermReader& terms) {
+          visit(i, j, score_function(scores(i, j) * scale_after_cap(), terms));
+        });
+  }
+
+  // Applies the score function, and multiplies the slopes from `cap` by its derivative.
+  JAXATTN_INLINE void apply_function(Scores& scores, Scores& slopes,
+                                     const ScoreOperands<kRows>& operands) const {
+    if constexpr (kHasScoreFunction) {
+      evaluate_function(scores, operands, [&](int i, int j, const ScoreAndSlopes& result) {
+        scores(i, j) = result.score;
+        slopes(i, j) = kHasSoftcap ? slopes(i, j) * result.score_slope : result.score_slope;
+      });
+    }
+  }
+
   JAXATTN_INLINE void add_bias(Scores& scores, const ScoreOperands<kRows>& operands) const {
-    operands.add_bias(p_, scores, row_in_tile(), scale_after_cap());
+    operands.add_bias(p_, scores, row_in_tile(), scale_after_function());
   }
 
   JAXATTN_INLINE void hide_masked(Scores& scores, const ScoreOperands<kRows>& operands) const {
@@ -67,7 +88,7 @@ class Logits {
   }
 
   // An inner tile's logits are its scores times this. The exponential's multiply-add applies it.
-  JAXATTN_INLINE float inner_scale() const { return kHasBias ? 1.0f : scale_after_cap(); }
+  JAXATTN_INLINE float inner_scale() const { return kHasBias ? 1.0f : scale_after_function(); }
 
   // Applies inner_scale, and hides what lies outside the band. It is right for any tile.
   JAXATTN_INLINE void finish_edge(Scores& scores, int tile) const {
@@ -92,6 +113,9 @@ class Logits {
   static constexpr bool kByQueries = kRows == RowsAre::kQueries;
 
   JAXATTN_INLINE float scale_after_cap() const { return kHasSoftcap ? 1.0f : p_.scale; }
+  JAXATTN_INLINE float scale_after_function() const {
+    return kHasScoreFunction ? 1.0f : scale_after_cap();
+  }
   JAXATTN_INLINE int row_in_tile() const {
     return u32(first_row_) % (kByQueries ? kQueryTile : kKeyTile);
   }

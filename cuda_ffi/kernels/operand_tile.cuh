@@ -9,6 +9,10 @@ namespace jaxattn {
 // backward.
 enum class RowsAre { kQueries, kKeys };
 
+JAXATTN_INLINE Matrix matrix_at(char* data, const Tensor& layout) {
+  return {data, layout.row_stride, layout.column_stride};
+}
+
 // The first `rows` and `columns` of a matrix in global memory, with elements of kWidth bytes.
 template <int kWidth>
 struct Submatrix {

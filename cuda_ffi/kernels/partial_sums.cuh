@@ -1,6 +1,6 @@
 // Split-K's partial sums, in float32 in global scratch. They keep the accumulators' own layout:
-// every access is 16 coalesced bytes, and a thread only ever reads what it wrote, so they need no
-// atomics and no barrier.
+// every access is 16 coalesced bytes, and within a launch a thread shares its sums with no other,
+// so they need no atomics and no barrier.
 #pragma once
 
 #include "cuda_ffi/kernels/accumulator.cuh"
@@ -34,6 +34,15 @@ class PartialSums {
       const float (&x)[4] = sums.block[r][c];
       ptx::store_global(at, FloatQuad{{x[0], x[1], x[2], x[3]}});
     });
+  }
+
+  // The first sums of a tile replace whatever the scratch held.
+  JAXATTN_INLINE void add(int tile, Sums sums, bool first) const {
+    if (!first) {
+      const Sums earlier = load(tile);
+      sums.for_each([&](int i, int j) { sums(i, j) += earlier(i, j); });
+    }
+    store(tile, sums);
   }
 
  private:

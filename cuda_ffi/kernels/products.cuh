@@ -95,17 +95,20 @@ JAXATTN_INLINE Fragment load_square(Tile tile, int row, int column) {
   return fragment;
 }
 
-// sum[i][j] += left[first_row + i] . right[j]
+// sum[i][j] += left[first_row + i] . right[j], over one of kDepthSplits slices of the columns.
 template <bool kSwapped = false, class Sum, class LeftTile, class RightTile>
-JAXATTN_INLINE void add_dot_products(Sum& sum, LeftTile left, int first_row, RightTile right) {
+JAXATTN_INLINE void add_dot_products(Sum& sum, LeftTile left, int first_row, RightTile right,
+                                     int slice) {
   static_assert(LeftTile::kColumns == RightTile::kColumns && RightTile::kRows == Sum::kColumns);
-  multiply<LeftTile::kColumns, kSwapped>(
+  constexpr int kDepth = LeftTile::kColumns / kDepthSplits;
+  const int first = kDepthSplits == 1 ? 0 : slice * kDepth;
+  multiply<kDepth, kSwapped>(
       sum,
       [&](int row, int depth) {
-        return load_square<Order::kDownThenAcross, false>(left, first_row + row, depth);
+        return load_square<Order::kDownThenAcross, false>(left, first_row + row, first + depth);
       },
       [&](int row, int depth) {
-        return load_square<Order::kAcrossThenDown, false>(right, row, depth);
+        return load_square<Order::kAcrossThenDown, false>(right, row, first + depth);
       });
 }
 

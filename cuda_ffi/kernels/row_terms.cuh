@@ -46,6 +46,8 @@ JAXATTN_KERNEL(attention_row_terms, kQueryTile* kLanesPerRow) {
   }
   delta = sum_over_lanes<kLanesPerRow>(delta);
   if (lane != 0) return;
+  if (p.lse_grad && live)
+    delta -= ptx::load_global<float>(p.lse_grad.matrix(example, head).row(query));
 
   const Matrix stats = p.stats.matrix(example, head);
   const float shift = live ? softmax_shift(ptx::load_global<float>(stats.at(query, 0))) : 0.0f;

@@ -10,7 +10,8 @@
 namespace jaxattn {
 
 // Warps divide the keys. Where a key's gradients would not fit one warp's registers, kDimSplits
-// warps compute the same scores and each keeps a slice of the columns.
+// warps hold the same scores and each keeps a slice of the columns.
+static_assert(kDepthSplits == 1 || kDepthSplits == kDimSplits);
 constexpr int kKeyWarps = kThreads / 32 / kDimSplits;
 constexpr int kWarpKeys = kKeyTile / kKeyWarps;
 
@@ -84,7 +85,9 @@ struct QueryTiles {
         out_grads{queries.base + Queries::kBytes},
         row_terms(out_grads.base + OutGrads::kBytes) {}
 
-  JAXATTN_INLINE Operands operands(bool masked) const { return {row_terms + kTermsBytes, masked}; }
+  JAXATTN_INLINE Operands operands(Masking masking = {}) const {
+    return {row_terms + kTermsBytes, masking};
+  }
 
   JAXATTN_INLINE void load(QuerySource& from, const Band& band, int tile) const {
     const int rows = band.queries - tile * kQueryTile;
@@ -128,10 +131,12 @@ struct QueryTiles {
   }
 };
 
-// Turns dot products, after softcap, into attention weights.
+constexpr int kScoreGradOffset = KeyTiles::kBytes + kStages * QueryTiles::kBytes;
+
+// Turns dot products, after softcap and the score function, into attention weights.
 JAXATTN_INLINE void find_weights(Scores& scores, const KeyLogits& logits,
-                                 const QueryTiles& query_tiles, int tile, bool masked = false) {
-  logits.add_bias(scores, query_tiles.operands(masked));
+                                 const QueryTiles& query_tiles, int tile, Masking masking = {}) {
+  logits.add_bias(scores, query_tiles.operands());
   float scale = 1.0f;
   const auto subtract_shifts = [&] {
     query_tiles.for_each(Term::kShift, [&](int i, int j, float shift) {
@@ -146,17 +151,18 @@ JAXATTN_INLINE void find_weights(Scores& scores, const KeyLogits& logits,
     scale = logits.inner_scale();
     if constexpr (kSplitFloat32) subtract_shifts();
   }
-  logits.hide_masked(scores, query_tiles.operands(masked));
+  logits.hide_masked(scores, query_tiles.operands(masking));
   query_tiles.for_each(Term::kOffset, [&](int i, int j, float offset) {
     scores(i, j) = kSplitFloat32 ? exponential(scores(i, j)) * offset
                                  : ptx::exp2(ptx::fma(scores(i, j), scale * kLog2E, offset));
   });
 }
 
-enum class GradientOf { kDotProduct, kBias };
+enum class GradientOf { kDotProduct, kLogit };
 
 // Turns `grads` from the gradient of the weights into that of the scores, and applies dropout to
-// `weights`. `slopes` is softcap's derivative, and `first_key` is the warp's own.
+// `weights`. `slopes` is the derivative of softcap and the score function together, and
+// `first_key` is the warp's own.
 template <GradientOf kTarget>
 JAXATTN_INLINE void find_score_grads(const Params& p, const QueryTiles& query_tiles, u32 key_seed,
                                      int first_key, const Scores& slopes, Scores& weights,
@@ -169,7 +175,10 @@ JAXATTN_INLINE void find_score_grads(const Params& p, const QueryTiles& query_ti
   });
   query_tiles.for_each(Term::kDelta, [&](int i, int j, float delta) {
     grads(i, j) = ptx::fma(grads(i, j), dropout(i, j), -delta) * weights(i, j);
-    if constexpr (kHasSoftcap && kTarget == GradientOf::kDotProduct) grads(i, j) *= slopes(i, j);
+    if constexpr (kTarget == GradientOf::kDotProduct && kHasScoreSlope)
+      grads(i, j) = times_slope(grads(i, j), slopes(i, j));
+    else if constexpr (kTarget == GradientOf::kDotProduct && kHasSoftcap)
+      grads(i, j) *= slopes(i, j);
     weights(i, j) *= dropout(i, j);
   });
 }

@@ -1,24 +1,31 @@
-// The operands that have a value for each score: a bias, a mask and segment ids.
+// The operands that have a value for each score: a bias, a mask, segment ids, and the terms of a
+// score or mask function.
 #pragma once
 
 #include "cuda_ffi/kernels/operand_tile.cuh"
+#include "cuda_ffi/kernels/term_tiles.cuh"
 
 namespace jaxattn {
 
 // Where one head's operands start in global memory. Their strides stay in the parameter block.
 struct OperandSource {
-  char *bias, *mask, *query_segments, *key_segments;
+  char *bias, *mask, *query_segments, *key_segments, *blocks;
+  TermSource terms;
 
   JAXATTN_INLINE OperandSource(const Params& p, const Example& example, int head)
       : bias(p.bias.matrix(example, head).data),
         mask(p.mask.matrix(example, head).data),
         query_segments(p.query_segments.matrix(example).data),
-        key_segments(p.key_segments.matrix(example).data) {}
+        key_segments(p.key_segments.matrix(example).data),
+        blocks(p.blocks.matrix(example, head).data),
+        terms(p, example, head) {}
 };
 
-JAXATTN_INLINE Matrix matrix_at(char* data, const Tensor& layout) {
-  return {data, layout.row_stride, layout.column_stride};
-}
+// What may hide some of a tile's scores. The rest is neither read nor applied.
+struct Masking {
+  bool by_operands = false;  // The mask or the segment ids.
+  bool by_function = false;
+};
 
 // Their tiles in shared memory, for one tile of queries and one of keys.
 template <RowsAre kRows>
@@ -30,19 +37,22 @@ class ScoreOperands {
   static constexpr int kMaskOffset = kHasBias * Bias::kBytes;
   static constexpr int kQueryIdsOffset = kMaskOffset + kHasMask * Mask::kBytes;
   static constexpr int kKeyIdsOffset = kQueryIdsOffset + kHasSegments * QueryIds::kBytes;
+  static constexpr int kTermsOffset = kKeyIdsOffset + kHasSegments * KeyIds::kBytes;
 
  public:
-  static constexpr int kBytes = kKeyIdsOffset + kHasSegments * KeyIds::kBytes;
+  static constexpr int kBytes = kTermsOffset + TermTiles<kRows>::kBytes;
 
-  // Unless `masked`, the mask and the segment ids hide nothing in this tile, and are not read.
-  JAXATTN_INLINE ScoreOperands(u32 base, bool masked) : base_(base), masked_(masked) {}
+  JAXATTN_INLINE ScoreOperands(u32 base, Masking masking) : base_(base), masking_(masking) {}
+
+  JAXATTN_INLINE TermTiles<kRows> terms() const { return {base_ + kTermsOffset}; }
 
   JAXATTN_INLINE void load(const Params& p, const OperandSource& from, int first_query,
                            int first_key) const {
     const Range queries = {first_query, lesser(first_query + kQueryTile, p.queries)};
     const Range keys = {first_key, lesser(first_key + kKeyTile, p.keys)};
     if constexpr (kHasBias) Bias{base_}.load({matrix_at(from.bias, p.bias), queries, keys});
-    if (!masked_) return;
+    terms().load(p, from.terms, first_query, first_key, masking_.by_function);
+    if (!masking_.by_operands) return;
     if constexpr (kHasMask)
       Mask{base_ + kMaskOffset}.load({matrix_at(from.mask, p.mask), queries, keys});
     if constexpr (kHasSegments) {
@@ -62,13 +72,18 @@ class ScoreOperands {
     }
   }
 
-  // Sets the scores that the mask or the segment ids hide to minus infinity.
+  // Sets the scores that the mask function, the mask or the segment ids hide to minus infinity.
   template <class Scores>
   JAXATTN_INLINE void hide(const Params& p, Scores& scores, int first_row) const {
-    if (!masked_) return;
     const auto keep_if = [&](int i, int j, bool visible) {
       scores(i, j) = visible ? scores(i, j) : negative_infinity();
     };
+    if (kHasMaskFunction && masking_.by_function) {
+      terms().template for_each<Scores>(p, first_row, [&](int i, int j, const TermReader& own) {
+        keep_if(i, j, mask_function(own));
+      });
+    }
+    if (!masking_.by_operands) return;
     if constexpr (kHasMask) {
       Mask{base_ + kMaskOffset}.template for_each<Scores>(
           p.mask, first_row, [&](int i, int j, u32 byte) { keep_if(i, j, byte != 0); });
@@ -95,7 +110,7 @@ class ScoreOperands {
 
  private:
   u32 base_;
-  bool masked_;
+  Masking masking_;
 };
 
 }  // namespace jaxattn

@@ -1,6 +1,7 @@
 // The backward pass's first two products with mma.sync: the scores and their gradient.
 #pragma once
 
+#include "cuda_ffi/kernels/depth_splits.cuh"
 #include "cuda_ffi/kernels/products.cuh"
 #include "cuda_ffi/kernels/score_grads.cuh"
 
@@ -8,22 +9,43 @@ namespace jaxattn {
 
 constexpr bool kRegistersAreTight = kFillsRegisters<KeyGrad, ValueGrad, Scores, Scores>;
 
-// Recomputes this warp's attention weights, after dropout, and finds the gradient of its scores.
-template <GradientOf kTarget>
-JAXATTN_INLINE void differentiate_scores(const Params& p, int warp, const KeyLogits& logits,
-                                         u32 key_seed, const QueryTiles& query_tiles, int first_key,
-                                         int tile, bool masked, Scores& weights, Scores& grads) {
-  const KeyTiles key_tiles;
-  weights = {};
-  add_dot_products<true>(weights, key_tiles.keys, key_row_of(warp), query_tiles.queries);
-  const Scores slopes = logits.cap(weights);
-  find_weights(weights, logits, query_tiles, tile, masked);
+using ScoreExchange = DepthExchange<Scores>;
+constexpr u32 kExchangeOffset = kSharedBytes - kScanBytes - 2 * ScoreExchange::kBytes;
 
-  grads = {};
-  if (scheduling_barrier<kRegistersAreTight>())
-    add_dot_products(grads, key_tiles.values, key_row_of(warp), query_tiles.out_grads);
-  find_score_grads<kTarget>(p, query_tiles, key_seed, first_key + key_row_of(warp), slopes, weights,
-                            grads);
+// Recomputes this warp's attention weights, after dropout, and finds the gradient of its scores.
+// Returns the scores after softcap. The whole block must call it, with a barrier between one call
+// and the next.
+template <GradientOf kTarget>
+JAXATTN_INLINE Scores differentiate_scores(const Params& p, int warp, const KeyLogits& logits,
+                                           u32 key_seed, const QueryTiles& query_tiles,
+                                           int first_key, int tile, Masking masking,
+                                           Scores& weights, Scores& grads) {
+  const KeyTiles key_tiles;
+  const int row = key_row_of(warp), slice = dim_split_of(warp);
+  const auto find_weight_grads = [&] {
+    grads = {};
+    if (scheduling_barrier<kRegistersAreTight>())
+      add_dot_products(grads, key_tiles.values, row, query_tiles.out_grads, slice);
+  };
+  weights = {};
+  add_dot_products<true>(weights, key_tiles.keys, row, query_tiles.queries, slice);
+  if constexpr (kDepthSplits > 1) {  // One barrier serves both products.
+    const ScoreExchange first = {kExchangeOffset}, second = {first.base + ScoreExchange::kBytes};
+    first.publish(weights);
+    find_weight_grads();
+    second.publish(grads);
+    ptx::sync_block();
+    first.collect(weights);
+    second.collect(grads);
+  }
+  Scores slopes = logits.cap(weights);
+  const Scores capped = weights;
+  logits.apply_function(weights, slopes, query_tiles.operands());
+  find_weights(weights, logits, query_tiles, tile, masking);
+
+  if constexpr (kDepthSplits == 1) find_weight_grads();
+  find_score_grads<kTarget>(p, query_tiles, key_seed, first_key + row, slopes, weights, grads);
+  return capped;
 }
 
 }  // namespace jaxattn

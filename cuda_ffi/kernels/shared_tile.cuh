@@ -10,7 +10,8 @@ namespace jaxattn {
 // Eight lanes load within one row: 128 adjacent bytes, in global and in shared memory.
 constexpr int kRowsAtOnce = kThreads / 8, kColumnsAtOnce = 8 * kChunkElements;
 // The kernels that are shortest of registers recompute a thread's addresses for each tile.
-constexpr bool kRecomputesAddresses = kHopper || kHasBias || kHasMask || kHasSegments;
+constexpr bool kRecomputesAddresses =
+    kHopper || kHasBias || kHasMask || kHasSegments || kHasScoreFunction || kHasMaskFunction;
 JAXATTN_INLINE int loading_thread() {
   return kRecomputesAddresses ? ptx::prevent_hoisting(ptx::thread_index()) : ptx::thread_index();
 }

@@ -1,21 +1,23 @@
-// Finds the tiles that a mask or segment ids hide wholly, and those that they do not touch. A block
-// owns one tile of queries (forward) or keys (backward), and scans the other side's tiles 32 at a
-// time. Every thread of the block must call these functions.
+// Finds the tiles that a mask, segment ids or a mask function hide wholly, and those that they do
+// not touch. A block owns one tile of queries (forward) or keys (backward), and scans the other
+// side's tiles 32 at a time. Every thread of the block must call these functions.
 #pragma once
 
 #include "cuda_ffi/kernels/score_operands.cuh"
 
 namespace jaxattn {
 
-constexpr bool kSkipsTiles = kHasMask || kHasSegments;
+constexpr bool kScansOperands = kHasMask || kHasSegments;
+constexpr bool kSkipsTiles = kScansOperands || kHasMaskFunction;
 constexpr int kRunTiles = 32;
-constexpr int kScanBytes = kSkipsTiles ? kThreads / 32 * 16 : 0;  // At the end of shared memory.
+constexpr int kScanBytes = kScansOperands ? kThreads / 32 * 16 : 0;  // At the end of shared memory.
 
 // Consecutive tiles. Bit n of each word is for tile `tiles.begin + n`.
 struct TileRun {
   Range tiles;
   u32 visible = 0;  // It may have a visible score.
-  u32 masked = 0;   // It may have a hidden score.
+  u32 masked = 0;   // The mask or the segment ids may hide a score.
+  u32 partial = 0;  // The mask function decides which scores are visible.
 
   // Returns the first visible tile from this one on, or `tiles.end`.
   JAXATTN_INLINE int next_visible(int tile) const {
@@ -28,8 +30,9 @@ struct TileRun {
     return tile >= tiles.begin && tile < tiles.end && next_visible(tile) == tile;
   }
 
-  JAXATTN_INLINE bool is_masked(int tile) const {
-    return kSkipsTiles && (masked >> (tile - tiles.begin) & 1);
+  JAXATTN_INLINE Masking masking(int tile) const {
+    return {kScansOperands && (masked >> (tile - tiles.begin) & 1),
+            kHasMaskFunction && (partial >> (tile - tiles.begin) & 1)};
   }
 };
 
@@ -130,13 +133,27 @@ class TileScanner {
   // Takes at most kRunTiles tiles, if the kernel skips tiles at all.
   JAXATTN_INLINE TileRun scan(Range tiles) const {
     if (!kSkipsTiles || tiles.empty()) return {tiles};
-    Findings found = {};
-    if constexpr (kHasMask) scan_mask(tiles, found);
-    if constexpr (kHasSegments) scan_segments(tiles, 0, found);
-    found.combine_over_block();
-    const u32 visible =
-        (kHasMask ? found.mask_shows : ~0u) & (kHasSegments ? found.segments_show : ~0u);
-    return {tiles, ptx::warp_uniform(visible), ptx::warp_uniform(found.hides)};
+    TileRun run = {tiles, ~0u};
+    if constexpr (kHasMaskFunction) {
+      run = look_up_blocks(tiles);
+      if (run.visible == 0) return run;
+    }
+    if constexpr (kScansOperands) {
+      Findings found = {};
+      if constexpr (kHasMask) scan_mask(tiles, found);
+      if constexpr (kHasSegments) scan_segments(tiles, 0, found);
+      found.combine_over_block();
+      const u32 visible =
+          (kHasMask ? found.mask_shows : ~0u) & (kHasSegments ? found.segments_show : ~0u);
+      run.visible &= ptx::warp_uniform(visible);
+      run.masked = ptx::warp_uniform(found.hides);
+    }
+    return run;
+  }
+
+  // Whether a scan can differ between the heads of one example.
+  static JAXATTN_INLINE bool depends_on_head(const Params& p) {
+    return (kHasMask && p.mask.head_stride != 0) || (kHasMaskFunction && p.blocks.head_stride != 0);
   }
 
  private:
@@ -147,6 +164,24 @@ class TileScanner {
   JAXATTN_INLINE Range positions_of(Range tiles) const {
     return {tiles.begin * int{kOtherTile},
             lesser<int>(tiles.end * kOtherTile, kByQueries ? p_.keys : p_.queries)};
+  }
+
+  // Each tile lies within one of the mask function's blocks. In every warp, a lane reads one state.
+  JAXATTN_INLINE TileRun look_up_blocks(Range tiles) const {
+    static_assert(kMaskBlock % kQueryTile == 0 && kMaskBlock % kKeyTile == 0);
+    const int lane = ptx::prevent_hoisting(ptx::thread_index()) % 32u;
+    const int own = u32(own_.begin) / kMaskBlock;
+    const int other = (tiles.begin + lane) * kOtherTile / kMaskBlock;
+    const Matrix states = matrix_at(from_.blocks, p_.blocks);
+    const char* at = kByQueries ? states.at(own, other) : states.at(other, own);
+    const int state = lane < tiles.size() ? ptx::load_global<int>(at) : kHiddenBlock;
+    u32 visible = u32{state != kHiddenBlock} << lane, partial = u32{state == kPartialBlock} << lane;
+    JAXATTN_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) {
+      visible |= shuffle_bits(visible, distance);
+      partial |= shuffle_bits(partial, distance);
+    }
+    return {tiles, ptx::warp_uniform(visible), 0, ptx::warp_uniform(partial)};
   }
 
   JAXATTN_INLINE void scan_mask(Range tiles, Findings& found) const {

@@ -1,5 +1,7 @@
 #include "cuda_ffi/launcher/launches.h"
 
+#include <algorithm>
+
 namespace jaxattn::cuda {
 namespace {
 
@@ -18,6 +20,13 @@ std::string signature(const Call& call) {
   if (p.query_segments) text << " segments";
   if (p.seeds) text << " dropout";
   if (p.softcap != 0) text << " softcap";
+  if (p.blocks) text << " blocks";
+  constexpr std::string_view kKinds[] = {"head", "query", "key", "diagonal", "dense"};
+  for (int slot = 0; slot < kMaxTerms; ++slot) {
+    if (!p.terms[slot]) continue;
+    text << ' ' << kKinds[static_cast<int>(p.term_kinds[slot])] << "_term" << slot << ':'
+         << dtype_name(p.term_dtypes[slot]);
+  }
   return text.str();
 }
 
@@ -61,12 +70,37 @@ void fit_head_parts(Call& call, const Integers& tiling) {
                   pairs * p.head_parts * tiles * tiling[2] * sizeof(float));
 }
 
+// The launch that finds the terms' gradients has a block for each head and each split of its keys.
+void fit_term_grads(Call& call, const std::vector<Launch>& launches) {
+  Params& p = call.params;
+  const auto blocks_of = [&](std::string_view entry) {
+    const auto found = std::find_if(launches.begin(), launches.end(),
+                                    [&](const Launch& launch) { return launch.entry == entry; });
+    return found == launches.end() ? 0 : static_cast<int>(found->blocks);
+  };
+  int wanted = 0, partial = 0;
+  for (int slot = 0; slot < kMaxTermGrads; ++slot) {
+    if (!p.term_grads[slot]) continue;
+    ++wanted;
+    partial += p.term_kinds[slot] == TermKind::kQuery || p.term_kinds[slot] == TermKind::kDiagonal;
+  }
+  const int splits = blocks_of("attention_term_grads") / (p.examples * p.heads);
+  require((wanted == 0 || splits >= 1) && (partial == 0 || blocks_of("attention_term_sums") >= 1),
+          "the call wants the gradient of a term, but its launches do not find it");
+  p.term_grad_splits = greater(splits, 1);
+  if (partial == 0) return;
+  require_scratch(
+      call, "term_grad_parts", p.term_grad_parts,
+      1.0 * partial * p.examples * p.heads * splits * (p.queries + p.keys) * sizeof(float));
+}
+
 std::vector<Launch> read_launches(const std::vector<std::string_view>& entries,
                                   const Integers& launches) {
   require(!entries.empty() && launches.size() == 3 * entries.size(),
           "launches must have three numbers for each of ", entries.size(), " entries, got ",
           launches.size());
   std::vector<Launch> checked;
+  int rounds = 0;
   for (size_t i = 0; i < entries.size(); ++i) {
     const int64_t blocks = launches[3 * i], threads = launches[3 * i + 1],
                   shared = launches[3 * i + 2];
@@ -76,8 +110,9 @@ std::vector<Launch> read_launches(const std::vector<std::string_view>& entries,
             "a block must be whole warps and at most ", kMaxThreads, " threads, got ", threads);
     require(shared >= 0 && shared <= kMaxSharedBytes, "no GPU has ", shared,
             " bytes of shared memory");
+    const int round = entries[i] == "attention_backward" ? rounds++ : 0;
     checked.push_back({std::string(entries[i]), static_cast<unsigned>(blocks),
-                       static_cast<unsigned>(threads), static_cast<unsigned>(shared)});
+                       static_cast<unsigned>(threads), static_cast<unsigned>(shared), round});
   }
   return checked;
 }
@@ -131,6 +166,11 @@ void fit_call_to_program(Call& call, const Program& program) {
   require_scratch(call, "query_grad_parts", p.query_grad_parts,
                   pairs * p.key_parts * tiles * tiling[2] * sizeof(float));
   fit_head_parts(call, program.head_tiling);
+  fit_term_grads(call, program.launches);
+  p.rounds = 1;
+  for (const Launch& launch : program.launches) p.rounds = greater(p.rounds, launch.round + 1);
+  require(p.rounds == 1 || p.key_grad_parts, "a pass in rounds needs key_grad_parts");
+  require(p.rounds <= p.keys / p.key_parts, p.rounds, " rounds are too many for this call");
 }
 
 }  // namespace jaxattn::cuda

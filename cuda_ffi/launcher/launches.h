@@ -8,6 +8,7 @@ namespace jaxattn::cuda {
 struct Launch {
   std::string entry;
   unsigned blocks, threads, shared_bytes;
+  int round;  // For the backward pass's main kernel: how many of its launches come before this one.
 };
 
 // Its strings belong to the caller.
@@ -44,7 +45,7 @@ Program read_program(ffi::Dictionary attributes);
 Program read_program(const DirectProgram& given);
 
 // Checks that the kernels were compiled for this call and that its scratch is large enough, and
-// completes the parameter block.
+// completes the parameter block, except for each launch's round.
 void fit_call_to_program(Call& call, const Program& program);
 
 }  // namespace jaxattn::cuda

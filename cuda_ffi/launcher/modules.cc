@@ -77,6 +77,7 @@ void launch(Call call, const Program& program, const CurrentContext& context, CU
   void* arguments[] = {&call.params};
   for (size_t i = 0; i < functions.size(); ++i) {
     const Launch& grid = program.launches[i];
+    call.params.round = grid.round;  // The driver copies the block at each launch.
     driver().launch(functions[i], grid.blocks, 1, 1, grid.threads, 1, 1, grid.shared_bytes, stream,
                     arguments, nullptr);
   }

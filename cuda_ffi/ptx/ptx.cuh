@@ -114,7 +114,12 @@ JAXATTN_INLINE float reciprocal(float x) {
 JAXATTN_INLINE int lowest_bit(u32 x) { return __ffs(x) - 1; }
 JAXATTN_INLINE int bit_length(u32 x) { return 32 - __clz(x); }
 
+// CUDA's accurate functions, over the full range.
 JAXATTN_INLINE float log2(float x) { return log2f(x); }
+JAXATTN_INLINE float exp(float x) { return expf(x); }
+JAXATTN_INLINE float log(float x) { return logf(x); }
+JAXATTN_INLINE float log1p(float x) { return log1pf(x); }
+JAXATTN_INLINE float sqrt(float x) { return sqrtf(x); }
 
 // The kernels are compiled without contraction, so that both passes round a logit alike.
 JAXATTN_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
@@ -153,6 +158,13 @@ JAXATTN_INLINE u16 float_to_float16(float x) {
 JAXATTN_INLINE void copy_async(u32 to, const char* from, bool real) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(__cvta_generic_to_global(from)), "r"(real ? 16 : 0)
+               : "memory");
+}
+
+// Starts a copy of 4 bytes.
+JAXATTN_INLINE void copy_word_async(u32 to, const char* from) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from))
                : "memory");
 }
 

@@ -13,6 +13,10 @@ JAXATTN_INLINE void copy_async(u32 to, const char* from, bool real) {
   store_shared(to, bytes);
 }
 
+JAXATTN_INLINE void copy_word_async(u32 to, const char* from) {
+  store_shared(to, load_global<u32>(from));
+}
+
 JAXATTN_INLINE void wait_for_copies() {}
 
 template <Dtype kType>

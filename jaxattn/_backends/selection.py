@@ -18,8 +18,6 @@ _MAX_HEAD_DIM = 512
 
 
 class FusedBackend(Protocol):
-    """It may also have `refusal(variant, gpu)`, which says why it cannot serve one, or None."""
-
     PLATFORM: str
 
     def register(self) -> Any:
@@ -27,6 +25,9 @@ class FusedBackend(Protocol):
 
     def probe(self, gpu: Gpu | None = None) -> str:
         """Describes what it runs on, or raises UnavailableError. The default GPU is JAX's."""
+
+    def refusal(self, variant: Variant, gpu: Gpu | None = None) -> str | None:
+        """Says why it has no kernels for this variant, or returns None if it has."""
 
     def prove(self, variant: Variant, gpu: Gpu | None = None) -> None:
         """Raises UnavailableError if this variant's kernels fail their self-check."""
@@ -93,7 +94,7 @@ def choose(
         )
     try:
         FUSED[name].probe(device)
-        if reason := getattr(FUSED[name], "refusal", _first_cuda_refusal)(variant, device):
+        if reason := FUSED[name].refusal(variant, device):
             return refuse(requested, reason)
         if spec := cuda_spec(name, device):
             specs.require_dtype(spec, variant.dtype)
@@ -131,13 +132,6 @@ def _choose_by_variant(requested: str | None, variant: Variant) -> Choice | None
     else:
         return None
     return refuse(requested, reason)
-
-
-def _first_cuda_refusal(variant: Variant, gpu: Gpu | None) -> str | None:
-    if variant.functions:
-        return "the CUDA kernels take no score_mod or mask_mod"
-    dim = max(variant.head_dim, variant.value_dim)
-    return f"the CUDA kernels take head dims up to 256, got {dim}" if dim > 256 else None
 
 
 def refuse(requested: str | None, reason: str) -> Choice:

@@ -92,7 +92,7 @@ class Call:
         types = [layout.buffer_type() for layout in self.outputs.values()]
         types += [jax.ShapeDtypeStruct((size,), np.float32) for size in scratch.values()]
         results = jax.ffi.ffi_call(target, types)(
-            *(buffers[name] for name in self.inputs), **self.attributes(tuple(scratch)), **extra
+            *(buffers[name] for name in self.inputs), **self.attributes(tuple(scratch)) | extra
         )
         return dict(zip(self.outputs, results, strict=False))
 

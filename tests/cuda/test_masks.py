@@ -9,17 +9,10 @@ import pytest
 from jaxattn._backends.cuda import emulator, split_k
 from jaxattn._testing import cases
 from jaxattn._testing.cases import Case
-from tests.conftest import CUDA
 from tests.support import assert_conforms
 
 BASE = Case(batch=(), queries=512, keys=512, heads=1, key_heads=1, dim=16, dtype="bfloat16")
 POSITIONS = np.arange(512, dtype=np.int32)
-
-
-@pytest.fixture(params=["cuda_emulator", CUDA])
-def cuda(request):
-    with jax.default_device(cases.device_for(request.param)):
-        yield request.param
 
 
 def arguments_of(**changes):

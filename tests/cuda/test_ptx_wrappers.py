@@ -138,6 +138,12 @@ HOPPER = {
         """cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Bytes>::copy(*reinterpret_cast<const Bytes*>(
             __cvta_generic_to_global(from)), shared, flag); cute::cp_async_wait<0>()""",
     ),
+    "LDGSTS.E.LTC128B": (
+        "ptx::copy_word_async(at, from); ptx::wait_for_copies()",
+        """cute::SM80_CP_ASYNC_CACHEALWAYS<u32>::copy(*reinterpret_cast<const u32*>(
+            __cvta_generic_to_global(from)), reinterpret_cast<u32&>(shared));
+        cute::cp_async_wait<0>()""",
+    ),
     "STSM.16.M88.4": (
         "ptx::store_matrices(at, a[0])",
         f"cute::SM90_U32x4_STSM_N::copy({A}, shared)",

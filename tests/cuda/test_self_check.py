@@ -64,17 +64,19 @@ def test_a_right_kernel_passes_with_room_to_spare(variant):
 
 def test_the_cases_reach_every_entry_with_and_without_splitting():
     kernel = plan.Specialisation.of_variant(VARIANT._replace(bias_dtype="float32"), backward=True)
-    split, whole = (
+    split, whole, in_rounds = (
         plan.schedule(
             kernel,
             case.sizes(VARIANT),
             case.bias_shape,
             emulator.spec()._replace(multiprocessors=case.multiprocessors),
+            splits=case.splits,
         )
         for case in self_check._CASES
     )
     assert len({launch.entry for launch in split.launches}) == 5
     assert (split.tiling[0] > 1, whole.tiling[0], whole.head_tiling) == (True, 1, None)
+    assert [launch.entry for launch in in_rounds.launches].count("attention_backward") == 2
 
 
 def plant(monkeypatch, change):

@@ -28,7 +28,7 @@ def changed(array, index, value):
 
 DAMAGED_ATTRIBUTES = {
     "formats 1 to 2, got 3": lambda a: {"version": np.int64(3)},
-    "'program' is missing": lambda a: {"version": np.int64(2)},
+    "'program' is missing": lambda a: {"version": np.int64(2), "program": "none"},
     "'scale' is missing or has the wrong type": lambda a: {"scale": "half"},
     "operands names 2 buffers": lambda a: {"operands": "query key"},
     "query is missing": lambda a: {"operands": a["operands"].replace("query ", "quarry ")},

@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxattn._backends import direct, native
 from jaxattn._backends.cuda import cache, families, self_check, specs
-from jaxattn._backends.cuda.plan import LaunchPlan, Specialisation, plan
+from jaxattn._backends.cuda.plan import LaunchPlan, Specialisation, plan, refusal_on
 from jaxattn._backends.cuda.programs import NativeKernels, NativeProgram
 from jaxattn._core.call import Call
 from jaxattn._core.operands import Arrays, Variant
@@ -76,6 +76,10 @@ def probe(gpu: object = None) -> str:
     return (
         f"as sm{spec().arch}, compiled by {_compiler()[0]}, {families.requested_family()} kernels"
     )
+
+
+def refusal(variant: Variant, gpu: object = None) -> str | None:
+    return refusal_on(spec(), variant)
 
 
 def prove(variant: Variant, gpu: object = None) -> None:

@@ -32,6 +32,6 @@ def family_for(variant: Variant, aligned: bool = True) -> str:
         aligned
         and variant.dtype in ("bfloat16", "float16")
         and (variant.head_dim, variant.value_dim) in ((64, 64), (128, 128))
-        and not (variant.bias_dtype or variant.mask or variant.segments)
+        and not (variant.bias_dtype or variant.mask or variant.segments or variant.functions)
     )
     return HOPPER if requested_family() == HOPPER and hopper_has_it else PORTABLE

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxattn._backends import direct, native
 from jaxattn._backends.cuda import families, nvrtc, self_check, specs
-from jaxattn._backends.cuda.plan import Specialisation, plan
+from jaxattn._backends.cuda.plan import LaunchPlan, Specialisation, plan, refusal_on
 from jaxattn._backends.cuda.programs import NativeKernels, NativeProgram
 from jaxattn._core.call import Call
 from jaxattn._core.operands import Arrays, Variant
@@ -68,17 +68,22 @@ def probe(gpu: Gpu | None = None) -> str:
     return f"sm{spec.arch}, NVRTC {nvrtc.version()}, {families.requested_family()} kernels"
 
 
+def refusal(variant: Variant, gpu: Gpu | None = None) -> str | None:
+    return refusal_on(spec_of(gpu), variant)
+
+
 def prove(variant: Variant, gpu: Gpu | None = None) -> None:
     if gpu := gpu or _gpu_of_jax():
         self_check.require_right(variant, gpu)
 
 
 def run(call: Call, buffers: Arrays) -> Arrays:
-    spec = spec_of()
-    planned = plan(call, spec)
-    return planned.emit(
-        TARGET, buffers, **_image_attributes(nvrtc.cached_image(planned.source, spec.arch))
-    )
+    return run_plan(plan(call, spec_of()), buffers)
+
+
+def run_plan(planned: LaunchPlan, buffers: Arrays) -> Arrays:
+    image = nvrtc.cached_image(planned.source, spec_of().arch)
+    return planned.emit(TARGET, buffers, **_image_attributes(image))
 
 
 def spec_of(gpu: Gpu | None = None) -> specs.GpuSpec:

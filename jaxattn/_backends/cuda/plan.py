@@ -7,11 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxattn._backends.cuda import families, split_k, tiling
+from jaxattn._backends.cuda import families, functions, split_k, tiling
+from jaxattn._backends.cuda.functions import NO_FUNCTIONS
 from jaxattn._backends.cuda.specs import TURING_ARCH, GpuSpec
+from jaxattn._backends.native import UnavailableError
 from jaxattn._core.call import Call, Layout
 from jaxattn._core.operands import ROW_OPERANDS, Arrays, Shape, Sizes, Variant
 from jaxattn._score_functions.program import Functions
+
+# The kernels read fields of the parameter block that the launchers of format 1 do not fill in. They
+# have their functions compiled in, and so need no `program`.
+_FORMAT = {"version": np.int64(2), "program": np.zeros(0, np.int64)}
 
 
 class Launch(NamedTuple):
@@ -61,25 +67,34 @@ class Specialisation:
     @property
     def signature(self) -> str:
         """Describes the kernel. The launcher checks this against the buffers that it gets."""
-        direction = "backward" if self.backward else "forward"
-        return " ".join(
-            [f"{direction} {self.dtype} {self.head_dim} {self.value_dim}", *self.features]
-        )
+        direction, own = "backward" if self.backward else "forward", self.functions or NO_FUNCTIONS
+        words = [direction, self.dtype, str(self.head_dim), str(self.value_dim), *self.features]
+        words += ["blocks"] * bool(own.mask)
+        words += [f"{name}:{term.dtype}" for name, term in zip(own.names, own.terms, strict=True)]
+        return " ".join(words)
+
+    @property
+    def depth_splits(self) -> int:
+        return 4 if max(self.head_dim, self.value_dim) > tiling.WIDEST_UNSPLIT_DIM else 1
 
     def tiling(self, spec: GpuSpec) -> tiling.Tiling:
         if self.family == families.HOPPER:
             if self.backward:
                 return tiling.hopper_backward_tiling(self.head_dim, bool(self.features))
             return tiling.hopper_forward_tiling(self.head_dim)
+        multiple, own = 16 * self.depth_splits, self.functions or NO_FUNCTIONS
         budget = tiling.TileBudget(
             element_bytes=4 if self.dtype == "float32" else 2,
-            head_dim=math.ceil(self.head_dim / 16) * 16,
-            value_dim=math.ceil(self.value_dim / 16) * 16,
+            head_dim=math.ceil(self.head_dim / multiple) * multiple,
+            value_dim=math.ceil(self.value_dim / multiple) * multiple,
+            depth_splits=self.depth_splits,
             accumulators=self._accumulator_registers(spec),
             scores=32 if self.split_float32 else 64,
             bias_bytes=np.dtype(self.bias_dtype).itemsize if self.bias_dtype else 0,
             mask=self.mask,
             segments=self.segments,
+            term_kinds=tuple(term.kind for term in own.terms),
+            has_term_grad_tile=bool(functions.terms_summed_over_keys(own)),
         )
         return (tiling.backward_tiling if self.backward else tiling.forward_tiling)(budget, spec)
 
@@ -89,25 +104,33 @@ class Specialisation:
         The rest go to fragments, which are larger in float32, to each feature's addresses, and to
         loads that cannot use cp.async. Larger figures made ptxas spill.
         """
+        if self.depth_splits > 1 and self.backward:
+            return 192  # Its tiles of scores are so small that features need few registers.
         if self.dtype == "float32" or not self.aligned or spec.arch == TURING_ARCH:
             return 144
-        if self.dropout or self.softcap or len(self.features) > 1:
+        if self.dropout or self.softcap or self.functions or len(self.features) > 1:
             return 144
         return 160 if self.features else 192
 
     def source(self, spec: GpuSpec) -> str:
         tiles, on_hopper = self.tiling(spec), self.family == families.HOPPER
+        own = self.functions or NO_FUNCTIONS
         constants = {
             "bool kHopper": int(on_hopper),
             "Dtype kDtype": f"Dtype::k{self.dtype.capitalize()}",
             "Dtype kBiasDtype": f"Dtype::k{(self.bias_dtype or self.dtype).capitalize()}",
             "int kHeadDim": self.head_dim,
             "int kValueDim": self.value_dim,
+            "int kDepthSplits": self.depth_splits,
             "bool kHasBias": int(self.bias_dtype is not None),
             "bool kHasMask": int(self.mask),
             "bool kHasSegments": int(self.segments),
             "bool kHasDropout": int(self.dropout),
             "bool kHasSoftcap": int(self.softcap),
+            "bool kHasScoreFunction": int(own.score is not None),
+            "bool kHasScoreSlope": int(functions.has_score_slope(own)),
+            "bool kHasMaskFunction": int(own.mask is not None),
+            "int kTerms": len(own.terms),
             "bool kSplitFloat32": int(self.split_float32),
             "bool kAligned": int(self.aligned),
             "int kThreads": 32 * tiles.warps,
@@ -121,17 +144,41 @@ class Specialisation:
                 "int kStages": tiles.stages,
                 "int kQueryGradTileFloats": tiles.query_grad_tile_floats,
                 "int kKeyGradsTileFloats": tiles.key_grads_tile_floats,
+                "bool kHasTermGradTile": int(bool(functions.terms_summed_over_keys(own))),
             }
-        header = "hopper/" * on_hopper + ("backward.cuh" if self.backward else "forward.cuh")
+        headers = ["hopper/" * on_hopper + ("backward.cuh" if self.backward else "forward.cuh")]
+        headers += ["term_grads.cuh"] * bool(self.backward and own.differentiable)
         lines = [
             *["#define JAXATTN_TURING"] * (spec.arch == TURING_ARCH),
             '#include "common_ffi/params.h"',
             "namespace jaxattn {",
-            *(f"constexpr {name} = {value};" for name, value in constants.items()),
+            *(f"[[maybe_unused]] constexpr {name} = {value};" for name, value in constants.items()),
             "}",
-            f'#include "cuda_ffi/kernels/{header}"',
+            '#include "cuda_ffi/kernels/function_ops.cuh"',
+            "namespace jaxattn {",
+            *functions.definitions(own),
+            "}",
+            *(f'#include "cuda_ffi/kernels/{header}"' for header in headers),
         ]
         return "\n".join(lines) + "\n"
+
+
+def refusal_on(spec: GpuSpec, variant: Variant) -> str | None:
+    """Says why this GPU has no kernels for the variant, or returns None if it has."""
+    widest, limit = max(variant.head_dim, variant.value_dim), tiling.WIDEST_UNSPLIT_DIM
+    if widest > limit and variant.dtype == "float32":
+        return (
+            f"the CUDA kernels take head dims above {limit} only in bfloat16 and float16, got "
+            f"{widest} in float32"
+        )
+    if not (variant.head_dim and variant.value_dim):  # An empty call runs no kernel.
+        return None
+    try:
+        for backward in (False, True):
+            _cached_tiling(Specialisation.of_variant(variant, backward), spec)
+    except UnavailableError as error:
+        return f"there is no CUDA kernel for {variant}: {error}"
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +196,7 @@ class LaunchPlan:
             self.scratch,
             entries=" ".join(launch.entry for launch in self.launches),
             launches=np.array([n for launch in self.launches for n in launch[1:]], np.int64),
+            **_FORMAT,
             **self.attributes,
             **attributes,
         )
@@ -165,7 +213,9 @@ class Schedule(NamedTuple):
 
 def plan(call: Call, spec: GpuSpec) -> LaunchPlan:
     kernel, bias_grad = Specialisation.of(call), call.outputs.get("bias_grad")
-    planned = schedule(kernel, call.sizes, bias_grad.shape if bias_grad else None, spec)
+    names = (kernel.functions or NO_FUNCTIONS).names
+    term_grads = tuple(name for name in names if f"{name}_grad" in call.outputs)
+    planned = schedule(kernel, call.sizes, bias_grad.shape if bias_grad else None, spec, term_grads)
     attributes: dict[str, Any] = {"signature": kernel.signature, "aligned": kernel.aligned}
     for name in ("tiling", "head_tiling"):
         if numbers := getattr(planned, name):
@@ -177,8 +227,14 @@ _cached_tiling = functools.cache(Specialisation.tiling)
 
 
 def schedule(
-    kernel: Specialisation, sizes: Sizes, bias_grad: Shape | None, spec: GpuSpec
+    kernel: Specialisation,
+    sizes: Sizes,
+    bias_grad: Shape | None,
+    spec: GpuSpec,
+    term_grads: tuple[str, ...] = (),
+    splits: split_k.Splits | None = None,
 ) -> Schedule:
+    """`term_grads` names the terms that get a gradient. `splits` overrides split-K's own choice."""
     tiles = _cached_tiling(kernel, spec)
     examples = math.prod(sizes.batch)
     pairs = examples * sizes.heads
@@ -199,10 +255,11 @@ def schedule(
         query_grad_bytes=4 * query_grad_floats,
         key_grads_bytes=4 * key_grads_floats,
     )
-    splits = split_k.backward_splits(work, slots)
+    splits = splits or split_k.backward_splits(work, slots)
+    each_round = Launch("attention_backward", key_pairs * math.prod(splits), *block)
     launches = [
         Launch("attention_row_terms", pairs * query_tiles, 8 * tiles.query_tile),
-        Launch("attention_backward", key_pairs * splits.keys * splits.heads, *block),
+        *[each_round] * splits.rounds,
         Launch("attention_query_grad", pairs * query_tiles, 32 * tiles.warps),
     ]
     if bias_grad:
@@ -213,8 +270,16 @@ def schedule(
         "row_terms": 4 * pairs * query_tiles * tiles.query_tile,
         "query_grad_parts": splits.keys * query_grad_floats,
     }
+    if kernel.functions and term_grads:
+        blocks = pairs * split_k.term_grad_splits(pairs, key_tiles, slots)
+        launches.append(Launch("attention_term_grads", blocks, *block))
+        if vectors := len({*term_grads} & {*functions.terms_summed_over_keys(kernel.functions)}):
+            length, threads = sizes.queries + sizes.keys, 32 * tiles.warps
+            pieces = math.ceil((length - 1) / threads)
+            launches.append(Launch("attention_term_sums", pairs * pieces, threads))
+            scratch["term_grad_parts"] = vectors * blocks * length
     head_tiling = None
-    if splits.heads > 1:
+    if splits.heads > 1 or splits.rounds > 1:
         launches.append(Launch("attention_key_grads", 2 * key_pairs * key_tiles, 32 * tiles.warps))
         scratch["key_grad_parts"] = splits.heads * key_grads_floats
         head_tiling = (splits.heads, tiles.key_tile, tiles.key_grads_tile_floats)

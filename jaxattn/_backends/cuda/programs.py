@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxattn._backends.cuda.plan import Specialisation, schedule
 from jaxattn._backends.cuda.specs import GpuSpec
+from jaxattn._backends.cuda.split_k import Splits
 from jaxattn._backends.direct import DirectCall
 from jaxattn._core.operands import Shape, Sizes
 
@@ -57,10 +58,17 @@ class Device(Hashable, Protocol):
 
 
 def program_for(
-    device: Device, kernel: Specialisation, spec: GpuSpec, sizes: Sizes, bias_grad: Shape | None
+    device: Device,
+    kernel: Specialisation,
+    spec: GpuSpec,
+    sizes: Sizes,
+    bias_grad: Shape | None,
+    term_grads: tuple[str, ...] = (),
+    splits: Splits | None = None,
 ) -> DirectProgram:
     """Compiles and schedules a pass. `spec` is the device's, but may have another number of SMs."""
-    launches, scratch, tiling, head_tiling = schedule(kernel, sizes, bias_grad, spec)
+    planned = schedule(kernel, sizes, bias_grad, spec, term_grads, splits)
+    launches, scratch, tiling, head_tiling = planned
     numbers = [*(tiling or (0, 0, 0)), *(head_tiling or (0, 0, 0))]
     numbers += [n for launch in launches for n in launch[1:]]
     native = NativeProgram(

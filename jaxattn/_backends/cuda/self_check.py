@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxattn._backends import direct, dropout
-from jaxattn._backends.cuda import cache, families
+from jaxattn._backends.cuda import cache, families, random_terms
 from jaxattn._backends.cuda.plan import Specialisation
 from jaxattn._backends.cuda.programs import Device, DirectProgram, program_for
+from jaxattn._backends.cuda.split_k import Splits
 from jaxattn._backends.native import UnavailableError
 from jaxattn._core.operands import NO_LIMIT, ROW_OPERANDS, Options, Sizes, Variant
 from jaxattn._testing import reference
 from jaxattn._testing.reference import Array
 
-_VERSION = 2  # Raise this when the check changes, so that cached verdicts are not used.
+_VERSION = 3  # Raise this when the check changes, so that cached verdicts are not used.
 
 # A wrong kernel is off by about the size of its results. A GPU's truncating sums and approximate
 # exponentials cost only a few roundings, so the tests' tolerance is widened to leave them room.
@@ -36,6 +37,7 @@ class _Case(NamedTuple):
     key_heads: int
     multiprocessors: int
     banded: bool  # With a causal window, an offset, lengths and sinks. If not, a mask is padding.
+    splits: Splits | None = None  # In place of those that would suit the GPU.
 
     def sizes(self, variant: Variant) -> Sizes:
         return Sizes((self.batch,), *self[1:5], variant.head_dim, variant.value_dim)
@@ -45,12 +47,14 @@ class _Case(NamedTuple):
         return (1 if self.banded else self.batch, self.heads, self.queries, self.keys)
 
 
-# Both have several tiles, with a partial last one. The first leaves a GPU underfilled, so that the
+# All have several tiles, with a partial last one. The first leaves a GPU underfilled, so that the
 # backward pass is split over keys and heads. In the second, each block loops over all of them.
-# The first loads a bias and a mask as vectors, and the second element by element.
+# The first loads a bias and a mask as vectors, and the second element by element. The third takes
+# its backward pass in rounds, as a long sequence does.
 _CASES = (
     _Case(2, 150, 208, 4, 2, multiprocessors=108, banded=True),
     _Case(2, 131, 267, 2, 1, multiprocessors=1, banded=False),
+    _Case(2, 140, 144, 1, 1, multiprocessors=1, banded=False, splits=Splits(1, 1, rounds=2)),
 )
 
 
@@ -83,10 +87,14 @@ def find_fault(variant: Variant, device: Device, family: str) -> str | None:
 def _programs(variant: Variant, device: Device, case: _Case) -> list[DirectProgram]:
     sizes, spec = case.sizes(variant), device.spec._replace(multiprocessors=case.multiprocessors)
     bias_grad = case.bias_shape if variant.bias_dtype else None
-    return [
-        program_for(device, Specialisation.of_variant(variant, backward), spec, sizes, bias_grad)
-        for backward in (False, True)
-    ]
+    kernels = (Specialisation.of_variant(variant, backward) for backward in (False, True))
+    wanted = bias_grad, _term_grads(variant)
+    return [program_for(device, kernel, spec, sizes, *wanted, case.splits) for kernel in kernels]
+
+
+def _term_grads(variant: Variant) -> tuple[str, ...]:
+    functions = variant.functions
+    return tuple(functions.names[slot] for slot in functions.differentiable) if functions else ()
 
 
 def _first_mismatch(variant: Variant, device: Device) -> str:
@@ -128,6 +136,7 @@ def errors_of(variant: Variant, device: Device, case: _Case) -> dict[str, float]
         grads["bias_grad"] = _poisoned(case.bias_shape)
     if "sinks" in operands:
         grads["sink_grad"] = _poisoned(sizes.shape("sink_grad"))
+    grads |= {f"{name}_grad": _poisoned(sizes.shape(name)) for name in _term_grads(variant)}
     _run(device, backward, options, operands | saved | {"out_grad": out_grad}, grads)
 
     log_sum_exp = (saved["stats"][..., 0] + np.log(saved["stats"][..., 1])).mT
@@ -153,6 +162,8 @@ def _problem(variant: Variant, case: _Case) -> tuple[Options, dict[str, Array], 
         operands["mask"] = random.random(shape) < 0.7
         operands["mask"][0, ..., :128], operands["mask"][1, ..., :128] = True, False  # Whole tiles.
     arguments: dict[str, Any] = {**operands, "loss_weights": normal(sizes.shape("out"))}
+    if variant.functions:
+        _add_terms(random_terms.draw(variant.functions, sizes), operands, arguments)
 
     def add_integers(operand: str, argument: str, low: int, high: int) -> None:
         x = random.integers(low, high, sizes.shape(operand), np.int32)
@@ -181,6 +192,19 @@ def _problem(variant: Variant, case: _Case) -> tuple[Options, dict[str, Array], 
         softcap=_SOFTCAP if variant.softcap else 0.0,
     )
     return options, operands, arguments | {"softcap": options.softcap}
+
+
+def _add_terms(
+    terms: random_terms.RandomTerms, operands: dict[str, Array], arguments: dict[str, Any]
+) -> None:
+    operands |= terms.operands
+    if terms.needs_positive_scores:
+        for name in ("query", "key"):
+            operands[name] = arguments[name] = np.abs(operands[name])
+    if terms.functions.score:
+        arguments["score_function"] = terms.score_function
+    if terms.functions.mask:
+        arguments["mask"] = terms.visible() & arguments.get("mask", True)
 
 
 def _poisoned(shape: tuple[int, ...], dtype: str = "float32") -> Array:

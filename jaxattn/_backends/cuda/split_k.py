@@ -1,15 +1,22 @@
 """Split-K for the backward pass: several blocks share one key head, so that the GPU is full.
 
 They divide its key tiles and, with grouped heads, its query heads. Each block leaves partial sums
-in scratch, and a last kernel adds them in a fixed order.
+in scratch, and a last kernel adds them in a fixed order. Where scratch has no room for enough
+partial sums, the blocks also divide the queries, and take turns on one sum in several launches.
+cuda_ffi/kernels/backward_kernel.cuh explains those rounds.
 """
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _MAX_WAVES = 4
 _MAX_KEY_SPLITS = 32
+_MAX_ROUNDS = 128
+# Blocks in rounds share no queries in the cache, which the estimate does not know.
+_LEAST_GAIN_OF_ROUNDS = 1.25
+_LEAST_GAIN_OF_MORE_SCRATCH = 1.1
 
 
 class BackwardWork(NamedTuple):
@@ -24,33 +31,79 @@ class BackwardWork(NamedTuple):
 
 
 class Splits(NamedTuple):
+    """A launch has a block for each key head and each combination of the three."""
+
     keys: int
     heads: int
+    rounds: int = 1
+
+
+class _Estimate(NamedTuple):
+    time: float  # The unit is one head's queries against one key tile.
+    scratch: int
+    heads: int
+    keys: int
+    rounds: int = 1
 
 
 def backward_splits(work: BackwardWork, resident_blocks: int) -> Splits:
     """Returns the splits with the least estimated time, on a GPU that holds this many blocks."""
-    max_splits = math.ceil(_MAX_WAVES * resident_blocks / work.key_pairs)
-    # With this bound, a backward pass fits wherever its forward pass did with room to spare.
-    max_scratch = max(2**30, 4 * work.query_grad_bytes)
-    ranked = []
-    for head_splits in range(1, min(work.group_size, max_splits) + 1):
-        heads, remainder = divmod(work.group_size, head_splits)
-        if remainder:
+    best = min(_in_one_launch(work, resident_blocks))
+    if work.key_pairs * best.keys * best.heads < resident_blocks:
+        in_rounds = list(_in_rounds(work, resident_blocks))
+        fastest = min((x.time for x in in_rounds), default=math.inf)
+        if fastest * _LEAST_GAIN_OF_ROUNDS < best.time:
+            close = [x for x in in_rounds if x.time <= fastest * _LEAST_GAIN_OF_MORE_SCRATCH]
+            best = min(close, key=lambda x: (x.scratch, x.time))
+    return Splits(best.keys, best.heads, best.rounds)
+
+
+def _in_one_launch(work: BackwardWork, resident_blocks: int) -> Iterator[_Estimate]:
+    for head_splits, key_splits, tiles, scratch in _divisions(work, resident_blocks, False):
+        heads = work.group_size // head_splits
+        # Adding up a partial query gradient costs about half a unit, and partial key gradients
+        # cost as much as one more query for each key.
+        reduction = 0.5 * heads + (tiles / work.queries_in_key_tiles if head_splits > 1 else 0)
+        waves = math.ceil(work.key_pairs * key_splits * head_splits / resident_blocks)
+        yield _Estimate(waves * (heads * tiles + reduction), scratch, head_splits, key_splits)
+
+
+def _in_rounds(work: BackwardWork, resident_blocks: int) -> Iterator[_Estimate]:
+    """Each round has two waves of blocks, so that short causal chunks fill in behind long ones."""
+    for head_splits, key_splits, tiles, scratch in _divisions(work, resident_blocks, True):
+        heads = work.group_size // head_splits
+        most = 2 * resident_blocks // (work.key_pairs * key_splits * head_splits)
+        most = min(most, tiles, _MAX_ROUNDS)
+        if most < 2:
             continue
-        key_grads_bytes = head_splits * work.key_grads_bytes if head_splits > 1 else 0
+        own_tiles = math.ceil(tiles / most)
+        for rounds in {most, tiles // own_tiles} - {1}:
+            # These count squares of one key tile's side. A block starts each head with an empty
+            # pipeline, and loads the keys and adds to their gradients once for each key tile.
+            squares = heads * (math.ceil(work.queries_in_key_tiles / rounds) + 0.5) + 2
+            each_round = 2 * own_tiles * squares + 2  # With the launch itself.
+            time = rounds * each_round / work.queries_in_key_tiles + heads / rounds
+            yield _Estimate(time, scratch, head_splits, key_splits, rounds)
+
+
+def _divisions(
+    work: BackwardWork, resident_blocks: int, in_rounds: bool
+) -> Iterator[tuple[int, int, int, int]]:
+    """Yields (head splits, key splits, tiles in the longest split, scratch) where scratch fits."""
+    max_splits = math.ceil(_MAX_WAVES * resident_blocks / work.key_pairs)
+    # With this bound, a backward pass fits wherever its forward pass did with room to spare. Rounds
+    # cannot do without one float32 copy of each gradient.
+    max_scratch = max(2**30, 4 * work.query_grad_bytes)
+    max_scratch = max(max_scratch, in_rounds * (work.query_grad_bytes + work.key_grads_bytes))
+    for head_splits in range(1, min(work.group_size, max_splits) + 1):
+        if work.group_size % head_splits:
+            continue
+        key_grads_bytes = head_splits * work.key_grads_bytes if head_splits > 1 or in_rounds else 0
         for key_splits, tiles in _useful_key_splits(work.key_tiles):
             scratch = key_splits * work.query_grad_bytes + key_grads_bytes
             if key_splits * head_splits > max_splits or scratch > max_scratch:
                 break
-            # The unit of cost is one head's queries against one key tile. Adding up a partial query
-            # gradient costs about half a unit, and partial key gradients cost as much as one more
-            # query for each key.
-            reduction = 0.5 * heads + (tiles / work.queries_in_key_tiles if head_splits > 1 else 0)
-            waves = math.ceil(work.key_pairs * key_splits * head_splits / resident_blocks)
-            ranked.append((waves * (heads * tiles + reduction), scratch, head_splits, key_splits))
-    *_, head_splits, key_splits = min(ranked)
-    return Splits(key_splits, head_splits)
+            yield head_splits, key_splits, tiles, scratch
 
 
 @functools.lru_cache(256)
@@ -58,3 +111,15 @@ def _useful_key_splits(tiles: int) -> list[tuple[int, int]]:
     """Returns (splits, tiles in the longest split), where one more split shortens it."""
     fewest = {math.ceil(tiles / n): n for n in range(min(tiles, _MAX_KEY_SPLITS), 0, -1)}
     return sorted((splits, longest) for longest, splits in fewest.items())
+
+
+def term_grad_splits(pairs: int, key_tiles: int, resident_blocks: int) -> int:
+    """Returns how many blocks divide each head's keys, to find a score function's gradients.
+
+    Their partial sums are only vectors, so a few waves of blocks never need much scratch.
+    """
+    most = min(key_tiles, math.ceil(_MAX_WAVES * resident_blocks / pairs))
+    return min(
+        range(1, most + 1),
+        key=lambda n: math.ceil(pairs * n / resident_blocks) * math.ceil(key_tiles / n),
+    )

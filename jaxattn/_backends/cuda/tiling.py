@@ -6,25 +6,33 @@ The kernels assert at compile time that they agree with the sizes computed here.
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxattn._backends.cuda.specs import GpuSpec
+from jaxattn._backends.native import UnavailableError
 
 # At up to 255 registers a thread, an SM holds eight warps, which is enough to hide latencies.
 _RESIDENT_WARPS = 8
+
+# Above this head or value dim, four warps share each row. See cuda_ffi/kernels/depth_splits.cuh.
+WIDEST_UNSPLIT_DIM = 256
 
 
 class TileBudget(NamedTuple):
     """The sizes of a kernel's operands, and the registers that it may spend on accumulators."""
 
     element_bytes: int
-    head_dim: int  # Both dims are padded to a multiple of 16.
+    head_dim: int  # Both dims are padded to a multiple of 16 for each of the depth splits.
     value_dim: int
+    depth_splits: int
     accumulators: int  # A thread's registers for all its accumulators.
     scores: int  # How many of those may hold a tile's scores.
     bias_bytes: int  # Of one element, or 0 without a bias.
     mask: bool
     segments: bool
+    term_kinds: tuple[str, ...]  # Of the score and mask functions.
+    has_term_grad_tile: bool
 
     def fits(self, accumulators: int, scores: int) -> bool:
         return accumulators <= self.accumulators and scores <= self.scores
@@ -38,11 +46,25 @@ class TileBudget(NamedTuple):
         return self.tile_bytes(rows, self.head_dim) + self.tile_bytes(rows, self.value_dim)
 
     def operand_bytes(self, query_tile: int, key_tile: int, backward: bool) -> int:
-        """Returns the size of ScoreOperands: the tiles of a bias, a mask and segment ids."""
+        """Returns the size of ScoreOperands: the tiles of a bias, a mask, segment ids and terms."""
         padding = 32 if self.bias_bytes == 4 and not backward else 16
         bias_row = key_tile * self.bias_bytes + padding if self.bias_bytes else 0
         mask_row = 16 * (key_tile // 16 | 1) if self.mask else 0
-        return query_tile * (bias_row + mask_row) + 4 * (query_tile + key_tile) * self.segments
+        lengths = {"query": query_tile, "key": key_tile, "diagonal": query_tile + key_tile}
+        words = sum(lengths.get(kind, 4) for kind in self.term_kinds)
+        words += (query_tile + key_tile) * self.segments
+        return query_tile * (bias_row + mask_row) + 4 * words
+
+    def score_grad_bytes(self, query_tile: int, key_tile: int) -> int:
+        """Returns the room for a ScoreGradTile, which a TermGradTile uses in another kernel."""
+        # In float32, the scores' gradient is transposed as it is stored.
+        grads = (query_tile, key_tile) if self.element_bytes == 4 else (key_tile, query_tile)
+        term_grads = 4 * query_tile * (key_tile + 6) if self.has_term_grad_tile else 0
+        return max(self.tile_bytes(*grads), term_grads)
+
+    def exchange_bytes(self, query_tile: int, key_tile: int) -> int:
+        """Returns the size of a DepthExchange: each split's share of a tile of dot products."""
+        return 4 * self.depth_splits * query_tile * key_tile if self.depth_splits > 1 else 0
 
     def scan_bytes(self, warps: int) -> int:
         """Returns the room in which the warps agree on the tiles to skip."""
@@ -69,33 +91,34 @@ class Tiling(NamedTuple):
 def forward_tiling(budget: TileBudget, spec: GpuSpec) -> Tiling:
     ranked = []
     for warps, warp_queries, key_tile in itertools.product((2, 4, 8), (32, 16), (64, 32, 16)):
-        query_tile = warps * warp_queries
+        query_tile = warps // budget.depth_splits * warp_queries
         shared = budget.tile_bytes(query_tile, budget.head_dim) + budget.tile_pair_bytes(key_tile)
         shared += budget.operand_bytes(query_tile, key_tile, False) + budget.scan_bytes(warps)
+        shared += budget.exchange_bytes(query_tile, key_tile)
         tiling = Tiling(warps, query_tile, key_tile, shared)
-        scores = warp_queries * key_tile // 32
-        fits = budget.fits(scores + warp_queries * budget.value_dim // 32, scores)
-        if fits and query_tile <= 128 and (blocks := tiling.resident_blocks(spec)):
+        scores, columns = warp_queries * key_tile // 32, budget.value_dim // budget.depth_splits
+        fits = budget.fits(scores + warp_queries * columns // 32, scores)
+        if fits and 0 < query_tile <= 128 and (blocks := tiling.resident_blocks(spec)):
             # Two warps are for when nothing else fits. A key tile costs two barriers, so 16 keys
             # are a last resort too. A warp with 32 queries uses each key that it reads twice.
             rank = (warps > 2, key_tile > 16, blocks * warps, warp_queries, key_tile, -warps)
             ranked.append((rank, tiling))
-    return max(ranked)[1]
+    return _best(ranked, spec)
 
 
 @functools.cache
 def backward_tiling(budget: TileBudget, spec: GpuSpec) -> Tiling:
     ranked = []
+    splits = (1, 2, 4) if budget.depth_splits == 1 else (budget.depth_splits,)
     for warps, dim_splits, warp_keys, query_tile, stages in itertools.product(
-        (4, 8), (1, 2, 4), (32, 16), (64, 32, 16), (2, 1)
+        (4, 8), splits, (32, 16), (64, 32, 16), (2, 1)
     ):
         key_tile = warps // dim_splits * warp_keys
-        # In float32, the scores' gradient is transposed as it is stored.
-        grads = (query_tile, key_tile) if budget.element_bytes == 4 else (key_tile, query_tile)
         stage = budget.tile_pair_bytes(query_tile) + 16 * query_tile
         stage += budget.operand_bytes(query_tile, key_tile, True)
-        shared = budget.tile_pair_bytes(key_tile) + stages * stage + budget.tile_bytes(*grads)
-        shared += budget.scan_bytes(warps)
+        shared = budget.tile_pair_bytes(key_tile) + stages * stage
+        shared += budget.score_grad_bytes(query_tile, key_tile)
+        shared += 2 * budget.exchange_bytes(query_tile, key_tile) + budget.scan_bytes(warps)
         query_slice = _slice_width(budget.head_dim, warps * 16 // query_tile)
         query_columns = math.ceil(budget.head_dim / query_slice) * query_slice
         columns = sum(_slice_width(dim, dim_splits) for dim in (budget.head_dim, budget.value_dim))
@@ -109,7 +132,7 @@ def backward_tiling(budget: TileBudget, spec: GpuSpec) -> Tiling:
             # few blocks. A warp with 32 keys uses each query that it reads twice.
             rank = (-dim_splits, blocks * warps, key_tile <= 128, key_tile, query_tile > 16, stages)
             ranked.append(((*rank, warp_keys, query_tile), tiling))
-    return max(ranked)[1]
+    return _best(ranked, spec)
 
 
 def hopper_forward_tiling(dim: int) -> Tiling:
@@ -124,6 +147,15 @@ def hopper_backward_tiling(dim: int, has_features: bool) -> Tiling:
     stage = query_tile * (4 * dim + 16)
     shared = key_tile * 4 * dim + stages * stage + 2 * key_tile * query_tile
     return Tiling(8, query_tile, key_tile, shared, 1, stages, query_tile * dim, 2 * key_tile * dim)
+
+
+def _best(ranked: Sequence[tuple[tuple[int, ...], Tiling]], spec: GpuSpec) -> Tiling:
+    if not ranked:
+        raise UnavailableError(
+            f"its smallest tiles need more than the {spec.shared_per_block // 1024} KB of shared "
+            f"memory of sm{spec.arch}"
+        )
+    return max(ranked)[1]
 
 
 def _slice_width(columns: int, slices: int) -> int:
