@@ -1,47 +1,22 @@
 """Fine-tunes all of distilgpt2 on a text file with DP-SGD, with its tied head and its dropout.
 
-The unit of privacy is one window of tokens. What the text repeats in several is protected less.
+The unit of privacy is one window of tokens. Text that occurs in several windows is protected less.
 """
 
-import codecs
 import random
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 import transformers
 from experiment import argument_parser, positive
+from texts import language_reference, read_text
 from torch.utils.data import TensorDataset
 from torch_training import DEVICE, Batch, train_privately
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
-
-def read_text(path: Path, encoding: str) -> str:
-    path = path.expanduser()
-    try:
-        with path.open("rb") as file:
-            start = file.read(4)
-        encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
-        text = path.read_text(encoding)
-    except (OSError, LookupError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from None
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding} ({error}); give its --encoding") from None
-    if "\0" in text:
-        raise ValueError(f"{path} is not {encoding} text, for it holds NUL; give its --encoding")
-    return text
-
 
 def windows_of(tokens: list[int], length: int, most: int) -> torch.Tensor:
-    """Each has one token more, to predict."""
+    """Returns up to `most` random windows that do not overlap, each of `length + 1` tokens."""
     starts = list(range(0, len(tokens) - length, length + 1))
     if len(starts) < 10:
         raise ValueError(
@@ -68,10 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     try:
         path = arguments.text
-        # Some topics have several names.
-        text = (
-            read_text(path, arguments.encoding) if path else "".join(dict.fromkeys(topics.values()))
-        )
+        text = read_text(path, arguments.encoding) if path else language_reference()
         tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
         tokens = tokenizer(text, verbose=False).input_ids
         windows = windows_of(tokens, arguments.length, max(arguments.windows, 10))
