@@ -28,7 +28,7 @@ import torch_bridge
 
 DELTAS = (1e-5, 1e-2)  # The guarantee holds at every delta, and a large one is easier to measure.
 SIGNIFICANCE = 0.05  # The chance that any bound of a run is above the true epsilon.
-CLIP_NORM = 0.5  # Not 1, so that noise which is not scaled by it shows.
+CLIP_NORM = 0.5  # Not 1, so that the audit notices if the noise is not scaled by it.
 CANARY_NORM = 100 * CLIP_NORM
 HELD_OUT, WIDTH = 360, 32
 
@@ -121,7 +121,7 @@ def audit(arguments: argparse.Namespace) -> Iterator[Bound]:
     training, held_out = make_data(is_member.nonzero()[:, 0])
     rate, noise = arguments.sample_rate, arguments.noise_multiplier
     # The engine divides by the expected batch size, which the canaries inflate, so the learning
-    # rates are per example. A canary's makes its clipped gradient move its weights by 1.
+    # rates are per example. They are set so that a sampled canary moves its weights by 1.
     batch_size = math.ceil(rate * len(training))
     groups = [
         {"params": model.canaries.parameters(), "lr": batch_size / CLIP_NORM},
@@ -180,8 +180,8 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
     add("--canaries", type=count, default=160_000, help="rounded down to a square; half train")
     add("--epochs", type=count, default=6, help="a bound is measured after each")
     add("--sample-rate", type=positive(float), default=0.1, help="each example's chance in a step")
-    add("--noise-multiplier", type=positive(float), default=1.5, help="in clip norms")
-    add("--learning-rate", type=positive(float), default=0.015, help="SGD's, per example")
+    add("--noise-multiplier", type=positive(float), default=1.5, help="times the clip norm")
+    add("--learning-rate", type=positive(float), default=0.015, help="for SGD, per example")
     add("--seed", type=int, help="repeats a run")
     add("--output", type=Path, default=Path("runs/audit"), help="folder for the record and plot")
     arguments = parser.parse_args(words)

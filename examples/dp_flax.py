@@ -21,9 +21,9 @@ from sklearn import datasets
 import jaxattn
 from jaxattn import dp
 
-HELD_OUT, CLASSES, POINTS = 360, 10, 10
+HELD_OUT, CLASSES, EVALUATIONS = 360, 10, 10
 # A resumed run may change these flags. The others decide the model or the accounting.
-FREE_FLAGS = ("seed", "output", "resume", "microbatch_size")
+CHANGEABLE_FLAGS = ("seed", "output", "resume", "microbatch_size")
 
 Digits = tuple[Any, Any]  # Images [examples, 8, 8] and labels [examples].
 
@@ -81,14 +81,14 @@ def make_engine(
 
 
 def save_checkpoint(path: Path, contents: dict[str, Any]) -> None:
-    """An interrupted save leaves the previous checkpoint whole."""
+    """Writes to a temporary file first, so an interrupted save keeps the previous checkpoint."""
     partial = path.with_suffix(".partial")
     partial.write_bytes(serialization.msgpack_serialize(contents))
     partial.replace(path)
 
 
 def load_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The noise was chosen for these settings, so others would miss the target."""
+    """Refuses a checkpoint with other settings, because its noise would miss the target epsilon."""
     try:
         contents = serialization.msgpack_restore(path.read_bytes())
         saved = contents["settings"]
@@ -121,7 +121,7 @@ def main(words: Sequence[str] | None = None) -> None:
     if arguments.batch_size > (examples := len(data[1])):
         raise SystemExit(f"--batch-size is {arguments.batch_size}, of {examples} examples")
     checkpoint = arguments.output / "checkpoint.msgpack"
-    settings = {name: x for name, x in vars(arguments).items() if name not in FREE_FLAGS}
+    settings = {name: x for name, x in vars(arguments).items() if name not in CHANGEABLE_FLAGS}
     saved = load_checkpoint(checkpoint, settings) if arguments.resume else None
     rate = arguments.batch_size / examples
     steps = math.ceil(arguments.epochs / rate)
@@ -160,7 +160,7 @@ def main(words: Sequence[str] | None = None) -> None:
     remaining = range(engine.steps_taken + 1, steps + 1)
     for step in record.progress(remaining, len(remaining), "training"):
         params, state = update(params, state, engine.noisy_grads(loss, params))
-        if step % math.ceil(steps / POINTS) == 0 or step == steps:
+        if step % math.ceil(steps / EVALUATIONS) == 0 or step == steps:
             # This holds no seed, key or generator. It is saved before the step is reported, so that
             # a resumed run's epsilon counts every step whose result was shown.
             contents = {

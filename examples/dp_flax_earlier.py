@@ -27,7 +27,7 @@ SAMPLING, NOISE = 1, 2  # Each has a random stream of its own.
 
 
 class EarlierEngine:
-    """As much of the engine's interface as the example uses."""
+    """The part of the interface of `jaxattn.dp.PrivacyEngine` that dp_flax.py uses."""
 
     def __init__(
         self, data: Any, arguments: argparse.Namespace, saved: dict[str, Any], steps: int
@@ -58,7 +58,7 @@ class EarlierEngine:
         return epsilon(accountant, self.noise_multiplier, *sizes, self.steps_taken, delta)
 
     def state_dict(self) -> None:
-        """The checkpoint's own step and noise multiplier say all."""
+        """There is no state beyond the step and the noise multiplier, which are saved anyway."""
 
     def _seed(self, *name: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self._arguments.seed, spawn_key=name)
@@ -72,7 +72,7 @@ def add_clipped(loss: Any, total: Any, params: Any, batch: Any, padding: Any, bo
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def private_mean(total: Any, stddev: float, batch_size: int, key: jax.Array) -> Any:
-    """A privatizer's state holds its key, so each step makes and drops its own."""
+    """Adds the noise and divides. The privatizer is not kept, because its state holds the key."""
     noise = noise_addition.gaussian_privatizer(stddev=stddev, prng_key=key)
     noisy, _ = noise.update(total, noise.init(total))
     return optax.tree.scale(1 / batch_size, noisy)

@@ -12,7 +12,8 @@ from experiment import argument_parser, positive
 from torch.utils.data import TensorDataset
 from torch_training import DEVICE, Batch, train_privately
 
-_MATRIX_SLOWDOWN = 100  # Their entries are many and small, so the noise would swamp them.
+# Weight matrices have many small entries, which the noise would swamp at the full learning rate.
+_MATRIX_LEARNING_RATE_DIVISOR = 100
 
 
 def load(arguments: argparse.Namespace) -> tuple[list[images.Example], list[images.Example]]:
@@ -55,7 +56,7 @@ def main(argv: list[str] | None = None) -> None:
         "--train",
         choices=["vectors", "all"],
         default="vectors",
-        help="beside the head: biases and norms, or all",
+        help="what to train besides the head: biases and norms, or everything",
     )
     parser.set_defaults(epochs=4, batch_size=128, microbatch_size=64, learning_rate=5e-3)
     arguments = parser.parse_args(argv)
@@ -76,7 +77,7 @@ def main(argv: list[str] | None = None) -> None:
     ]
     groups = [
         {"params": [*head.parameters(), *vectors]},
-        {"params": matrices, "lr": arguments.learning_rate / _MATRIX_SLOWDOWN},
+        {"params": matrices, "lr": arguments.learning_rate / _MATRIX_LEARNING_RATE_DIVISOR},
     ]
     optimizer = torch.optim.Adam(groups, arguments.learning_rate, fused=True)
     examples, tests = (as_tensors(x, arguments.size) for x in (training, held_out))

@@ -34,7 +34,7 @@ def argument_parser(name: str, description: str | None) -> argparse.ArgumentPars
     add("--epochs", type=positive(int), help="passes over the data, in expectation")
     add("--batch-size", type=positive(int), help="the expected size of a Poisson batch")
     add("--microbatch-size", type=positive(int), help="examples in memory at once")
-    add("--learning-rate", type=positive(float), help="Adam's")
+    add("--learning-rate", type=positive(float), help="for Adam")
     add("--max-grad-norm", type=positive(float), default=1.0, help="the clip norm")
     add("--seed", type=int, help="repeats a run; whoever knows it can remove the noise")
     add("--output", type=Path, default=Path("runs", name), help="folder for the record and plot")
@@ -48,7 +48,7 @@ class Record:
         self._folder, self._metric, self._start = arguments.output, metric, time.monotonic()
         self._folder.mkdir(parents=True, exist_ok=True)
         settings = vars(arguments) | facts
-        settings["seeded"] = settings.pop("seed") is not None  # A record is made to be shared.
+        settings["seeded"] = settings.pop("seed") is not None  # The seed itself must stay secret.
         self._settings = settings
         self.points: list[dict[str, Any]] = []
 

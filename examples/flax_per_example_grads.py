@@ -21,7 +21,7 @@ class LanguageModel(nn.Module):
             attention = nn.MultiHeadAttention(
                 num_heads=4,
                 dropout_rate=0.1,
-                attention_fn=jaxattn.flax.attention_fn,  # The one line to adopt.
+                attention_fn=jaxattn.flax.attention_fn,  # This line fuses the attention.
             )
             x += attention(nn.LayerNorm()(x), mask=mask, deterministic=False)
             x += nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))
@@ -29,7 +29,7 @@ class LanguageModel(nn.Module):
 
 
 def loss(params: optax.Params, tokens: jax.Array, key: jax.Array) -> jax.Array:
-    """Of one example."""
+    """The loss of one example, without its padding."""
     logits = jnp.asarray(LanguageModel().apply(params, tokens[:-1], rngs={"dropout": key}))
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:])
     return losses.mean(where=tokens[1:] != PADDING)

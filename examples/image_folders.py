@@ -34,7 +34,7 @@ def find_splits(root: Path) -> dict[str, list[File]]:
     """The files of the "train", "validation" and "test" splits that exist, in that order.
 
     A folder without splits is all "train". A label is the rank of its class folder's name among
-    those of all splits, as in torchvision's `ImageFolder`. Within a split the classes take turns.
+    those of all splits, as in torchvision's `ImageFolder`. The files alternate between classes.
     """
     root = root.expanduser()
     if not root.is_dir():

@@ -12,7 +12,7 @@ import torch_bridge
 
 Batch = list[torch.Tensor]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_POINTS = 6
+_EVALUATIONS = 6
 
 
 def train_privately(
@@ -25,7 +25,7 @@ def train_privately(
     metric: str,
     score: Callable[[Any, Batch], torch.Tensor],
 ) -> None:
-    """`score` is a batch's mean of the metric. The held-out examples get no protection."""
+    """Trains, and records `score`, a mean over a batch, on `held_out`, which is not protected."""
     torch.seed() if arguments.seed is None else torch.manual_seed(arguments.seed)  # For dropout.
     engine = torch_bridge.dp.PrivacyEngine(seed=arguments.seed)
     model, optimizer, loader = engine.make_private_with_epsilon(
@@ -58,5 +58,5 @@ def train_privately(
         optimizer.zero_grad()
         optimizer.backward(loss_fn, [x.to(DEVICE) for x in batch])
         optimizer.step()
-        if step * _POINTS // steps > (step - 1) * _POINTS // steps:
+        if step * _EVALUATIONS // steps > (step - 1) * _EVALUATIONS // steps:
             evaluate(step)

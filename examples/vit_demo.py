@@ -21,7 +21,7 @@ import torch_bridge
 
 Tensors = dict[str, torch.Tensor]
 
-# Of a gradient's norm. Rounding in float32, through twelve layers, stays below a tenth of it.
+# Relative to the norm of a gradient. float32 rounding through twelve layers is ten times smaller.
 TOLERANCE = 1e-3
 
 
@@ -41,7 +41,7 @@ def main() -> int:
         sys.exit(f"error: {error}")
     device = choose_device()
     log = logging.handlers.BufferingHandler(capacity=1000)
-    logging.getLogger("torch_bridge").addHandler(log)  # It logs what each new kind of call gets.
+    logging.getLogger("torch_bridge").addHandler(log)  # It logs which back end runs.
     logging.getLogger("torch_bridge").setLevel(logging.DEBUG)
     stock, batch = prepare(options.model, examples, device)
     converted = torch_bridge.convert(copy.deepcopy(stock))
@@ -143,7 +143,7 @@ def stock_vmap_grad(model: Any, batch: Tensors) -> Tensors:
 
 
 def median_seconds(functions: list[Callable[[], object]], repeats: int) -> list[float]:
-    """Takes turns, so that noise hits all alike. The first round warms up."""
+    """Times the functions in turn, so that load affects all alike. The first round warms up."""
     seconds: list[list[float]] = [[] for _ in functions]
     for _ in range(repeats + 1):
         for function, times in zip(functions, seconds, strict=True):
