@@ -7,6 +7,7 @@ from jaxattn import flax
 from jaxattn._attention.api import dot_product_attention, explain
 from jaxattn._clipping.api import ClippedGradSum, clipped_grad_sum, factored_grads
 from jaxattn._clipping.factored import FactoredGrads
+from jaxattn._core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxattn import dp

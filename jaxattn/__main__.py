@@ -13,10 +13,11 @@ from jaxattn._accounting import plan
 from jaxattn._backends import selection
 from jaxattn._backends.cuda import cache, families, specs
 from jaxattn._core.options import IMPLEMENTATIONS
+from jaxattn._core.version import __version__
 from jaxattn._testing import cases
 from jaxattn._testing.cases import Case
 
-_PACKAGES = ("jaxattn", "jax", "jaxlib", "numpy", "torch", "transformers", "flax", "cuda-bindings")
+_PACKAGES = ("jax", "jaxlib", "numpy", "torch", "transformers", "flax", "cuda-bindings")
 
 _CHECKS = {
     "float32, cross-attention, grouped heads": Case(
@@ -83,6 +84,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _info() -> int:
     print(f"{'python':16}{platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(f"{'jaxattn':16}{__version__}")
     for package in _PACKAGES:
         try:
             print(f"{package:16}{importlib.metadata.version(package)}")

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from jaxattn._core.version import __version__ as __version__
 from torch_bridge._attention.api import memory_efficient_attention, scaled_dot_product_attention
 from torch_bridge._convert.api import convert, register_with_transformers
 from torch_bridge._factors.factored_grads import FactoredGrads

@@ -12,7 +12,7 @@ from tests.support import ROOT, run, run_python
 USE = """
 import jax, numpy, torch, jaxattn, torch_bridge
 from jaxattn._backends import native
-print(native.folder(), torch_bridge.__file__)
+print(native.folder(), torch_bridge.__file__, jaxattn.__version__, torch_bridge.__version__)
 x = numpy.ones((3, 2, 16), numpy.float16)
 for name in ("cpu", "cuda_emulator"):
     assert (jaxattn.dot_product_attention(x, x, x, implementation=name) == 1).all()
@@ -47,5 +47,6 @@ def test_sdist_to_wheel_to_use(tmp_path):
         "JAXATTN_CACHE_DIR": str(tmp_path / "cache"),
         "JAXATTN_CUDA_ARCH": "sm80",
     }
-    paths = run_python("-c", USE, cwd=tmp_path, **environment).stdout.split()
-    assert paths == [str(site / "jaxattn/_lib"), str(site / "torch_bridge/__init__.py")]
+    printed = run_python("-c", USE, cwd=tmp_path, **environment).stdout.split()
+    assert printed[2:] == [wheel.name.split("-")[1]] * 2
+    assert printed[:2] == [str(site / "jaxattn/_lib"), str(site / "torch_bridge/__init__.py")]
