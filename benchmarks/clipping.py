@@ -1,10 +1,12 @@
 """What a clipped gradient sum costs in PyTorch, beside an ordinary step and the other ways to one.
 
-Only ours runs on a converted model, and the ordinary step on both.
+Only ours runs on a converted model, and the ordinary step on both. Inductor keeps what it has
+compiled on disk, so only a first run, or a new TORCHINDUCTOR_CACHE_DIR, shows its whole time.
 """
 
 import argparse
 import copy
+import functools
 import json
 import statistics
 import warnings
@@ -16,8 +18,8 @@ import opacus
 import torch
 import torch.nn.functional as F
 from clipping_plot import plot_costs
-from clipping_tasks import CHUNKED, CONVERTED, PEERS, SETTINGS, Setting, Task, bert
-from measure import Ratio, peak_megabytes, raised, take_turns, write_whole
+from clipping_tasks import BACKENDS, CHUNKED, CONVERTED, PEERS, SETTINGS, Setting, Task, bert
+from measure import Ratio, peak_megabytes, raised, seconds, take_turns, write_whole
 
 import torch_bridge
 
@@ -60,10 +62,10 @@ def ordinary(task: Task, loss: Callable[..., torch.Tensor] = loss_fn) -> Step:
     return step
 
 
-def ours(task: Task, microbatch_size: int | None = None) -> Step:
+def ours(task: Task, microbatch_size: int | None = None, loss: Any = loss_fn) -> Step:
     return lambda: (
         torch_bridge.clipped_grad_sum(
-            loss_fn, task.model, task[1:], max_grad_norm=BOUND, microbatch_size=microbatch_size
+            loss, task.model, task[1:], max_grad_norm=BOUND, microbatch_size=microbatch_size
         ).grads
     )
 
@@ -132,7 +134,36 @@ def contenders(task: Task, setting: Setting) -> dict[str, Callable[[], Step]]:
         "Opacus hooks": lambda: with_opacus(copy.deepcopy(task), "hooks"),
         "Opacus ghost": lambda: with_opacus(copy.deepcopy(task), "ghost"),
     }
-    return {name: x for name, x in makers.items() if name in (ORDINARY, OURS, *setting.beside)}
+    makers = {name: x for name, x in makers.items() if name in (ORDINARY, OURS, *setting.beside)}
+    for backend in setting.backends:
+        by_torch = torch.compile(loss_fn, backend=backend)
+        by_us = torch_bridge.compile(loss_fn, backend, fullgraph=True)
+        makers[f"{ORDINARY}, {backend}"] = functools.partial(ordinary, task, by_torch)
+        makers[f"{OURS}, {backend}"] = functools.partial(ours, converted, None, by_us)
+    return makers
+
+
+def difference(grads: Grads, exact: Grads) -> str:
+    size = torch.stack([x.norm() for x in exact.values()]).norm()
+    return f"{torch.stack([(grads[n] - x).norm() for n, x in exact.items()]).norm() / size:.0e}"
+
+
+def compile_steps(steps: dict[str, Step], backends: tuple[str, ...]) -> dict[str, str]:
+    """Runs each compiled step once, and returns how long that took, and how far ours is off."""
+
+    def seeded(name: str) -> Grads:
+        torch.manual_seed(0)
+        return steps[name]()
+
+    torch.compiler.reset()
+    names = [f"{kind}, {backend}" for backend in backends for kind in (ORDINARY, OURS)]
+    notes = {name: f"compiles in {seconds(steps[name]):.0f} s" for name in names}
+    is_random = difference(steps[OURS](), steps[OURS]()) != "0e+00" if backends else False
+    for backend in backends:
+        if backend == "eager" or not is_random:  # Inductor draws other dropout masks.
+            name = f"{OURS}, {backend}"
+            notes[name] = f"{difference(seeded(name), seeded(OURS))}; {notes[name]}"
+    return notes
 
 
 def without_dropout(task: Task) -> Task:
@@ -146,14 +177,11 @@ def errors_against_ours(setting: Setting) -> dict[str, str]:
     """A peer that fails is left out of the timing, and its row gives the reason."""
     if not (peers := [name for name in setting.beside if name in PEERS]):
         return {}
-    makers = contenders(without_dropout(setting.make_task(2)), setting)
+    makers = contenders(without_dropout(setting.make_task(2)), setting._replace(backends=()))
     exact, errors = makers[OURS]()(), {}
-    size = torch.stack([x.norm() for x in exact.values()]).norm()
     for name in peers:
         try:
-            grads = makers[name]()()
-            gap = torch.stack([(grads[n] - x).norm() for n, x in exact.items()]).norm() / size
-            errors[name] = f"{gap:.0e}"
+            errors[name] = difference(makers[name]()(), exact)
         except Exception as error:
             errors[name] = raised(error)
     return errors
@@ -162,6 +190,7 @@ def errors_against_ours(setting: Setting) -> dict[str, str]:
 def compare(name: str, arguments: argparse.Namespace) -> dict[str, Ratio]:
     """Prints a model's table, and returns each contender's time over the ordinary step's."""
     setting = SETTINGS[name]
+    setting = setting._replace(backends=(*filter(arguments.backends.count, setting.backends),))
     if not arguments.peers:
         setting = setting._replace(beside=tuple(x for x in setting.beside if x not in PEERS))
     torch.set_num_threads(setting.threads or THREADS)
@@ -170,25 +199,26 @@ def compare(name: str, arguments: argparse.Namespace) -> dict[str, Ratio]:
     makers = contenders(task, setting)
     steps = {n: make() for n, make in makers.items() if "raises" not in errors.get(n, "")}
     steps[OURS]()  # Loads the kernels.
+    notes = errors | compile_steps(steps, setting.backends)
     peaks = {contender: peak_megabytes(step) for contender, step in steps.items()}
     own = {contender: step for contender, step in steps.items() if contender not in errors}
     times = take_turns(own, arguments.rounds or setting.rounds)
-    seconds = statistics.median(times[ORDINARY])
+    usual = statistics.median(times[ORDINARY])
     ratios = {contender: Ratio.of(x, times[ORDINARY]) for contender, x in times.items()}
     if peers := {contender: steps[contender] for contender in errors if contender in steps}:
         peer_rounds = arguments.peer_rounds or max(2, setting.rounds // 4)
         times = take_turns(peers | {ORDINARY: steps[ORDINARY]}, peer_rounds)
         ratios |= {contender: Ratio.of(times[contender], times[ORDINARY]) for contender in peers}
     gradient = sum(4e-6 * p.numel() for p in trained(task.model).values())
-    print(f"\n{name}: an ordinary step takes {seconds:.3f} s and {peaks[ORDINARY]:.0f} MB", end="")
+    print(f"\n{name}: an ordinary step takes {usual:.3f} s and {peaks[ORDINARY]:.0f} MB", end="")
     print(f", and a float32 gradient {gradient:.0f} MB")
-    print(f"  {'':26}{'time (quartiles)':20}{'memory':8}difference from ours")
+    print(f"  {'':28}{'time (quartiles)':20}{'memory':8}difference from ours")
     for contender in makers:
         time, memory = "", ""
         if contender in steps:
             time = str(ratios[contender])
             memory = f"{peaks[contender] / max(peaks[ORDINARY], 1):.2f}"
-        print(f"  {contender:26}{time:20}{memory:8}{errors.get(contender, '')}", flush=True)
+        print(f"  {contender:28}{time:20}{memory:8}{notes.get(contender, '')}", flush=True)
     return ratios
 
 
@@ -208,6 +238,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, help="in place of each model's own")
     parser.add_argument("--peer-rounds", type=int, help="by default a quarter as many")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument(
+        "--backends", nargs="*", choices=BACKENDS, default=BACKENDS, help="for the narrow models"
+    )
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
     arguments = parser.parse_args(argv)
     warnings.filterwarnings("ignore", "Secure RNG|Full backward hook|There is a perf|In CPU autoc")

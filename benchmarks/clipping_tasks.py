@@ -11,6 +11,7 @@ import transformers as tf
 
 CONVERTED, CHUNKED = "ordinary, converted", "ordinary, chunked loss"
 PEERS = ("vmap(grad)", "Opacus hooks", "Opacus ghost")
+BACKENDS = ("eager", "inductor")
 
 
 class Task(NamedTuple):
@@ -27,6 +28,7 @@ class Setting(NamedTuple):
     microbatch_size: int | None = None
     beside: tuple[str, ...] = (CONVERTED, *PEERS)  # What runs beside ours and the ordinary step.
     has_attention: bool = True
+    backends: tuple[str, ...] = ()  # With each of these, both ours and the ordinary step compile.
 
 
 def _sizes(layers: int, width: int, head_dim: int = 64, **more: Any) -> dict[str, Any]:
@@ -119,14 +121,15 @@ _EXPERTS: dict[str, Any] = {
     "intermediate_size": 1024,
 }
 _with = functools.partial
+_host_bound = _with(Setting, batch_size=2, threads=1, rounds=101, backends=BACKENDS)
 _large_vocabulary = _with(Setting, batch_size=4, rounds=3, beside=(CHUNKED,))
 _without_attention = _with(Setting, beside=(), has_attention=False)
 
 SETTINGS = {
     # These have next to no arithmetic, so they show the host's time, which a GPU's user waits for.
-    "narrow-Llama": Setting(_with(decoder, kind="llama", sizes=_NARROW, tokens=8), 2, 1, 101),
-    "narrow-GPT-2": Setting(_with(decoder, kind="gpt2", sizes=_NARROW, tokens=8), 2, 1, 101),
-    "narrow-BERT": Setting(_with(bert, sizes=_NARROW, tokens=8), 2, 1, 101),
+    "narrow-Llama": _host_bound(_with(decoder, kind="llama", sizes=_NARROW, tokens=8)),
+    "narrow-GPT-2": _host_bound(_with(decoder, kind="gpt2", sizes=_NARROW, tokens=8)),
+    "narrow-BERT": _host_bound(_with(bert, sizes=_NARROW, tokens=8)),
     "CIFAR-ViT": Setting(_with(vit, sizes=_CIFAR), 32, rounds=61),
     "tied-Llama": Setting(_with(decoder, kind="llama", sizes=_TIED, tokens=100)),
     "ViT-S/16": Setting(_with(vit, sizes=_sizes(12, 384))),

@@ -1,11 +1,13 @@
 """A private bfloat16 GPT-2 training step, beside an ordinary one and one by `vmap(grad)`.
 
 The weights and tokens are random, and dropout is on. Each step ends in AdamW's update, and the
-private ones clip and add noise as `torch_bridge.dp` does. Only ours runs on a converted model.
+private ones clip and add noise as `torch_bridge.dp` does. Only ours runs on a converted model, with
+the plain loss and with a compiled one. The last batch has a vocabulary of Qwen's size.
 """
 
 import argparse
 import copy
+import functools
 import json
 import statistics
 import warnings
@@ -16,17 +18,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import transformers
-from measure import Ratio, raised, take_turns, write_whole
+from measure import Ratio, raised, seconds, take_turns, write_whole
 
 import torch_bridge
 
 Grads = dict[str, torch.Tensor]
 ClippedSum = Callable[[Any, torch.Tensor], Grads]
 
-ORDINARY, OURS, VMAP = "ordinary", "clipped_grad_sum", "vmap(grad)"
+ORDINARY, OURS, COMPILED, VMAP = "ordinary", "clipped_grad_sum", "compiled", "vmap(grad)"
+LARGE_VOCABULARY = "large vocabulary"
 BOUND, NOISE_MULTIPLIER = 1.0, 1.0
 _MOST_DIFFERENCE = 0.05  # Between two clipped sums, from rounding the activations to bfloat16.
-_TINY = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 64}
+_TINY = {"n_layer": 1, "n_embd": 32, "n_head": 2}
+# Examples, tokens and the vocabulary, for GPT-2's own and for a large one.
+_SIZES = [(8, 1024, 50_257), (32, 256, 50_257), (32, 128, 50_257)], (4, 1024, 152_000)
+_TINY_SIZES = [(3, 8, 64)], (2, 8, 96)
 
 
 def loss_fn(model: Any, tokens: torch.Tensor) -> torch.Tensor:
@@ -34,8 +40,8 @@ def loss_fn(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-def by_factors(model: Any, tokens: torch.Tensor) -> Grads:
-    return torch_bridge.clipped_grad_sum(loss_fn, model, tokens, max_grad_norm=BOUND).grads
+def by_factors(model: Any, tokens: torch.Tensor, loss: Any = loss_fn) -> Grads:
+    return torch_bridge.clipped_grad_sum(loss, model, tokens, max_grad_norm=BOUND).grads
 
 
 def by_vmap(model: Any, tokens: torch.Tensor) -> Grads:
@@ -101,17 +107,27 @@ def training_step(
     return step
 
 
-def compare(stock: Any, converted: Any, tokens: torch.Tensor, rounds: int) -> dict[str, Any]:
+def compare(
+    stock: Any, converted: Any, compiled_loss: Any, tokens: torch.Tensor, rounds: int
+) -> dict[str, Any]:
     """Returns each contender's time and memory, or what it raised."""
-    contenders = {ORDINARY: (stock, None), OURS: (converted, by_factors), VMAP: (stock, by_vmap)}
+    contenders: dict[str, tuple[Any, ClippedSum | None]] = {
+        ORDINARY: (stock, None),
+        OURS: (converted, by_factors),
+        COMPILED: (converted, functools.partial(by_factors, loss=compiled_loss)),
+        VMAP: (stock, by_vmap),
+    }
     steps, results = {}, dict[str, Any]()
     for name, (model, clipped_sum) in contenders.items():
         try:
             if clipped_sum:
                 require_the_loops_sum(clipped_sum, model, stock, tokens)
             step = training_step(model, tokens, clipped_sum)
-            step()  # Compiles, and allocates the optimizer's state.
-            results[name] = {"peak_megabytes": peak_on_the_gpu(step) if tokens.is_cuda else None}
+            # It compiles, and allocates the optimizer's state. A CUDA graph takes two more steps.
+            results[name] = {"first_seconds": seconds(step)}
+            step()
+            step()
+            results[name]["peak_megabytes"] = peak_on_the_gpu(step) if tokens.is_cuda else None
             steps[name] = step
         except Exception as error:
             if name != VMAP:
@@ -119,9 +135,9 @@ def compare(stock: Any, converted: Any, tokens: torch.Tensor, rounds: int) -> di
             results[name] = {"fault": raised(error)}
             model.zero_grad()
     times = take_turns(steps, rounds)
-    for name, seconds in times.items():
-        results[name]["milliseconds"] = 1e3 * statistics.median(seconds)
-        results[name]["ratio"] = Ratio.of(seconds, times[ORDINARY])._asdict()
+    for name, own in times.items():
+        results[name]["milliseconds"] = 1e3 * statistics.median(own)
+        results[name]["ratio"] = Ratio.of(own, times[ORDINARY])._asdict()
     return results
 
 
@@ -136,9 +152,18 @@ def peak_on_the_gpu(step: Callable[[], None]) -> int:
 def row(shape: str, name: str, result: dict[str, Any]) -> str:
     cells = result.get("fault") or (
         f"{result['milliseconds']:8.1f}  {Ratio(**result['ratio'])!s:22}"
-        f"{result['peak_megabytes'] or '-':>7}"
+        f"{result['peak_megabytes'] or '-':>7}{result['first_seconds']:14.1f}"
     )
-    return f"{shape:12}{name:18}{cells}"
+    return f"{shape:28}{name:18}{cells}"
+
+
+def models(device: str, vocabulary: int, is_tiny: bool) -> tuple[Any, Any]:
+    """Returns GPT-2 as it is, and converted."""
+    settings: dict[str, Any] = {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
+    settings |= {"vocab_size": vocabulary, **(_TINY if is_tiny else {})}
+    with torch.device(device):
+        stock: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config.from_dict(settings))
+    return stock.bfloat16(), torch_bridge.convert(copy.deepcopy(stock))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -148,24 +173,24 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, on few tokens")
+    parser.add_argument("--backend", default="eager", help="inductor takes minutes for each batch")
+    parser.add_argument("--mode", help="of torch.compile: reduce-overhead uses CUDA graphs")
     options = parser.parse_args(argv)
-    sizes = [(3, 8)] if options.rehearse else [(8, 1024), (32, 256), (32, 128)]
+    compiled = torch_bridge.compile(loss_fn, options.backend, mode=options.mode, fullgraph=True)
+    usual, large = _TINY_SIZES if options.rehearse else _SIZES
 
     torch.manual_seed(0)
-    settings = {"use_cache": False, "bos_token_id": None, "eos_token_id": None}
-    config = transformers.GPT2Config.from_dict(settings | (_TINY if options.rehearse else {}))
-    with torch.device(options.device):
-        stock: Any = transformers.GPT2LMHeadModel(config).bfloat16()
-        batches = [torch.randint(config.vocab_size, (n, length + 1)) for n, length in sizes]
-    converted = torch_bridge.convert(copy.deepcopy(stock))
-
-    print(f"{'batch':12}{'':18}{'ms':>8}  {'of the ordinary step':22}{'peak MB':>7}", flush=True)
+    columns = f"{'ms':>8}  {'of the ordinary step':22}{'peak MB':>7}{'first step, s':>14}"
+    print(f"{'batch':46}{columns}", flush=True)
     record = {}
-    for (examples, length), tokens in zip(sizes, batches, strict=True):
-        shape = f"{examples} x {length}"
-        record[shape] = compare(stock, converted, tokens, options.rounds)
-        print(*(row(shape, *x) for x in record[shape].items()), sep="\n", flush=True)
-        write_whole(options.output / "private_step.json", json.dumps(record, indent=1) + "\n")
+    for sizes, suffix in ((usual, ""), ([large], f", {LARGE_VOCABULARY}")):
+        stock, converted = models(options.device, sizes[0][2], options.rehearse)
+        for examples, length, vocabulary in sizes:
+            tokens = torch.randint(vocabulary, (examples, length + 1), device=options.device)
+            shape = f"{examples} x {length}{suffix}"
+            record[shape] = compare(stock, converted, compiled, tokens, options.rounds)
+            print(*(row(shape, *x) for x in record[shape].items()), sep="\n", flush=True)
+            write_whole(options.output / "private_step.json", json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

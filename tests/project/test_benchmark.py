@@ -174,10 +174,13 @@ def test_a_wrong_private_step_is_not_timed(monkeypatch, tmp_path):
     flags = ["--device=cpu", "--rehearse", "--rounds=2", f"--output={tmp_path}"]
     monkeypatch.setattr(private_step, "by_vmap", doubled(private_step.by_vmap))
     private_step.main(flags)
-    (results,) = json.loads((tmp_path / "private_step.json").read_text()).values()
+    record = json.loads((tmp_path / "private_step.json").read_text())
+    assert list(record) == ["3 x 8", "2 x 8, large vocabulary"]
+    results = record["3 x 8"]
     assert [name for name in results if "ratio" in results[name]] == [
         "ordinary",
         "clipped_grad_sum",
+        "compiled",
     ]
     assert "differs from a loop's by 1.0e+00" in results["vmap(grad)"]["fault"]
 

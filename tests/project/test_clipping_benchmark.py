@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import clipping
 import clipping_tasks
@@ -40,6 +41,19 @@ def test_each_row_times_the_contenders_that_it_names(monkeypatch, tmp_path):
         name: ["ordinary", "ordinary, chunked loss", "clipped_grad_sum"],
         "GRU": ["ordinary", "clipped_grad_sum"],
     }
+
+
+@pytest.mark.slow
+def test_a_compiled_row_stands_beside_the_compiled_ordinary_step(monkeypatch, tmp_path, capsys):
+    sizes = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "vocab_size": 40}
+    small = functools.partial(clipping_tasks.bert, sizes=sizes, tokens=5)
+    setting = clipping.SETTINGS["narrow-BERT"]._replace(make_task=small)
+    monkeypatch.setitem(clipping.SETTINGS, "narrow-BERT", setting)
+    flags = ["--no-peers", "--backends=eager", "--rounds=2", f"--output={tmp_path}"]
+    clipping.main(["--models=narrow-BERT", *flags])
+    *_, ordinary, ours = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"  ordinary, eager .* compiles in \d+ s", ordinary)
+    assert re.fullmatch(r"  clipped_grad_sum, eager .* 0e\+00; compiles in \d+ s", ours)
 
 
 @pytest.mark.slow
