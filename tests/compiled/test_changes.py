@@ -3,6 +3,7 @@
 import argparse
 import collections
 import contextvars
+import copy
 import dataclasses
 import functools
 import operator
@@ -242,6 +243,32 @@ def tensors_that_part(monkeypatch):
     return lambda: first + 2 * second, lambda: setattr(second, "data", torch.tensor(2.5))
 
 
+def view_that_parts(monkeypatch):
+    held = {"whole": torch.tensor([1.5, 1.0])}
+    held["first"] = held["whole"][0]
+    return lambda: held["whole"][0] + held["first"], lambda: held.update(first=torch.tensor(2.5))
+
+
+class Renaming:
+    """As transformers' configs do."""
+
+    def __init__(self):
+        self.scale = 1.5
+
+    def __getattribute__(self, name):
+        return super().__getattribute__("elacs"[::-1] if name == "alias" else name)
+
+
+def decorated_special_method(monkeypatch):
+    scale = [1.5]
+
+    def wrapper(self):
+        return scale[0]
+
+    holder = type("Holder", (), {"__neg__": wrapper})()
+    return lambda: -holder, lambda: operator.setitem(scale, 0, 2.5)
+
+
 def objects_that_join(monkeypatch):
     pair = [Settings(), Settings()]
     return lambda: 1 + (pair[0] is pair[1]), lambda: operator.setitem(pair, 0, pair[1])
@@ -258,6 +285,8 @@ READS = {
     "computed name": attribute_of(Settings, lambda x: getattr(x, "elacs"[::-1])),
     "attrgetter": attribute_of(Settings, lambda x: operator.attrgetter("elacs"[::-1])(x)),
     "vars": attribute_of(Settings, lambda x: 1 + sum(vars(x).values())),
+    "renamed": attribute_of(Renaming, lambda x: x.alias),
+    "copied": attribute_of(lambda: argparse.Namespace(scale=1.5), lambda x: copy.copy(x).scale),
     "slot": attribute_of(Slotted),
     "namespace": attribute_of(namespace),
     "thread-local": attribute_of(threading.local, lambda x: getattr(x, "scale", 1.5)),
@@ -276,6 +305,7 @@ READS = {
         for x in (
             *(closure, own_global, imported_within, class_attribute, default, function_attribute),
             *(environment, context_variable, singleton, longer_list, sign_of_zero),
+            *(view_that_parts, decorated_special_method),
             *(tensor_read_by_python, tensor_read_as_a_list, tensors_that_part, objects_that_join),
         )
     },

@@ -15,7 +15,7 @@ from tests.compiled.support import assert_right, fresh_batch, mlp
 from tests.per_sample.layer_cases import CASES
 from tests.per_sample.support import Function, assert_clipped_like, loss, text
 from torch_bridge import clipped_grad_sum, convert, factored_grads, per_sample_grads
-from torch_bridge._compat import tracing
+from torch_bridge._per_sample.compiled.operators.replay import Compiler
 
 INDUCTOR = pytest.param("inductor", marks=pytest.mark.slow)
 # torch's own, while Inductor is imported.
@@ -124,7 +124,13 @@ def test_outputs_that_the_next_replay_overwrites_are_copied():
 @pytest.mark.slow
 def test_the_options_that_turn_cuda_graphs_on():
     given = [{}, {"mode": "reduce-overhead"}, {"options": {"triton.cudagraphs": True}}]
-    assert [tracing.uses_cuda_graphs("inductor", x) for x in given] == [False, True, True]
+    assert [Compiler("inductor", x).uses_cuda_graphs for x in given] == [False, True, True]
+
+
+@pytest.mark.slow
+def test_inductor_may_not_freeze_the_weights():
+    with pytest.raises(RuntimeError, match="freezing would fix the weights"):
+        assert_right(by("inductor", options={"freezing": True}), mlp())
 
 
 @pytest.mark.gpu

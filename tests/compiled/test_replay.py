@@ -256,7 +256,13 @@ def test_a_trace_that_is_cut_short_leaves_python_as_it_was(error):
     assert_right(compiled(loss), mlp())
 
 
+@compiled
+def decorated_loss(model, batch):
+    return loss(model, batch)
+
+
 def test_it_is_still_an_ordinary_loss():
+    assert pickle.loads(pickle.dumps(decorated_loss)) is decorated_loss
     model, batch, loss_fn = mlp(), fresh_batch(), compiled(loss)
     assert loss_fn(model, batch).equal(loss(model, batch))
     assert loss_fn.__name__ == "loss"

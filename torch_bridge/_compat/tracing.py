@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -89,19 +90,24 @@ def global_module_hooks() -> list[Any]:
     return [getattr(torch.nn.modules.module, name) for name in _HOOK_TABLES]
 
 
-def uses_cuda_graphs(backend: Any, options: dict[str, Any]) -> bool:
-    """Whether torch.compile may replay a CUDA graph. If we cannot tell, it may."""
-    if backend != "inductor":
-        return backend not in ("eager", "aot_eager")
-    try:
-        from torch._inductor import config, list_mode_options
+@probe("how Inductor keeps its settings")
+def _inductor() -> None:
+    with_graphs = _inductor_setting({"mode": "reduce-overhead"}, "triton.cudagraphs")
+    expect(with_graphs is True, "a mode does not list its options")
+    expect(isinstance(_inductor_setting({}, "freezing"), bool), "freezing is no flag")
 
-        settings = list_mode_options(options.get("mode") or "default") | (
-            options.get("options") or {}
-        )
-        return bool(settings.get("triton.cudagraphs", config.triton.cudagraphs))
-    except (ImportError, AttributeError):
-        return True
+
+def _inductor_setting(options: dict[str, Any], name: str) -> Any:
+    inductor = importlib.import_module("torch._inductor")
+    given = inductor.list_mode_options(options.get("mode") or "default")
+    given = given | (options.get("options") or {})
+    return given.get(name, functools.reduce(getattr, name.split("."), inductor.config))
+
+
+# The value of a setting, given the keywords of torch.compile. It is None if we cannot tell.
+inductor_setting: Callable[[dict[str, Any], str], Any] = _inductor.function(
+    _inductor_setting, lambda options, name: None
+)
 
 
 def reason_against_tracing() -> str | None:

@@ -1,6 +1,7 @@
 """The public `compile`, which only marks a loss. The traces belong to the model that it runs on."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
@@ -39,6 +40,13 @@ class CompiledLoss:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """As a decorator it has taken the function's name, by which pickle would look for that."""
+        name = vars(self).get("__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return CompiledLoss, (self.__wrapped__, self.jaxattn_settings)
 
     def __repr__(self) -> str:
         return f"torch_bridge.compile({self.__wrapped__!r})"

@@ -1,6 +1,5 @@
 """Runs the vectorised route once while it is watched, and keeps what a replay needs."""
 
-import collections
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -96,10 +95,10 @@ def record(
         refusal = recorder.refusal or observer.refusal or template.refusal
         if not refusal and (used := generators.used()):
             refusal = f"it draws from {used[0]}; draw with torch, or put the numbers in the batch"
-        replay, inputs = None, list[list[torch.Tensor]]()
+        replay, inputs = None, list[torch.Tensor]()
         if graph and not refusal:
             graph, found = _with_inputs_from(observer.snapshot, recorder, graph, len(batch))
-            if all(found):
+            if all(x is not None for x in found):
                 replay, inputs = Replay(graph), found
             else:
                 refusal = _UNKNOWN_TENSOR
@@ -111,15 +110,12 @@ def record(
 
 def _with_inputs_from(
     snapshot: Snapshot, recorder: Recorder, graph: Graph, batch_size: int
-) -> tuple[Graph, list[list[torch.Tensor]]]:
-    """Drops unused inputs, and finds for each one beyond the batch the tensors that it is."""
-    used, held = graph.used_values(), collections.defaultdict(list)
-    for entry in snapshot.entries.values():
-        x = entry.object
-        if issubclass(type(x), torch.Tensor) and x.layout is torch.strided and not x.is_nested:
-            held[storage_of(x), Layout.of(x)].append(x)
+) -> tuple[Graph, list[Any]]:
+    """Drops unused inputs, and finds each one beyond the batch in the snapshot, if it is there."""
+    used = graph.used_values()
+    held = {(storage_of(x), Layout.of(x)): x for x in reversed(snapshot.dense_tensors())}
     others = [x for x in graph.inputs[batch_size:] if x in used]
-    found = [held[storage_of(recorder.inputs[x]), x.layout] for x in others]
+    found = [held.get((storage_of(recorder.inputs[x]), x.layout)) for x in others]
     return graph._replace(inputs=graph.inputs[:batch_size] + others), found
 
 

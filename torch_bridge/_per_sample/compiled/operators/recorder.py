@@ -166,7 +166,7 @@ class Recorder(modes.DispatchMode):
 
     def _record(self, step: Step, args: Any, kwargs: Any, result: Any) -> None:
         func, operands = step.operator, step.operands()
-        if func is _aten.lift_fresh.default:
+        if func is _aten.lift_fresh.default and operands[0] in self.inputs:
             return self._record_constant(operands[0], result)
         sources = Source.CHANCE if step.has_effect else Source.NONE
         if func.overloadpacket not in _READING_NO_VALUES:

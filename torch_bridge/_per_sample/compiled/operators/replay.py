@@ -22,9 +22,18 @@ class Compiler:
             torch.compile, backend=backend, **options | {"dynamic": False, "fullgraph": True}
         )
         self._programs: dict[str, Program] = {}
-        self.uses_cuda_graphs = tracing.uses_cuda_graphs(backend, options)
+        self._backend, self._options = backend, options
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        """If we cannot tell, it may."""
+        if self._backend != "inductor":
+            return self._backend != "aot_eager"
+        return tracing.inductor_setting(self._options, "triton.cudagraphs") is not False
 
     def program(self, source: str) -> Program:
+        if self._backend == "inductor" and tracing.inductor_setting(self._options, "freezing"):
+            raise NotImplementedError("Inductor's freezing would fix the weights; turn it off")
         if source not in self._programs:
             self._programs[source] = self._compile(programs.function_from(source))
         return self._programs[source]

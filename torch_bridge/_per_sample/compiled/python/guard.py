@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torch_bridge._compat.modules import backward_hooks
+from torch_bridge._compat.tensors import storage_of
 from torch_bridge._per_sample.compiled.python import objects
 from torch_bridge._per_sample.compiled.python.snapshot import Entry, Snapshot
 
@@ -31,18 +32,21 @@ def describe(x: torch.Tensor) -> tuple[Any, ...]:
 
 class Guard:
     def __init__(
-        self, snapshot: Snapshot, roots: Mapping[str, Any], inputs: Sequence[Sequence[Any]]
+        self, snapshot: Snapshot, roots: Mapping[str, Any], inputs: Sequence[torch.Tensor]
     ) -> None:
-        """`inputs` lists, for each input of the graph, the tensors that lie in its memory."""
+        """`inputs` are those of the snapshot's tensors that the graph takes."""
         writer = _Writer(snapshot)
         arguments = [writer.visit(x, path) for path, x in roots.items()]
         writer.finish()
-        found = [[writer.variables[id(x)] for x in same] for same in inputs]
-        for (first, *others), (tensor, *_) in zip(found, inputs, strict=True):
-            for other in others:
-                writer.require(f"{first}.is_set_to({other})", snapshot.entries[id(tensor)].path)
+        # The graph cannot tell a tensor from a view of another that lies in the same place.
+        first_in = {storage_of(x): x for x in inputs}
+        for x in snapshot.dense_tensors():
+            if (first := first_in.get(storage_of(x), x)) is not x:
+                one, other = (writer.variables[id(y)] for y in (first, x))
+                path = snapshot.entries[id(x)].path
+                writer.require(f"storage_of({one}) == storage_of({other})", path)
         lines = [f"def check({', '.join(arguments)}):", *writer.lines]
-        lines.append(f" return [{', '.join(first for first, *_ in found)}]")
+        lines.append(f" return [{', '.join(writer.variables[id(x)] for x in inputs)}]")
         self._paths, namespace = writer.paths, writer.constants
         exec(compile("\n".join(lines), "<guard of a compiled loss>", "exec"), namespace)
         self._check = namespace.pop("check")
@@ -51,7 +55,7 @@ class Guard:
         """Returns the graph's inputs, or else the path of something that has changed."""
         try:
             found = self._check(*roots.values())
-        except (LookupError, ValueError, AttributeError, TypeError, ReferenceError) as error:
+        except Exception as error:  # Something is missing, or is of another kind.
             found = error.__traceback__.tb_next.tb_lineno - 2  # type: ignore[union-attr]
         return self._paths[found] if type(found) is int else found
 
@@ -66,6 +70,7 @@ class _Writer:
         self.variables: dict[int, str] = {}  # By the object's id.
         self.constants: dict[str, Any] = {
             "describe": describe,
+            "storage_of": storage_of,
             "same_value": objects.same_value,
             "same_items": objects.same_items,
             "attributes_of": objects.attributes_of,

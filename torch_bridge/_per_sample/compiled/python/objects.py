@@ -84,7 +84,7 @@ def is_fixed(kind: type) -> bool:
     # Operators, layouts, generators and the like. A trace refuses an operator on the last.
     is_torchs = kind.__module__.partition(".")[0] == "torch"
     is_operator = is_torchs and kind.__module__.endswith("_ops")
-    return is_operator or (is_torchs and not issubclass(kind, tuple) and is_native(kind))
+    return is_operator or (is_torchs and not can_be_inspected(kind))
 
 
 def is_native(kind: type) -> bool:

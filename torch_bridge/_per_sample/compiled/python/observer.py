@@ -132,6 +132,10 @@ class Observer:
                 self._ignored_frame = frame
             elif frame.f_code is _READ_THE_ENVIRONMENT and type(frame.f_locals["key"]) is str:
                 self.snapshot.note_variables(os.environ, [frame.f_locals["key"]])
+            elif _HOOK in frame.f_code.co_names:  # It may go round our hook, as a config does.
+                for x in list(frame.f_locals.values()):
+                    if (entry := self.snapshot.entries.get(id(x))) and entry.is_watched:
+                        self.snapshot.note_read(entry, "__dict__")
         elif event == "c_call":
             if is_users := not objects.is_library(frame.f_globals.get("__name__")):
                 self._check_native_call(function)

@@ -18,6 +18,7 @@ from torch_bridge._compat.modules import TABLES
 from torch_bridge._per_sample.compiled.python import objects
 
 _MISSING = object()
+_GIVING_ALL_ATTRIBUTES = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex__")
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,6 +31,7 @@ class Entry:
     parts: Sequence[Any] = ()
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
     read: dict[str, None] = dataclasses.field(default_factory=dict)  # Some may be absent.
+    is_watched: bool = False  # Whether each read of an attribute is reported.
     is_read_whole: bool = False  # As by `vars`, so that a new attribute matters too.
     # The live attributes of a class or a module, or a function's globals.
     namespace: Mapping[str, Any] | None = None
@@ -80,8 +82,8 @@ class Snapshot:
 
     def note_read(self, entry: Entry, name: str) -> None:
         """Notes that an instance's attribute is being read. The name "__dict__" stands for all."""
-        if name == "__dict__":
-            entry.is_read_whole = True
+        if name in _GIVING_ALL_ATTRIBUTES:
+            entry.is_watched, entry.is_read_whole = False, True
             self._read(entry, entry.attributes)
         else:
             self._read(entry, [name])
@@ -113,6 +115,12 @@ class Snapshot:
                 self._read_mentioned(entry, new)
             self._add_pending()
 
+    def dense_tensors(self) -> list[torch.Tensor]:
+        found = (
+            x.object for x in self.entries.values() if issubclass(type(x.object), torch.Tensor)
+        )
+        return [x for x in found if x.layout is torch.strided and not x.is_nested]
+
     def first_change(self) -> str | None:
         """Returns the path of something that is no longer as it was first seen."""
         for entry in self.entries.values():
@@ -134,13 +142,20 @@ class Snapshot:
         while self._pending:
             x, path = self._pending.popleft()
             kind: Any = type(x)
-            is_leaf = objects.is_value(kind) or objects.is_fixed(kind)
             if id(x) in self.entries or x is sys.modules or x is os.environ:
                 continue
-            if issubclass(kind, type | types.ModuleType):
-                self._add_namespace(x)
-            elif issubclass(kind, torch.Tensor) or not is_leaf:
-                self._add_object(x, path)
+            is_leaf = objects.is_value(kind) or objects.is_fixed(kind)
+            try:
+                if issubclass(kind, type | types.ModuleType):
+                    self._add_namespace(x)
+                elif issubclass(kind, torch.Tensor) or not is_leaf:
+                    self._add_object(x, path)
+            except Exception:  # As for a weak proxy whose object is gone.
+                self.entries.pop(id(x), None)
+                self._note_opaque(x, path)
+
+    def _note_opaque(self, x: Any, path: str) -> None:
+        self.opaque = self.opaque or f"{path}, an object of type {type(x).__name__}"
 
     def _add_namespace(self, x: Any) -> None:
         is_class = issubclass(type(x), type)
@@ -151,7 +166,9 @@ class Snapshot:
         self.entries[id(x)] = entry
         if is_class:
             self._pending += ((base, "") for base in x.__mro__[1:])
-            self._read(entry, ["__call__"])  # Python looks this one up without the instance.
+            # Python looks up a special method without asking the instance.
+            own = () if objects.is_library(x.__module__) else entry.attributes.items()
+            self._read(entry, ["__call__", *(n for n, y in own if _is_special_method(n, y))])
         elif objects.is_library(entry.path):
             entry.attributes = {n: y for n, y in entry.attributes.items() if _is_of_a_library(y)}
         if not (is_class and objects.is_library(x.__module__)):
@@ -172,7 +189,7 @@ class Snapshot:
                 self._functions_by_code[id(x.__code__)].append(entry)
             return
         if not objects.can_be_inspected(kind):
-            self.opaque = self.opaque or f"{path}, an object of type {kind.__name__}"
+            self._note_opaque(x, path)
         if parts_of := objects.parts_of(kind):
             self._take_parts(entry, parts_of)
         if not objects.is_native(kind):
@@ -185,7 +202,8 @@ class Snapshot:
         for base in type(entry.object).__mro__:  # Before `watch` changes it.
             if id(base) not in self.entries:
                 self._add_namespace(base)
-        if not self.watch(type(entry.object)):
+        entry.is_watched = self.watch(type(entry.object))
+        if not entry.is_watched:
             entry.is_read_whole = True
             self._read(entry, entry.attributes)
         if issubclass(type(entry.object), torch.nn.Module):
@@ -200,7 +218,7 @@ class Snapshot:
             self._pending += zip(entry.parts, entry.paths_of_parts(), strict=True)
 
     def _read_mentioned(self, entry: Entry, names: set[str]) -> None:
-        self._read(entry, sorted(entry.attributes.keys() & names - {"__getattribute__"}))
+        self._read(entry, sorted(entry.attributes.keys() & names))
 
     def _read(self, entry: Entry, names: Iterable[str]) -> None:
         for name in names:
@@ -208,6 +226,10 @@ class Snapshot:
                 entry.read[name] = None
                 if name in entry.attributes:
                     self._pending.append((entry.attributes[name], entry.path_of(name)))
+
+
+def _is_special_method(name: str, x: Any) -> bool:
+    return type(x) is types.FunctionType and name.startswith("__") and name.endswith("__")
 
 
 def _is_of_a_library(x: Any) -> bool:
