@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torch_bridge
+from tests.bridge import tiny_models
 from tests.bridge.models import MODELS, lora, model_loss
 from tests.bridge.support import assert_same_grads, loop_grads
 from tests.compiled.support import assert_right, compiled, fresh_batch, mlp, plain_loop
@@ -290,3 +291,37 @@ def test_a_replay_repeats_the_warnings_about_the_loss():
         with pytest.warns(UserWarning, match="ignores its example"):
             per_sample_grads(loss_fn, model, batch)
         notices._warned.clear()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+@pytest.mark.parametrize("method", ["torchao int8", "torchao nf4", "bitsandbytes nf4"])
+def test_lora_on_quantised_weights(method, tmp_path, monkeypatch, python_runs):
+    from tests.per_sample import test_quantised as cases  # Its libraries are slow to import.
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = cases.quantised(tmp_path, cases.METHODS[method]())
+    for _ in range(2):
+        per_sample_grads(compiled(model_loss), model, text())
+    python_runs.clear()
+    found = per_sample_grads(compiled(model_loss), model, batch := text())
+    assert python_runs == []
+    assert_same_grads(found, cases.in_the_loop(model_loss, model, batch))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")  # transformers warns of its own defaults.
+@pytest.mark.parametrize("kind", ["bart", "gemma3", "gpt_oss", "mixtral", "vit", "wav2vec2"])
+def test_other_kinds_of_transformer(kind, python_runs):
+    model, batch = tiny_models.build(kind)
+    convert(model)
+    for _ in range(2):
+        clipped_grad_sum(compiled(tiny_models.loss), model, batch, max_grad_norm=1)
+    for p in model.parameters():
+        p.data.mul_(0.9)
+    python_runs.clear()
+    batch = {name: x.flip(0) for name, x in batch.items()}
+    found = clipped_grad_sum(compiled(tiny_models.loss), model, batch, max_grad_norm=1)
+    assert python_runs == []
+    expected = clipped_grad_sum(tiny_models.loss, model, batch, max_grad_norm=1)
+    torch.testing.assert_close(found, expected)

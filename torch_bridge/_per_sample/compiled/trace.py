@@ -21,6 +21,7 @@ from torch_bridge._per_sample.compiled.python.observer import Observer
 from torch_bridge._per_sample.compiled.python.snapshot import Snapshot
 from torch_bridge._per_sample.compiled.results import Result, Template
 from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.layers import quantised
 from torch_bridge._per_sample.objective import Objective
 
 _UNKNOWN_TENSOR = (
@@ -29,7 +30,7 @@ _UNKNOWN_TENSOR = (
 )
 _UNOBSERVED = (
     *(Recorder.__torch_dispatch__, HostReads.note_method, HostReads.require_operands_read),
-    Recorder.refuse,
+    *(Recorder.refuse, quantised._mixes),
 )
 
 
@@ -84,7 +85,13 @@ def record(
         with torch.autograd.set_multithreading_enabled(False):
             return vectorised.run(objective, own, slice(0, own.count), reads, in_pieces)
 
-    result = observer.run(roots, lambda: with_cleanup(run, thread.restore))
+    def clean_up() -> None:
+        thread.restore()
+        recorder.is_paused = bool  # A cycle would keep the model's tensors for a while.
+
+    # That test runs once for a layer, on numbers of its own.
+    recorder.is_paused = lambda: observer.is_within(quantised._mixes)
+    result = observer.run(roots, lambda: with_cleanup(run, clean_up))
     all_reads.add(reads.of_batch, reads.of_example)
     if changed := observer.snapshot.first_change():
         return Recording(result, [], None, changed)

@@ -7,7 +7,7 @@ tensor by its storage and layout, and keeps none alive but the inputs.
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -54,11 +54,13 @@ class Recorder(modes.DispatchMode):
     Attributes:
         inputs: Each tensor that was not computed within the trace. The batch's come first.
         storages_read: Of the operands of all operators so far.
+        is_paused: Tells whether what runs now is no part of the loss.
     """
 
     def __init__(self, batch: Sequence[torch.Tensor], devices: Iterable[torch.device]) -> None:
         super().__init__()
         self.refusal: str | None = None
+        self.is_paused: Callable[[], bool] = bool
         self.inputs: dict[Value, torch.Tensor] = {}
         self.storages_read: list[int | None] = []
         self._constants: dict[Value, torch.Tensor] = {}
@@ -72,7 +74,8 @@ class Recorder(modes.DispatchMode):
             self.inputs[self._add(x, Memory(Source.EXAMPLES, is_input=True))] = x
 
     def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or reason + place_of_caller()
+        if not self.refusal and not self.is_paused():
+            self.refusal = reason + place_of_caller()
 
     def graph(self, outputs: Sequence[torch.Tensor]) -> Graph | None:
         """Ends the trace, and returns the steps that matter, unless there is a refusal."""
@@ -97,7 +100,7 @@ class Recorder(modes.DispatchMode):
         kwargs = kwargs or {}
         if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
             return NotImplemented  # A subclass comes back with the operators that it is made of.
-        if self.refusal or getattr(func, "namespace", None) == "profiler":
+        if self.refusal or self.is_paused() or getattr(func, "namespace", None) == "profiler":
             return func(*args, **kwargs)
         if not hasattr(func, "overloadpacket"):
             self.refuse(f"it calls the operator {func}, which runs functions of its own")

@@ -25,8 +25,8 @@ _UNOBSERVED_MODULES = ("importlib", "_frozen_importlib", "logging", "warnings", 
 _FROM_OUTSIDE = {"open", "input", "urandom", "datetime.now", "datetime.utcnow", "date.today"}
 _HOOK = "__getattribute__"
 _READ_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
-# These use a module's `__dict__` only to find its tables, or to put it back as it was.
-_KEEPING_MODULES = ("torch.nn.modules.module", "torch_bridge._per_sample.")
+# These use an object's `__dict__` only to find a module's tables, or to put it back as it was.
+_KEEPING_OBJECTS = ("torch.nn.modules.module", "torch_bridge._per_sample.", "torch_bridge._compat.")
 
 _one_at_a_time = threading.Lock()  # Two observers would undo each other's changes to a class.
 
@@ -81,6 +81,10 @@ class Observer:
             )
         return result
 
+    def is_within(self, function: Any) -> bool:
+        """Whether this one of the `unobserved` functions is running."""
+        return self._ignored_frame is not None and self._ignored_frame.f_code is function.__code__
+
     def _stop(self) -> None:
         sys.setprofile(None)
         self._ignored_frame = None
@@ -117,7 +121,7 @@ class Observer:
         if threading.get_ident() != self._thread:
             return
         reader = hook_frame.f_back.f_globals.get("__name__") or ""
-        if name != "__dict__" or not reader.startswith(_KEEPING_MODULES):
+        if name != "__dict__" or not reader.startswith(_KEEPING_OBJECTS):
             self.snapshot.note_read(entry, name)
 
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
