@@ -65,4 +65,7 @@ class LogitsWatch(TorchDispatchMode):
             for x in tree_leaves((args[-2], result)):
                 if x.shape[-1] == self.vocabulary < x.numel():  # A single row may be a bias.
                     self.tokens = max(self.tokens, x.numel() // self.vocabulary)
+        if func.overloadpacket is torch.ops.aten.new_zeros and result.ndim == 3:
+            count, tokens, width = result.shape  # A head's factors may be expanded into these.
+            self.tokens = max(self.tokens, count * tokens * (width == self.vocabulary))
         return result

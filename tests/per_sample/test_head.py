@@ -1,6 +1,7 @@
 """A large head's logits never exist, and the gradients are the loop's all the same."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -74,6 +75,17 @@ def in_chunks(logits, batch):
     return sum(F.cross_entropy(*pair, reduction="sum") for pair in pairs)
 
 
+def unchanged_without_gradients(logits, batch):
+    rows = logits[0]
+    with torch.no_grad():
+        rows = rows.to(rows.dtype).flatten(0, -2)  # Each of these calls returns its operand.
+    return F.cross_entropy(rows, batch["labels"][0])
+
+
+def two_uses_of_a_constant_bias(logits, batch):
+    return cross_entropy(logits + OFFSETS, batch) + (logits + OFFSETS).logsumexp(-1).mean()
+
+
 OFFSETS = torch.linspace(-1, 1, VOCABULARY)[None]
 LOSSES = {
     "sum": lambda z, b: cross_entropy(z, b, reduction="sum"),
@@ -95,6 +107,10 @@ LOSSES = {
     "mean logit": lambda z, b: cross_entropy(z, b) * z.mean(-1).cos().sum(),
     "Trainer's smoothing": lambda z, b: LabelSmoother(0.3)((z,), b["labels"], shift_labels=True),
     "chunks": in_chunks,
+    "requires_grad": lambda z, b: cross_entropy(z, b) * (z.requires_grad + 1),
+    "unchanged without gradients": unchanged_without_gradients,
+    "two uses of a constant bias": two_uses_of_a_constant_bias,
+    "infinite slope where ignored": lambda z, b: cross_entropy(z, b, reduction="none").sqrt().sum(),
     "argmax": lambda z, b: cross_entropy(z, b) * (z.detach().argmax(-1) / 50).mean(),
     "detached": lambda z, b: cross_entropy(z, b) * cross_entropy(z.detach(), b),
 }
@@ -133,7 +149,41 @@ def without_gradients_first(z, b):
     return cross_entropy(z, b) * top
 
 
+def in_inference_mode_first(z, b):
+    with torch.inference_mode():
+        z.amax()
+    return cross_entropy(z, b)
+
+
+def contiguous_without_gradients(z, b):
+    with torch.no_grad():
+        z = z.contiguous()
+    return cross_entropy(z, b)
+
+
+def computed_after_a_checkpoint_used_them(z, b):
+    capped = z.tanh()
+    return checkpoint(lambda: cross_entropy(capped, b).sin(), use_reentrant=False) + z.sin().mean()
+
+
+def in_nested_checkpoints(z, b):
+    def outer(x):
+        return checkpoint(lambda: (x * z).tanh().mean(), use_reentrant=False).sin()
+
+    return checkpoint(outer, z.tanh(), use_reentrant=False)
+
+
 OTHER_USES = {
+    "in inference mode first": in_inference_mode_first,
+    "contiguous without gradients": contiguous_without_gradients,
+    "computed after a checkpoint used them": computed_after_a_checkpoint_used_them,
+    "a further vmap's closure": lambda z, b: torch.vmap(lambda t: (z * t).sin().sum())(
+        OFFSETS[0, :2]
+    ).sum(),
+    "nested checkpoints": in_nested_checkpoints,
+    "selective checkpoint's closure": lambda z, b: checkpoint(
+        lambda: z.sin().sum(), use_reentrant=False, context_fn=_selective
+    ),
     "written view": written_view,
     "written copy": written_copy,
     "both ways": used_both_ways,
@@ -217,15 +267,29 @@ def test_the_hidden_states_may_change_before_the_loss():
     assert_right_without_logits(loss_fn, LanguageModel("frozen"), sentences(5))
 
 
-def test_a_constant_that_changes_before_the_loss_takes_the_loop():
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_constant_bias_may_change_before_the_loss(is_added, is_computed):
     def loss_fn(model, batch):
-        offsets = OFFSETS.clone()
-        logits = model(batch["tokens"]) + offsets
-        offsets.mul_(3)
-        return cross_entropy(logits, batch)
+        hidden, weight = model.hidden(batch["tokens"]), model.head.weight
+        offsets = OFFSETS[0].to(hidden.dtype, copy=True)
+        logits = model.head(hidden) + offsets if is_added else F.linear(hidden, weight, offsets)
+        offsets.data.mul_(3)  # This leaves its version as it is.
+        return cross_entropy(logits.sin() if is_computed else logits, batch)
+
+    assert_like_the_loop(loss_fn, LanguageModel(), sentences(5))
+
+
+def test_a_constant_weight_that_changes_before_the_loss_takes_the_loop():
+    def loss_fn(model, batch):
+        hidden, weight = model.hidden(batch["tokens"]), model.head.weight.detach().clone()
+        with torch.no_grad():
+            logits = F.linear(hidden, weight)
+        weight.mul_(3)
+        return cross_entropy(logits, batch) * hidden.sin().sum()
 
     with pytest.warns(UserWarning, match="changes a head's weight"):
-        assert_like_the_loop(loss_fn, LanguageModel(), sentences(5))
+        assert_like_the_loop(loss_fn, LanguageModel("frozen"), sentences(5))
 
 
 def test_logits_are_computed_as_autocast_was_when_the_head_ran():
@@ -252,6 +316,38 @@ def test_logits_as_aux_and_kept_by_a_side_effect():
     torch.testing.assert_close(logits[:, 0], model(batch["tokens"]))
     with pytest.raises(RuntimeError, match="has_aux"):
         kept[0].sum()
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize("use", ["loss", "layer"])
+def test_logits_of_an_earlier_microbatch_are_refused(use, is_computed):
+    model, cache = LanguageModel(), []
+
+    def loss_fn(model, batch):
+        cache.append(logits := model(batch["tokens"]))
+        if is_computed:
+            logits.sin()
+        if use == "layer" and len(cache) > 1:
+            return cross_entropy(logits, batch) + (cache[0] @ model.head.weight).sum()
+        return cross_entropy(logits, batch) + cross_entropy(cache[0], batch)
+
+    with pytest.raises(RuntimeError, match="kept by a side effect"):
+        clipped_grad_sum(loss_fn, model, sentences(5, 4), max_grad_norm=1, microbatch_size=2)
+
+
+def test_computed_logits_do_not_keep_the_steps_before_them():
+    def loss_fn(model, batch):
+        logits = model(batch["tokens"])
+        first = weakref.ref(logits)
+        for _ in range(1200):  # That is also deeper than Python recurses.
+            logits = -logits
+        loss = logits.sin().sum()
+        return loss, torch.tensor(first() is None)
+
+    _, is_freed = clipped_grad_sum(
+        loss_fn, LanguageModel(), sentences(5), max_grad_norm=1, has_aux=True
+    )
+    assert is_freed.all()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -303,6 +399,29 @@ def test_within_a_checkpoint(options, ends_at_logits):
         return cross_entropy(out, batch) if ends_at_logits else out
 
     assert_right_without_logits(loss_fn, LanguageModel("tied"), sentences(5))
+
+
+@pytest.mark.parametrize("name", ["argmax", "logsumexp", "gather"])
+def test_a_gpu_is_not_waited_for_where_no_token_is_ignored(name, monkeypatch):
+    def loss_fn(model, batch):
+        hidden = model.hidden(batch["tokens"])
+        logits = model.head(hidden)
+        values = gathered(logits, batch) if name == "gather" else getattr(logits, name)(-1)
+        return (values * hidden[..., 0]).sum()
+
+    read, tolist = [], torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: read.append(x) or tolist(x))
+    per_sample_grads(loss_fn, LanguageModel("frozen"), sentences(14))
+    assert not [x for x in read if x.shape == (5,)]
+
+
+def test_a_checkpoint_may_not_overwrite_logits_that_autograd_needs():
+    def loss_fn(model, batch):
+        capped = model(batch["tokens"]).tanh()
+        return checkpoint(lambda: capped.mul_(2).sum(), use_reentrant=False)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        per_sample_grads(loss_fn, LanguageModel(), sentences(5))
 
 
 @pytest.mark.parametrize("label", [VOCABULARY, -1])

@@ -39,7 +39,7 @@ class HeadFactors(NamedTuple):
 
     @classmethod
     def are_of_one_head(cls, uses: Sequence[Self]) -> bool:
-        return len({x._key() for x in uses}) == 1
+        return all(map(uses[0]._has_the_head_of, uses[1:]))
 
     @classmethod
     def merged(cls, uses: Sequence[Self]) -> Self:
@@ -97,15 +97,16 @@ class HeadFactors(NamedTuple):
                 grads *= tile.slopes
             yield tile.columns, grads.to(x.dtype).view(*shape, -1)
 
-    def _key(self) -> object:
-        weight, bias, scale, cap = self.head
-        places = [(storage_of(x), x.storage_offset()) for x in (weight, bias) if x is not None]
-        return (
-            *places,
-            weight.shape,
-            weight.stride(),
-            scale,
-            cap,
-            self.is_for_bias,
-            self.tokens.inputs.dtype,
+    def _has_the_head_of(self, other: Self) -> bool:
+        first, second = (
+            (x.head.scale, x.head.cap, x.is_for_bias, x.tokens.inputs.dtype) for x in (self, other)
         )
+        return first == second and all(map(_are_equal, self.head[:2], other.head[:2]))
+
+
+def _are_equal(x: torch.Tensor | None, y: torch.Tensor | None) -> bool:
+    """Each use has its own copy of a constant bias, so only its values can tell."""
+    if x is None or y is None:
+        return x is y
+    places = [(storage_of(z), z.storage_offset(), z.shape, z.stride()) for z in (x, y)]
+    return places[0] == places[1] or (x.dtype == y.dtype and x.equal(y))

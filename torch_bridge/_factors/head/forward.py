@@ -33,11 +33,17 @@ class TokenValues(NamedTuple):
 
 
 def token_values(
-    x: torch.Tensor, labels: torch.Tensor, head: Head, mixture: Mixture, with_input_grads: bool
+    x: torch.Tensor,
+    labels: torch.Tensor,
+    head: Head,
+    mixture: Mixture,
+    may_ignore: bool,
+    with_input_grads: bool,
 ) -> TokenValues:
-    """`x` is `[examples, tokens, width]`. A token whose label is negative is ignored."""
+    """`x` is `[examples, tokens, width]`. With `may_ignore`, a negative label is ignored."""
     operator = torch.ops.jaxattn.token_values.default
-    return TokenValues(*operator(x.detach(), labels, *head, list(mixture), with_input_grads))
+    options = list(mixture), may_ignore, with_input_grads
+    return TokenValues(*operator(x.detach(), labels, *head, *options))
 
 
 def top_tokens(x: torch.Tensor, head: Head) -> torch.Tensor:
@@ -52,7 +58,7 @@ def _allocate_tokens(x: torch.Tensor, *_: Any) -> torch.Tensor:
 def _find_top_tokens(x: torch.Tensor, *fields: Any) -> torch.Tensor:
     head, tokens = Head(*fields).cast_to(x.dtype), _allocate_tokens(x)
     with torch.autocast(x.device.type, enabled=False):
-        for chunk in chunks_of(tokens == 0):
+        for chunk in chunks_of(tokens == 0, may_skip=False):
             own, tops, places = chunk.of(tokens), [], []
             for tile in head.tiles(chunk.of(x).flatten(0, 1), own.flatten()):
                 top, place = tile.logits.max(1)
@@ -69,10 +75,10 @@ def _allocate(x: torch.Tensor, *others: Any) -> list[torch.Tensor]:
 
 
 def _run(x: torch.Tensor, labels: torch.Tensor, *others: Any) -> list[torch.Tensor]:
-    *fields, mixture, with_input_grads = others
+    *fields, mixture, may_ignore, with_input_grads = others
     head, results = Head(*fields).cast_to(x.dtype), _allocate(x, *others)
     with torch.autocast(x.device.type, enabled=False):
-        for chunk in chunks_of(labels >= 0):
+        for chunk in chunks_of(labels >= 0, may_ignore):
             rows, own = chunk.of(x).flatten(0, 1), chunk.of(labels)
             parts = _of_rows(rows, own.flatten(), head, Mixture(*mixture), with_input_grads)
             for result, part in zip(results, parts, strict=False):
@@ -151,7 +157,8 @@ _HEAD = "Tensor weight, Tensor? bias, float scale, float? cap"
 _define("jaxattn::top_tokens", f"(Tensor x, {_HEAD}) -> Tensor", _find_top_tokens, _allocate_tokens)
 _define(
     "jaxattn::token_values",
-    f"(Tensor x, Tensor labels, {_HEAD}, float[] mixture, bool with_input_grads) -> Tensor[]",
+    f"(Tensor x, Tensor labels, {_HEAD}, float[] mixture, bool may_ignore, "
+    "bool with_input_grads) -> Tensor[]",
     _run,
     _allocate,
 )

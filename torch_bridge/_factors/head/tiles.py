@@ -20,15 +20,17 @@ class Chunk(NamedTuple):
         return x[self.examples, self.tokens]
 
 
-def chunks_of(is_needed: torch.Tensor) -> list[Chunk]:
+def chunks_of(is_needed: torch.Tensor, may_skip: bool = True) -> list[Chunk]:
     """Covers the true entries of `[examples, tokens]`.
 
     Only an example that has a chunk to itself skips tokens. So no example's labels decide the shape
-    of another's products, and with it how those round.
+    of another's products, and with it how those round. Without `may_skip` all tokens are covered,
+    and the host does not wait for a GPU.
     """
     count, length = is_needed.shape
     size = max(hardware_of(is_needed).head_rows // length, 1)
-    if size > 1 or (is_needed.is_cuda and torch.cuda.is_current_stream_capturing()):
+    may_skip = may_skip and size == 1
+    if not may_skip or (is_needed.is_cuda and torch.cuda.is_current_stream_capturing()):
         return [Chunk(slice(i, min(i + size, count)), slice(None)) for i in range(0, count, size)]
     order = is_needed.argsort(dim=1, descending=True, stable=True)
     lengths = is_needed.sum(1).tolist()  # The host waits for a GPU here.

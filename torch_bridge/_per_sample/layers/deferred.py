@@ -7,7 +7,8 @@ from typing import Any, Self
 import torch
 
 from torch_bridge._compat import functorch, modes, pytree, tensors
-from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
+from torch_bridge._per_sample.fallback import ESCAPED, NeedsLoopError, runs_users_code
+from torch_bridge._per_sample.guards.escapes import Escaped
 from torch_bridge._per_sample.guards.watch import DESCRIBING
 
 _UNSEEN = (
@@ -52,16 +53,28 @@ class Deferred(torch.Tensor):
 
     @runs_users_code
     def computed(self) -> torch.Tensor:
-        if self.recipe is not None and self._source is not None:
-            self._source.computed()  # That computes this tensor too, unless it is doing so now.
+        """Also computes its sources and all that derives from them, since any may now change."""
         if self.recipe is not None:
-            with torch.enable_grad():  # It is made from detached tensors where grad mode was off.
-                self._value = self._compute()
-            self.recipe = None
-            for reference in self._derived:
-                if (other := reference()) is not None:
-                    other.computed()
+            pending = [self]
+            while pending[0]._source is not None and pending[0]._source.recipe is not None:
+                pending[0] = pending[0]._source
+            # This use may be without gradients, and a later one with them. Where the tensor was
+            # made without gradients, `compute` sees to that.
+            with torch.inference_mode(False), torch.enable_grad():
+                while pending:
+                    pending += pending.pop()._compute_once()
+        if type(self._value) is Escaped:
+            raise RuntimeError(ESCAPED)
         return self._value
+
+    @runs_users_code
+    def _compute_once(self) -> list["Deferred"]:
+        """Returns the tensors that derive from this one."""
+        if self.recipe is not None:
+            self._value = self._compute()
+            self.recipe = self._source = None
+            del self._compute  # It holds the source, which is as large.
+        return [x for reference in self._derived if (x := reference()) is not None]
 
     @classmethod
     @runs_users_code

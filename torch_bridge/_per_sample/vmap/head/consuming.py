@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch_bridge._compat import functorch, graph, modes
 from torch_bridge._factors.head.factors import HeadFactors, HeadTokens
 from torch_bridge._factors.head.forward import Mixture, token_values, top_tokens
-from torch_bridge._factors.head.tiles import Head
 from torch_bridge._per_sample.vmap import folding
 from torch_bridge._per_sample.vmap.head import deferring
 from torch_bridge._per_sample.vmap.head.deferring import is_vocabulary_axis, result_dtype
@@ -29,8 +28,13 @@ def _values(
     label: float = 0,
     mean: float = 0,
     logsumexp: float = 0,
+    may_ignore: bool = False,
 ) -> torch.Tensor:
-    """Returns, for each token, that mixture of what `recipe` stands for along the vocabulary."""
+    """Reduces what `recipe` stands for along the vocabulary, to one value for each token.
+
+    The value is the sum of the label's entry, the mean and the logsumexp, each times its argument.
+    Only with `may_ignore` may a label be negative, which makes the token's value zero.
+    """
     if not torch.is_grad_enabled():
         recipe = recipe.detached()
     mixture, layers = Mixture(logsumexp, label, mean), heads.layers
@@ -43,7 +47,8 @@ def _values(
     else:
         at = layers.of_all_examples(labels.reshape(-1))
     anchor = layers.taps.anchor if recipe.weight.gradients or recipe.bias.gradients else None
-    values = functorch.outside_vmap(_apply, x, anchor, (at, recipe._replace(inputs=x), mixture))
+    rest = at, recipe._replace(inputs=x), mixture, may_ignore
+    values = functorch.outside_vmap(_apply, x, anchor, rest)
     return layers.mapped(values).view(inputs.shape[:-1])
 
 
@@ -52,15 +57,17 @@ class _TokenValues(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, anchor: torch.Tensor | None, rest: Any) -> torch.Tensor:
-        labels, recipe, mixture = rest
+        labels, recipe, mixture, may_ignore = rest
         head = recipe.head
-        values, *ctx.found = token_values(x, labels, head, mixture, ctx.needs_input_grad[0])
-        ctx.dtype, ctx.layer = x.dtype, None
+        values, *ctx.found = token_values(
+            x, labels, head, mixture, may_ignore, ctx.needs_input_grad[0]
+        )
+        ctx.dtype, ctx.labels, ctx.layer = x.dtype, labels, None
         if anchor is not None:
-            if recipe.constants:
-                head = _with_own_constants(head, recipe)
+            if recipe.weight_version is not None:  # It may change before the factors read it.
+                head = head._replace(weight=head.weight.clone())
             targets = recipe.weight.gradients, recipe.bias.gradients
-            ctx.layer = head, x.detach(), labels, mixture, targets
+            ctx.layer = head, x.detach(), mixture, targets
         return values
 
     @staticmethod
@@ -68,15 +75,15 @@ class _TokenValues(torch.autograd.Function):
         (logsumexp, label_grads, input_grads), layer = ctx.found, ctx.layer
         ctx.found = ctx.layer = None
         with modes.no_function_handlers():
+            grad = grad.where(ctx.labels >= 0, 0)  # As in torch, even where it is not finite.
             if layer:
-                head, x, labels, mixture, targets = layer
-                own = grad.where(labels >= 0, 0)
+                head, x, mixture, targets = layer
                 weights = (
-                    own * mixture.logsumexp,
-                    own * label_grads,
-                    own * mixture.mean / len(head.weight),
+                    grad * mixture.logsumexp,
+                    grad * label_grads,
+                    grad * mixture.mean / len(head.weight),
                 )
-                tokens = HeadTokens(x, labels, logsumexp, *weights)
+                tokens = HeadTokens(x, ctx.labels, logsumexp, *weights)
                 for gradients, is_for_bias in zip(targets, (False, True), strict=True):
                     if gradients:
                         gradients.heads.append(
@@ -88,15 +95,6 @@ class _TokenValues(torch.autograd.Function):
 
 
 _apply = graph.bare_apply(_TokenValues)
-
-
-def _with_own_constants(head: Head, recipe: Recipe) -> Head:
-    """The factors read the head after the loss has ended, by when a constant may have changed."""
-    if not recipe.weight.gradients:
-        head = head._replace(weight=head.weight.clone())
-    if not recipe.bias.gradients and head.bias is not None:
-        head = head._replace(bias=head.bias.clone())
-    return head
 
 
 def _are_labels(x: Any, shape: Any, recipe: Recipe) -> bool:
@@ -138,7 +136,7 @@ def _loss(
         return NotImplemented
     is_labelled = target != ignored
     labels = _in_range_or_too_large(target, recipe).where(is_labelled, -1)
-    losses = _values(heads, recipe, labels, label=smoothing - 1, mean=-smoothing)
+    losses = _values(heads, recipe, labels, label=smoothing - 1, mean=-smoothing, may_ignore=True)
     if reduction != "none":
         losses = (
             losses.sum() if reduction == "sum" else folding.mean_by_weights(losses, is_labelled)
@@ -188,7 +186,7 @@ def _reduction(weights_of: Callable[[int], dict[str, float]]) -> Callable[..., A
             return NotImplemented
         if not (dtype := result_dtype(func, logits, dim, keepdim, **rest)):
             return NotImplemented
-        values = _values(heads, recipe, None, **weights)
+        values = _values(heads, recipe, None, may_ignore=False, **weights)
         return (values.unsqueeze(dim) if keepdim else values).to(dtype, copy=True)
 
     return rule
@@ -213,11 +211,20 @@ def _argmax(
     return found.unsqueeze(dim) if keepdim else found
 
 
+def _where_deferral_is_safe(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
+        if logits.is_from_outside_the_checkpoint():
+            return NotImplemented
+        return rule(heads, func, logits, *args, **kwargs)
+
+    return guarded
+
+
 HEADS = deferring.HEADS.copy()
 if hasattr(F, "linear_cross_entropy"):
     HEADS[F.linear_cross_entropy] = _linear_cross_entropy
 
-RULES = deferring.RULES | {
+_RULES = deferring.RULES | {
     **dict.fromkeys((F.cross_entropy, F.nll_loss), _classification_loss),
     **dict.fromkeys((torch.gather, _T.gather), _gather),
     **dict.fromkeys((torch.argmax, _T.argmax), _argmax),
@@ -226,3 +233,4 @@ RULES = deferring.RULES | {
     **dict.fromkeys((torch.sum, _T.sum), _reduction(lambda vocabulary: {"mean": vocabulary})),
     _T.requires_grad.__get__: lambda heads, func, logits: logits.recipe.requires_grad,
 }
+RULES = {func: _where_deferral_is_safe(rule) for func, rule in _RULES.items()}

@@ -42,6 +42,7 @@ def _recipe_of_head(
     logits = heads.layers.of_all_examples(x).numel() // width * vocabulary
     if logits <= hardware_of(x).head_tile or x.device.type not in ("cpu", "cuda"):
         return None
+    bias = _copied_if_constant(heads, bias)
     weight, offset = _weight(heads, matrix), _weight(heads, bias)
     if not weight or not offset or (bias is not None and bias.shape != (vocabulary,)):
         return None
@@ -55,7 +56,8 @@ def _recipe_of_head(
     if any(y.device != x.device for y in operands):
         return None
     inputs = x.to(dtype, copy=True)  # The loss may write into `x` before it reads the logits.
-    return Recipe(inputs, x.ndim - 1, weight, offset, constants=_constants(heads, matrix, bias))
+    version = None if heads.layers.weight(matrix) else tensors.version_of(weight.value)
+    return Recipe(inputs, x.ndim - 1, weight, offset, weight_version=version)
 
 
 def _weight(heads: DeferredHeads, seen: Any) -> Weight | None:
@@ -69,14 +71,16 @@ def _weight(heads: DeferredHeads, seen: Any) -> Weight | None:
     return Weight(seen.detach())
 
 
-def _constants(heads: DeferredHeads, *operands: Any) -> tuple[tuple[torch.Tensor, int], ...]:
-    foreign = [x for x in operands if x is not None and not heads.layers.weight(x)]
-    return tuple((x, tensors.version_of(x)) for x in foreign)
+def _copied_if_constant(heads: DeferredHeads, bias: Any) -> Any:
+    """Only parameters are guarded against writes, and the loss may read the logits much later."""
+    is_constant = not heads.layers.weight(bias) and _weight(heads, bias)
+    return bias.detach().clone() if is_constant else bias
 
 
 def _linear(heads: DeferredHeads, func: Any, input: Any, weight: Any, bias: Any = None) -> Any:
     if not (recipe := recipe_of_head(heads, input, weight, bias)):
         return NotImplemented
+    bias = bias if heads.layers.weight(bias) else recipe.bias.value  # That is a constant's copy.
     return heads.defer(recipe, recipe.inputs.dtype, (func, (recipe.inputs, weight, bias), {}))
 
 
@@ -90,11 +94,14 @@ def _matmul(heads: DeferredHeads, func: Any, *operands: Any, **rest: Any) -> Any
 
 def result_dtype(func: Any, logits: Logits, *args: Any, **kwargs: Any) -> torch.dtype | None:
     """Returns None unless the result is on the same device, and as precise as the tiles."""
-    single = torch.zeros([1] * logits.ndim, dtype=logits.dtype, device=logits.device)
-    result = func(single, *args, **kwargs)
+    result = func(_single(logits), *args, **kwargs)
     if not isinstance(result, _T) or result.device != logits.device or result.dtype not in _DTYPES:
         return None
     return result.dtype if result.dtype in (logits.dtype, wide(logits.dtype)) else None
+
+
+def _single(logits: Logits) -> torch.Tensor:
+    return torch.zeros([1] * logits.ndim, dtype=logits.dtype, device=logits.device)
 
 
 def _elementwise(change: Callable[..., Recipe | None]) -> Callable[..., Any]:
@@ -109,6 +116,25 @@ def _elementwise(change: Callable[..., Recipe | None]) -> Callable[..., Any]:
         return heads.defer(recipe, dtype, (func, (logits, *args), kwargs))
 
     return rule
+
+
+_copy = _elementwise(lambda recipe, *_, **__: recipe)
+
+
+def _cast(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
+    """A cast that changes nothing returns its operand, with its gradient even under `no_grad`."""
+    if any(isinstance(x, _T) for x in (*args, *kwargs.values())) or "memory_format" in kwargs:
+        return NotImplemented
+    if func(single := _single(logits), *args, **kwargs) is single:
+        return logits
+    return _copy(heads, func, logits, *args, **kwargs)
+
+
+def _contiguous(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
+    """Under `no_grad`, the unknown strides decide whether the result keeps its gradient."""
+    if logits.recipe.requires_grad and not torch.is_grad_enabled():
+        return NotImplemented
+    return _copy(heads, func, logits, *args, **kwargs)
 
 
 def _times(recipe: Recipe, factor: Any = None, /, *others: Any, **options: Any) -> Recipe | None:
@@ -151,6 +177,7 @@ def _add_bias(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwa
         return NotImplemented
     if seen.shape[-1:] != logits.shape[-1:] or seen.numel() != logits.shape[-1]:
         return NotImplemented
+    seen = _copied_if_constant(heads, seen)
     if not (bias := _weight(heads, seen)) or seen.device != logits.device:
         return NotImplemented
     if bias.gradients and seen.ndim > 1:
@@ -160,16 +187,17 @@ def _add_bias(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwa
     ):
         return NotImplemented
     bias = bias if seen.ndim == 1 else Weight(bias.value.flatten())
-    recipe = recipe._replace(bias=bias, constants=recipe.constants + _constants(heads, seen))
-    return heads.defer(recipe, dtype, (func, (logits, seen), {}))
+    return heads.defer(recipe._replace(bias=bias), dtype, (func, (logits, seen), {}))
 
 
 def _reshape(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
     recipe: Recipe = logits.recipe
     if recipe.axis != logits.ndim - 1 or not _are_plain_values((args, list(kwargs.values()))):
         return NotImplemented
-    shape = func(torch.empty((), device="cpu").expand(logits.shape), *args, **kwargs).shape
-    if shape[-1:] != logits.shape[-1:]:
+    stand_in = torch.empty((), device="cpu").expand(logits.shape)
+    if (reshaped := func(stand_in, *args, **kwargs)) is stand_in:  # As in `_cast`.
+        return logits
+    if (shape := reshaped.shape)[-1:] != logits.shape[-1:]:
         return NotImplemented
     inputs = recipe.inputs.reshape(*shape[:-1], recipe.inputs.shape[-1])
     recipe = recipe._replace(inputs=inputs, axis=len(shape) - 1)
@@ -217,9 +245,9 @@ HEADS: dict[Any, Callable[..., Any]] = {
 }
 # The first argument of these is deferred logits.
 RULES: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(
-        _all_named("float to type contiguous clone"), _elementwise(lambda x, *_, **__: x)
-    ),
+    **dict.fromkeys(_all_named("float to type"), _cast),
+    **dict.fromkeys(_all_named("contiguous"), _contiguous),
+    **dict.fromkeys(_all_named("clone"), _copy),
     **dict.fromkeys(_all_named("detach"), _elementwise(Recipe.detached)),
     **dict.fromkeys(_all_named("mul __rmul__"), _elementwise(_times)),
     **dict.fromkeys(_all_named("div true_divide"), _elementwise(_over)),

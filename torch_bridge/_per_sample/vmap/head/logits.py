@@ -3,13 +3,14 @@
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from torch_bridge._compat import modes, pytree, tensors
+from torch_bridge._compat import functorch, graph, modes, pytree, tensors
 from torch_bridge._factors.head.tiles import Head
 from torch_bridge._per_sample.fallback import ESCAPED, NeedsLoopError, runs_users_code
+from torch_bridge._per_sample.guards.escapes import Escaped
 from torch_bridge._per_sample.layers.deferred import Deferred
 from torch_bridge._per_sample.layers.standard import Layers
 from torch_bridge._per_sample.layers.weight import Weight
@@ -27,12 +28,13 @@ class Recipe(NamedTuple):
     scale: float = 1.0
     cap: float | None = None
     times_log_softmax: float | None = None
-    # The weights that are not the model's, and so are not guarded against writes, with versions.
-    constants: tuple[tuple[torch.Tensor, int], ...] = ()
+    # Only for a weight that is not the model's, and so is not guarded against writes.
+    weight_version: int | None = None
 
     @property
     def requires_grad(self) -> bool:
-        return self.inputs.requires_grad or bool(self.weight.gradients or self.bias.gradients)
+        inputs = torch.func.debug_unwrap(self.inputs)  # vmap's wrapper never requires a gradient.
+        return inputs.requires_grad or bool(self.weight.gradients or self.bias.gradients)
 
     @property
     def head(self) -> Head:
@@ -44,12 +46,19 @@ class Recipe(NamedTuple):
         return self._replace(inputs=self.inputs.detach(), weight=weight, bias=bias)
 
     def require_unchanged(self) -> None:
-        if any(tensors.version_of(x) != version for x, version in self.constants):
+        version = self.weight_version
+        if version is not None and version != tensors.version_of(self.weight.value):
             raise NeedsLoopError("it changes a head's weight after using it; change a copy")
 
 
 class Logits(Deferred):
     """Its recipe is a `Recipe`."""
+
+    pack_hook: weakref.ref[Any] | None  # The saved-tensor hook under which it was made.
+
+    def is_from_outside_the_checkpoint(self) -> bool:
+        """A recomputation may find such logits computed, so the first pass must do so too."""
+        return _is_under_another_hook(self.pack_hook)
 
 
 class DeferredHeads:
@@ -72,28 +81,33 @@ class DeferredHeads:
         is_grad_enabled, autocast = torch.is_grad_enabled(), _autocast_of(device.type)
         func, *arguments = call
         args, kwargs = pytree.tree_map(lambda x: x, arguments)  # The caller may change its lists.
+        pack_hook = weakref.ref(hooks[0]) if (hooks := graph.saved_tensor_hooks()) else None
+        recipe = recipe if is_grad_enabled else recipe.detached()
+        # The mode marks its results as escaped if they outlive the microbatch, so make this one.
+        inputs = cast(Run, run())(torch.Tensor.view_as, (recipe.inputs, recipe.inputs), {})
 
         @runs_users_code
         def compute() -> torch.Tensor:
-            if (run_as_usual := run()) is None:
+            if (run_as_usual := run()) is None or type(inputs) is Escaped:
                 raise RuntimeError(ESCAPED)
             recipe.require_unchanged()
             operands = computed((args, kwargs))
-            with torch.set_grad_enabled(is_grad_enabled), autocast():
-                result = run_as_usual(func, *operands)
+            with torch.set_grad_enabled(is_grad_enabled), autocast(), _saving_as_under(pack_hook):
+                result = _outside_further_transforms(run_as_usual, func, *operands)
             return result if item is None else result[item]
 
         shape = list(recipe.inputs.shape)
         shape[recipe.axis] = len(recipe.weight.value)
         like, anchor = torch.empty(0, dtype=dtype, device=device), self.layers.taps.anchor
-        own = recipe if is_grad_enabled else recipe.detached()
+        own = recipe._replace(inputs=inputs)
         result = Logits.of(own, compute, tuple(shape), like, anchor, args[0])
+        result.pack_hook = pack_hook
         self._pending.append(weakref.ref(result))
         return result
 
     @runs_users_code
     def before_a_checkpoint(self) -> None:
-        """Computes all logits, or a recomputation could find computed what was deferred before."""
+        """Computes all logits. A selective checkpoint would count that among its operators."""
         pending, self._pending = self._pending, []
         with modes.no_function_handlers():
             for reference in pending:
@@ -108,6 +122,38 @@ class DeferredHeads:
 def computed(tree: Any) -> Any:
     """Returns a call's arguments with the values of any logits."""
     return pytree.tree_map_only(Logits, Logits.computed, tree)
+
+
+@runs_users_code
+def _outside_further_transforms(run: Callable[..., Any], *args: Any) -> Any:
+    """Logits are never deferred under a transform that the loss itself starts."""
+    if functorch.transform_depth() > 1:
+        return functorch.outside_vmap(_outside_further_transforms, run, *args)
+    return run(*args)
+
+
+def _is_under_another_hook(pack_hook: weakref.ref[Any] | None) -> bool:
+    hooks = graph.saved_tensor_hooks()
+    return bool(hooks) and (pack_hook is None or pack_hook() is not hooks[0])
+
+
+def _saving_as_under(pack_hook: weakref.ref[Any] | None) -> contextlib.AbstractContextManager[Any]:
+    """Hides a computation from a checkpoint that began later, and so will not repeat it."""
+    if not _is_under_another_hook(pack_hook):
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_keep, _kept)
+
+
+def _keep(x: torch.Tensor) -> tuple[torch.Tensor, int]:
+    with modes.no_function_handlers():
+        return x.detach(), tensors.version_of(x)
+
+
+def _kept(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    x, version = packed
+    if tensors.version_of(x) != version:  # torch does not check this for what a hook keeps.
+        raise NeedsLoopError("it changes logits in place that autograd needs; change a copy")
+    return x
 
 
 def _autocast_of(kind: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
