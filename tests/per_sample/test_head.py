@@ -401,6 +401,25 @@ def test_within_a_checkpoint(options, ends_at_logits):
     assert_right_without_logits(loss_fn, LanguageModel("tied"), sentences(5))
 
 
+def test_logits_stay_deferred_past_a_checkpoint_that_does_not_use_them():
+    def loss_fn(model, batch):
+        chosen = model(batch["tokens"])
+        hidden = checkpoint(model.hidden, batch["tokens"].flip(1), use_reentrant=False)
+        return cross_entropy(chosen, batch) - cross_entropy(model.head(hidden), batch) / 2
+
+    assert_right_without_logits(loss_fn, LanguageModel("tied"), sentences(5))
+
+
+def test_logits_as_an_operand_of_cond():
+    def loss_fn(model, batch):
+        operands = (model(batch["tokens"]),)
+        return torch.cond(torch.tensor(True), lambda z: z.sin(), lambda z: z.cos(), operands).sum()
+
+    model, batch = LanguageModel(), sentences(5)
+    expected = loop_grads(lambda model, batch: model(batch["tokens"]).sin().sum(), model, batch)
+    assert_like_the_loop(loss_fn, model, batch, expected)
+
+
 @pytest.mark.parametrize("name", ["argmax", "logsumexp", "gather"])
 def test_a_gpu_is_not_waited_for_where_no_token_is_ignored(name, monkeypatch):
     def loss_fn(model, batch):

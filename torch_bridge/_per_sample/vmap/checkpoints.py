@@ -53,7 +53,6 @@ class Recomputation:
         if torch.is_grad_enabled() and checkpoint.has_contexts:
             # A selective checkpoint counts operators, so both passes must run the same ones.
             self._layers.per_example(self._layers.trained)
-        if torch.is_grad_enabled():
             self._heads.before_a_checkpoint()
         level, has_hooks = functorch.innermost_transform()[1], bool(graph.saved_tensor_hooks())
         with modes.no_function_handlers():

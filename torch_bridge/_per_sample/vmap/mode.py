@@ -163,6 +163,7 @@ class MappedMode(Watch):
             return result
         if Logits in types:
             (args, kwargs), types = computed((args, kwargs)), set(types) - {Logits}
+            self._next_node = graph.next_node_number()  # The call may enter this mode again.
         return self._run_on_values(func, types, args, kwargs)
 
     @runs_users_code
