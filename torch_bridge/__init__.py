@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxattn._core.version import __version__ as __version__
 from torch_bridge._attention.api import memory_efficient_attention, scaled_dot_product_attention
+from torch_bridge._attention.flex.api import flex_attention
 from torch_bridge._convert.api import convert, register_with_transformers
 from torch_bridge._factors.factored_grads import FactoredGrads
 from torch_bridge._per_sample.api import (
@@ -24,6 +25,7 @@ __all__ = [
     "compile",
     "convert",
     "factored_grads",
+    "flex_attention",
     "memory_efficient_attention",
     "per_sample_grads",
     "register_with_transformers",

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxattn._score_functions.derivative import values_only
 from jaxattn._score_functions.evaluate import arange_like, astype
-from jaxattn._score_functions.program import COMPARISONS, Functions, Node, constant_value
+from jaxattn._score_functions.program import COMPARISONS, Functions, Node, Term, constant_value
 
 BLOCK = 128  # Along both queries and keys. It is kMaskBlock in common_ffi/params.h.
 HIDDEN, PARTIAL, VISIBLE = range(3)
@@ -27,16 +27,25 @@ def block_states(
 ) -> Any:
     """Returns the operand `blocks`, for the terms' operands by slot."""
     assert functions.mask is not None
-    program = values_only(functions.mask)
+    bounds = {
+        slot: extremes(terms[slot], functions.terms[slot], queries, keys, xp)
+        for slot in functions.mask.slots
+    }
+    return states_within(functions, bounds, xp)
+
+
+def states_within(functions: Functions, bounds: Mapping[int, Interval], xp: Any) -> Any:
+    """Returns the operand `blocks`, for the `extremes` of each term that the mask reads."""
+    assert functions.mask is not None
+    program, like = values_only(functions.mask), next(iter(bounds.values()))[0]
     found: list[Interval] = []
     is_truth: list[bool] = []  # Whether a node is always 0 or 1.
     for node in program.nodes:
         if node.op == "term":
-            term, x = functions.terms[node.args[0]], terms[node.args[0]]
-            found.append(_extremes(astype(x, node.dtype, xp), term.kind, queries, keys, xp))
-            is_truth.append(term.dtype == "bool")
+            found.append(bounds[node.args[0]])
+            is_truth.append(functions.terms[node.args[0]].dtype == "bool")
         elif node.op == "constant":
-            found.append((xp.asarray(constant_value(node), dtype=getattr(xp, node.dtype)),) * 2)
+            found.append((_scalar(constant_value(node), node.dtype, like, xp),) * 2)
             is_truth.append(node.args[0] in (0, 1))
         else:
             on_truths = all(is_truth[x] for x in node.args[-2:])
@@ -45,27 +54,27 @@ def block_states(
             is_truth.append(node.op in COMPARISONS or is_logical)
     low, high = found[program.outputs[0]]
     states = astype(low > 0, "int32", xp) + astype(high > 0, "int32", xp)
-    if states.ndim:
-        return states
-    # The intervals told nothing. A term gives the result its rank and its device.
-    pairs = zip(program.nodes, found, strict=True)
-    like = next(interval[0] for node, interval in pairs if node.op == "term")
-    return states + xp.zeros_like(like, dtype=xp.int32)
+    # If the intervals told nothing, a term gives the result its rank.
+    return states if states.ndim else states + xp.zeros_like(like, dtype=xp.int32)
 
 
-def _extremes(x: Any, kind: str, queries: int, keys: int, xp: Any) -> Interval:
+def extremes(x: Any, term: Term, queries: int, keys: int, xp: Any) -> Interval:
     """Returns the bounds of a term in each block, as [..., query blocks or 1, key blocks or 1]."""
+    x, kind = astype(x, "int32", xp) if term.dtype == "bool" else x, term.kind
+    is_diagonal = kind == "diagonal" and x.shape[-1] != 1
+    if is_diagonal:  # A block holds 2 * BLOCK - 1 diagonals.
+        runs = _in_blocks(x, -queries % BLOCK, -keys % BLOCK + 1, xp)
+    else:
+        runs = _in_blocks(x, 0, -(queries if kind == "query" else keys) % BLOCK, xp)
 
     def bound(reduce: Any, combine: Any) -> Any:
         if kind == "dense":
-            by_keys = reduce(_in_blocks(x, 0, -keys % BLOCK, xp), -1).swapaxes(-1, -2)
+            by_keys = reduce(runs, -1).swapaxes(-1, -2)
             return reduce(_in_blocks(by_keys, 0, -queries % BLOCK, xp), -1).swapaxes(-1, -2)
         if kind == "query":
-            return reduce(_in_blocks(x, 0, -queries % BLOCK, xp), -1)[..., :, None]
-        if kind != "diagonal" or x.shape[-1] == 1:
-            return reduce(_in_blocks(x, 0, -keys % BLOCK, xp), -1)[..., None, :]
-        # A block holds 2 * BLOCK - 1 diagonals.
-        runs = _in_blocks(x, -queries % BLOCK, -keys % BLOCK + 1, xp)
+            return reduce(runs, -1)[..., :, None]
+        if not is_diagonal:
+            return reduce(runs, -1)[..., None, :]
         bounds = combine(reduce(runs[..., :-1, :], -1), reduce(runs[..., 1:, :-1], -1))
         rows, columns = (arange_like(-(-n // BLOCK), x, xp) for n in (queries, keys))
         return bounds[..., columns[None, :] - rows[:, None] + (rows.shape[0] - 1)]
@@ -118,9 +127,9 @@ def _apply(node: Node, args: list[Interval], on_truths: bool, xp: Any) -> Interv
             is_known = (low > -limit) & (high < limit)
             if node.dtype == "int32":
                 low, high = _arithmetic(node, args, xp)
-            least, greatest = _unknown(node.dtype, xp)
+            least, greatest = _unknown(node.dtype, a_low, xp)
             return xp.where(is_known, low, least), xp.where(is_known, high, greatest)
-    return _unknown(node.dtype, xp)
+    return _unknown(node.dtype, a_low, xp)
 
 
 def _arithmetic(node: Node, args: list[Interval], xp: Any) -> Interval:
@@ -136,7 +145,13 @@ def _arithmetic(node: Node, args: list[Interval], xp: Any) -> Interval:
     return functools.reduce(xp.minimum, corners), functools.reduce(xp.maximum, corners)
 
 
-def _unknown(dtype: str, xp: Any) -> Interval:
+def _unknown(dtype: str, like: Any, xp: Any) -> Interval:
     ends = (-(2**31), 2**31 - 1) if dtype == "int32" else (float("nan"),) * 2
-    low, high = (xp.asarray(x, dtype=getattr(xp, dtype)) for x in ends)
+    low, high = (_scalar(x, dtype, like, xp) for x in ends)
     return low, high
+
+
+def _scalar(number: float, dtype: str, like: Any, xp: Any) -> Any:
+    """torch makes it on the device, because a CUDA graph cannot capture a copy from the host."""
+    device = {"device": like.device} if xp.__name__ == "torch" else {}
+    return xp.full((), number, dtype=getattr(xp, dtype), **device)

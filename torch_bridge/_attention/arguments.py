@@ -13,7 +13,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 def make_operands(tensors: Tensors, enable_gqa: bool) -> Tensors:
     """Returns the kernels' operands. `tensors` has the given arguments by their public names."""
-    operands = _autocast({name: tensors[name] for name in ("query", "key", "value")})
+    operands = autocast({name: tensors[name] for name in ("query", "key", "value")})
     _check_inputs(operands)
     operands = _broadcast(operands, enable_gqa)
     if len(tensors) == len(operands):
@@ -34,6 +34,8 @@ def make_operands(tensors: Tensors, enable_gqa: bool) -> Tensors:
         else:
             x = x + operands["bias"] if "bias" in operands else x
             operands["bias"] = x if x.dtype == dtype else x.to(wide)
+    # A score or mask function's operands are already as the kernels read them.
+    operands |= {name: x for name, x in tensors.items() if name == "blocks" or "_term" in name}
     if "sinks" in tensors:
         operands["sinks"] = _fit("sinks", tensors["sinks"].to(wide), (*batch, heads))
 
@@ -68,7 +70,7 @@ def check_tensor(name: str, x: Any, query: torch.Tensor) -> None:
         raise ValueError(f"{name} must be on query's device, {query.device}, got {x.device}")
 
 
-def _autocast(inputs: Tensors) -> Tensors:
+def autocast(inputs: Tensors) -> Tensors:
     device = "cuda" if inputs["query"].is_cuda else "cpu"
     if inputs["query"].is_meta or not torch.is_autocast_enabled(device):
         return inputs

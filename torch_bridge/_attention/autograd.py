@@ -6,6 +6,7 @@ compiled. So both exist, with the same rules. A plain eager call skips the opera
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -29,7 +30,9 @@ def run(step: Step, operands: Tensors) -> Sequence[torch.Tensor]:
                 return tuple(passes.run(passes.plan_of(step, operands), operands).values())
             if step.order == 0 and not step.transforms:
                 saved = dict(operands)
-                return _apply_plain(passes.plan_of(step, operands), saved, *tensors), saved["stats"]
+                results = _apply_plain(passes.plan_of(step, operands), saved, *tensors)
+                out, *lse = results if step.with_lse else (results,)
+                return out, saved["stats"], *lse
         transform, level = functorch.innermost_transform()
         if transform == "Grad" and functorch.can_step_out_of_grad():
             results = functorch.apply_in_grad(_GradPass, (step, " ".join(operands)), tensors)
@@ -79,7 +82,7 @@ def _save(ctx: Any, step: Step, operands: Tensors, results: Sequence[torch.Tenso
     ctx.step = step
     if step.order == 0 and not step.transforms:
         ctx.mark_non_differentiable(results[1])
-        ctx.names, saved = (*operands, "out", "stats"), (*operands.values(), *results)
+        ctx.names, saved = (*operands, "out", "stats"), (*operands.values(), *results[:2])
     else:
         ctx.names, saved = tuple(operands), tuple(operands.values())
         ctx.result_types = [(x.shape, x.dtype) for x in results]
@@ -92,9 +95,13 @@ def _pull_back(ctx: Any, cotangents: Sequence[Any], needs_grad: Sequence[bool]) 
     step, operands = ctx.step, dict(zip(ctx.names, ctx.saved_tensors, strict=True))
     wanted = dict(zip(ctx.names, needs_grad, strict=False))
     if step.order == 0 and not step.transforms:
-        if cotangents[0] is None:
+        out_grad, _, *lse_grad = cotangents
+        if lse_grad and lse_grad[0] is not None:
+            operands["lse_grad"] = lse_grad[0]
+        elif out_grad is None:
             return [None] * len(needs_grad)
-        derivative, operands["out_grad"] = step.backward(wanted.get("bias", False)), cotangents[0]
+        operands["out_grad"] = torch.zeros_like(operands["out"]) if out_grad is None else out_grad
+        derivative = step.backward(list(filter(wanted.get, wanted)))
     else:
         operands = {name: x for name, x in operands.items() if name not in _RECOMPUTED}
         derivative = step.transformed("vjp", filter(wanted.get, operands))
@@ -155,21 +162,23 @@ class _PlainPass(torch.autograd.Function):
     def forward(ctx: Any, plan: passes.Plan, saved: Tensors, *tensors: torch.Tensor) -> Any:
         """`saved` holds the operands by name, and gains the results."""
         saved |= passes.run(plan, saved)
+        lse = saved.pop("lse", None)
         ctx.plan, ctx.step, ctx.names = plan, plan.step, tuple(saved)
         ctx.save_for_backward(*saved.values())
-        return saved["out"]
+        return saved["out"] if lse is None else (saved["out"], lse)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        (out_grad,), names, needs_grad = cotangents, ctx.names, ctx.needs_input_grad
-        operands = dict(zip(names, ctx.saved_tensors, strict=True), out_grad=out_grad)
-        plan = ctx.plan.backward("bias" in names and needs_grad[2 + names.index("bias")])
+        names = ctx.names
+        operands = dict(zip(names, ctx.saved_tensors, strict=True))
+        operands.update(zip(("out_grad", "lse_grad"), cotangents, strict=False))
+        plan = ctx.plan.backward(tuple(itertools.compress(names, ctx.needs_input_grad[2:])))
         # The saved tensors were plain, but a hook may have replaced them with a subclass.
         if (
             not torch.compiler.is_compiling()
             and not _needs_grad(operands.values())
             and not graph.in_dual_level()
-            and functorch.are_plain((out_grad,))
+            and functorch.are_plain(cotangents)
             and _PLAIN_TYPES.issuperset(map(type, operands.values()))
         ):
             grads = passes.run(plan, operands)

@@ -13,9 +13,9 @@ from jaxattn._backends import cpu, native
 from jaxattn._backends.cuda.plan import Specialisation
 from jaxattn._backends.cuda.programs import Device, program_for
 from jaxattn._backends.direct import DLTensor, pack_options
-from jaxattn._core.operands import Options, Sizes
+from jaxattn._core.operands import Sizes
 from torch_bridge._attention import process
-from torch_bridge._attention.steps import Tensors
+from torch_bridge._attention.steps import Step, Tensors
 from torch_bridge._compat.native import current_stream, dlpack_describer, parallel_for
 
 _KEPT_SHAPES = 64  # All the layers of a step share one.
@@ -26,11 +26,17 @@ class Launcher(abc.ABC):
 
     needs_alignment = False  # Whether every row must start at a multiple of 16 bytes.
 
-    def __init__(self, implementation: str, options: Options) -> None:
-        self.implementation, self._options = implementation, pack_options(options)
+    def __init__(self, implementation: str, step: Step) -> None:
+        self.implementation, self._term_grads = implementation, step.term_grads
+        self._options = pack_options(step.options, step.term_grads if step.order else None)
 
     def run(self, inputs: Tensors, results: Tensors) -> None:
         """Fills `results`. On a GPU it only enqueues the work, on torch's current stream."""
+        if "lse" in results:
+            self._launch(inputs, {"out": results["out"], "stats": results["stats"]})
+            maximum, total = results["stats"].unbind(-1)
+            torch.add(maximum, total.log(), out=results["lse"])
+            return None
         if "sinks_grad" not in results and "bias_grad" not in results:
             return self._launch(inputs, results)
         written = dict(results)
@@ -65,8 +71,8 @@ class Launcher(abc.ABC):
 
 
 class CpuLauncher(Launcher):
-    def __init__(self, options: Options) -> None:
-        super().__init__("cpu", options)
+    def __init__(self, step: Step) -> None:
+        super().__init__("cpu", step)
         self._entry = cpu.launcher()
 
     def _launch(self, inputs: Tensors, written: Tensors) -> None:
@@ -76,8 +82,8 @@ class CpuLauncher(Launcher):
 
 
 class CudaLauncher(Launcher):
-    def __init__(self, name: str, options: Options, kernel: Specialisation, device: Device) -> None:
-        super().__init__(name, options)
+    def __init__(self, name: str, step: Step, kernel: Specialisation, device: Device) -> None:
+        super().__init__(name, step)
         self.needs_alignment, self._device = kernel.aligned, device
         self._program_for = functools.lru_cache(_KEPT_SHAPES)(
             functools.partial(program_for, device, kernel, device.spec)
@@ -89,7 +95,7 @@ class CudaLauncher(Launcher):
         *_, key_heads, keys, value_dim = inputs["value"].shape
         sizes = Sizes(tuple(batch), queries, keys, heads, key_heads, query.shape[-1], value_dim)
         bias_grad = written["bias_grad"].shape if "bias_grad" in written else None
-        program, tensors = self._program_for(sizes, bias_grad), inputs | written
+        program, tensors = self._program_for(sizes, bias_grad, self._term_grads), inputs | written
         for name, size in program.scratch.items():
             tensors[name] = query.new_empty(size, dtype=torch.float32)
         stream = _current_stream(query)

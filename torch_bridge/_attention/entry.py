@@ -1,5 +1,6 @@
 """The one entry point behind every public function and adapter."""
 
+import dataclasses
 import functools
 import json
 from typing import Any, cast
@@ -10,9 +11,10 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from jaxattn._core.operands import check_element_count
 from jaxattn._core.options import check_flag, check_options
+from jaxattn._score_functions.program import Functions
 from torch_bridge._attention import autograd
 from torch_bridge._attention.arguments import check_tensor, make_operands
-from torch_bridge._attention.steps import Step, Tensors
+from torch_bridge._attention.steps import Step, Tensors, log_sum_exp
 from torch_bridge._attention.subclasses import require_ordinary
 
 _PLAIN_TYPES: dict[Any, Any] = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
@@ -26,7 +28,10 @@ _DEFAULT_SETTINGS = {
     "local_window_size": None,
     "softcap": None,
     "return_residual": False,
+    "return_lse": False,  # Unlike the residual, this log-sum-exp has derivatives.
+    "functions": None,  # A score and a mask function's programs, in JSON.
 }
+_LATER_SETTINGS = ("return_lse", "functions")  # Recorded only if they are used.
 
 # Traces and exports hold the whole call as this operator, so they stay right for other shapes, draw
 # new dropout masks and can be differentiated. Its schema and JSON only gain optional parts.
@@ -53,7 +58,7 @@ def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **arg
         return handle_torch_function(attention, given, query, key, value, **arguments)
 
     settings = _settings_in(arguments)
-    if not _SCALARS.issuperset(map(type, settings)):
+    if not _are_plain(settings):
         settings = tuple(map(_static, _DEFAULT_SETTINGS, settings))
     for name, x in tensors.items():
         check_tensor(name, x, query)
@@ -61,11 +66,20 @@ def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **arg
     if type(offset) is not int or offset:
         tensors["query_offset"] = _offset_tensor(offset, query)
     if is_recorded:
-        text = json.dumps(dict(zip(_DEFAULT_SETTINGS, settings, strict=True)))
+        named = dict(zip(_DEFAULT_SETTINGS, settings, strict=True))
+        text = json.dumps({n: x for n, x in named.items() if x or n not in _LATER_SETTINGS})
         results = torch.ops.jaxattn.attention(list(tensors.values()), " ".join(tensors), text)
     else:
         results = _attend(tensors, settings)
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _are_plain(settings: tuple[Any, ...]) -> bool:
+    """Whether each is a Python scalar, or a pair of ints, and so can be a key of a cache."""
+    return _SCALARS.issuperset(map(type, settings)) or all(
+        type(x) in _SCALARS or (type(x) is tuple and tuple(map(type, x)) == (int, int))
+        for x in settings
+    )
 
 
 def _settings_in(arguments: dict[str, Any]) -> tuple[Any, ...]:
@@ -81,8 +95,9 @@ def _attend_as_stored(tensors: list[torch.Tensor], names: str, settings: str) ->
 
 def _attend(tensors: Tensors, settings: tuple[Any, ...]) -> list[torch.Tensor]:
     query = tensors["query"]
-    is_hashable = _SCALARS.issuperset(map(type, settings))
-    step, enable_gqa, return_residual = (_checked if is_hashable else _checked.__wrapped__)(
+    step, enable_gqa, return_residual = (
+        _checked if _are_plain(settings) else _checked.__wrapped__
+    )(
         int(query.shape[-1]) if query.ndim else 0,
         torch.backends.cuda.matmul.fp32_precision == "tf32",
         *settings,
@@ -96,8 +111,8 @@ def _attend(tensors: Tensors, settings: tuple[Any, ...]) -> list[torch.Tensor]:
         shape, device = (*operands["query"].shape[:-2], 2), query.device
         operands["seeds"] = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=device)
 
-    out, stats = autograd.run(step, operands)
-    results = [out, stats[..., 0] + stats[..., 1].log()] if return_residual else [out]
+    out, stats, *lse = autograd.run(step, operands)
+    results = [out, log_sum_exp(stats)] if return_residual else [out, *lse]
     has_heads = query.ndim > 2 or tensors["key"].ndim > 2 or tensors["value"].ndim > 2
     return results if has_heads else [x.squeeze(0) for x in results]
 
@@ -108,6 +123,7 @@ def _checked(head_dim: int, allow_tf32: bool, *given: Any) -> tuple[Step, bool, 
     settings = dict(zip(_DEFAULT_SETTINGS, given, strict=True))
     return_residual = check_flag("return_residual", settings.pop("return_residual"))
     enable_gqa = check_flag("enable_gqa", settings.pop("enable_gqa"))
+    with_lse, text = check_flag("return_lse", settings.pop("return_lse")), settings.pop("functions")
     options = check_options(
         head_dim=head_dim,
         dropout_rate=settings.pop("dropout_p"),
@@ -115,7 +131,9 @@ def _checked(head_dim: int, allow_tf32: bool, *given: Any) -> tuple[Step, bool, 
         allow_tf32=allow_tf32,
         **settings,
     )
-    return Step(options), enable_gqa, return_residual
+    if text is not None:
+        options = dataclasses.replace(options, functions=Functions.from_json(json.loads(text)))
+    return Step(options, with_lse=with_lse), enable_gqa, return_residual
 
 
 def _static(name: str, value: Any) -> Any:

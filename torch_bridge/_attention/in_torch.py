@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from jaxattn._core.operands import DIFFERENTIABLE
+from jaxattn._core.operands import differentiable
 from torch_bridge._attention import plain, steps
 from torch_bridge._attention.steps import Step, Tensors
 from torch_bridge._compat import modes
@@ -54,8 +54,12 @@ def _run(step: Step, operands: Tensors, is_differentiated: bool) -> Tensors:
     if step.order == 1:
         return _backward(step, operands, attend, is_differentiated)
     functions = {"out": attend} if is_differentiated else {"out": attend, "stats": plain.stats}
+    functions |= {"lse": plain.log_sum_exp} if step.with_lse else {}
     return {
-        name: torch.cat([function(step.options, operands, rows) for rows in _blocks(operands)], -2)
+        name: torch.cat(
+            [function(step.options, operands, rows) for rows in _blocks(operands)],
+            -1 if name == "lse" else -2,
+        )
         for name, function in functions.items()
     }
 
@@ -75,13 +79,16 @@ def _backward(
     wide = steps.accumulator_dtype(operands["query"].dtype)
     inputs = {
         name: _variable(operands[name].to(wide).expand(like[f"{name}_grad"].shape))
-        for name in DIFFERENTIABLE
+        for name in differentiable(step.options)
         if f"{name}_grad" in like
     }
     totals: Tensors = {}
     for rows in _blocks(operands):
         out = {"out": attend(step.options, operands | inputs, rows)}
         out_grad = {"out": operands["out_grad"][..., rows.start : rows.stop, :]}
+        if "lse_grad" in operands:
+            out["lse"] = plain.log_sum_exp(step.options, operands | inputs, rows)
+            out_grad["lse"] = operands["lse_grad"][..., rows.start : rows.stop]
         for name, grad in _pull_back(out, out_grad, inputs, is_differentiated).items():
             totals[name] = totals[name] + grad if name in totals else grad
     return {f"{name}_grad": total for name, total in totals.items()}

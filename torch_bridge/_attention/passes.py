@@ -29,15 +29,15 @@ class Plan:
         self, step: Step, route: str, variant: Variant, choice: Choice, gpu: Gpu | None
     ) -> None:
         self.step, self.choice, self._settings = step, choice, (route, variant, choice, gpu)
-        self._backward_plans: dict[bool, Plan] = {}
+        self._backward_plans: dict[tuple[str, ...], Plan] = {}
         self.launcher: direct.Launcher | None = None  # None if only `xla` can run the pass.
         name = "xla" if step.transforms else choice.implementation
         if name == "cpu":
-            self.launcher = direct.CpuLauncher(step.options)
+            self.launcher = direct.CpuLauncher(step)
         elif name != "xla":
             kernel = Specialisation.of_variant(variant, backward=step.order == 1)
             runner = gpu or emulator.EmulatedGpu(emulator.spec())
-            self.launcher = direct.CudaLauncher(name, step.options, kernel, runner)
+            self.launcher = direct.CudaLauncher(name, step, kernel, runner)
         self.is_direct = route == "direct" and self.launcher is not None
         self._has_jax: bool | None = None
 
@@ -49,11 +49,11 @@ class Plan:
             self._has_jax = through_jax.serves(device)
         return not self._has_jax
 
-    def backward(self, bias_grad: bool) -> "Plan":
+    def backward(self, wanted: tuple[str, ...]) -> "Plan":
         """Returns the plan of this forward pass's backward pass, on the same back end."""
-        if bias_grad not in self._backward_plans:
-            self._backward_plans[bias_grad] = Plan(self.step.backward(bias_grad), *self._settings)
-        return self._backward_plans[bias_grad]
+        if wanted not in self._backward_plans:
+            self._backward_plans[wanted] = Plan(self.step.backward(wanted), *self._settings)
+        return self._backward_plans[wanted]
 
 
 def run(plan: Plan, tensors: Tensors) -> Tensors:
@@ -173,6 +173,8 @@ def _readable(tensors: Tensors, needs_alignment: bool) -> Tensors:
                 needs_alignment and (math.gcd(*strides[:-1]) * x.itemsize | x.data_ptr()) % 16
             ):
                 tensors = tensors | {name: x.clone(memory_format=torch.contiguous_format)}
+        elif name == "lse_grad":  # A sum's cotangent is expanded.
+            tensors = tensors | {name: x.contiguous()}
         elif x.dtype is torch.int64:  # A clamped length or offset hides the same keys.
             tensors = tensors | {name: x.clamp(_INT32.min, _INT32.max).int()}
     return tensors

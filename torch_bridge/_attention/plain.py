@@ -10,17 +10,25 @@ import torch.nn.functional as F
 
 from jaxattn._backends import dropout
 from jaxattn._core.operands import AXES, NO_LIMIT, Options
+from jaxattn._score_functions.blocks import BLOCK, PARTIAL, VISIBLE
+from jaxattn._score_functions.evaluate import evaluate
+from jaxattn._score_functions.program import Functions
 from torch_bridge._attention.steps import Tensors, accumulator_dtype
 
 
 def attend_fused(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
     """`attend`, by torch's scaled_dot_product_attention if that can honour the options.
 
-    It has no softcap or sinks, and draws dropout masks of its own. Its fused kernels also lose a
-    row's sum beside a bias of `finfo.min`.
+    It has no softcap, sinks or functions, and draws dropout masks of its own. Its fused kernels
+    also lose a row's sum beside a bias of `finfo.min`.
     """
     is_empty = not all(operands[name].numel() for name in ("query", "key", "value"))
-    if is_empty or options.softcap or operands.keys() & {"bias", "sinks", "seeds"}:
+    if (
+        is_empty
+        or options.softcap
+        or options.functions
+        or operands.keys() & {"bias", "sinks", "seeds"}
+    ):
         return attend(options, operands, rows)
     block = _block_of(operands, rows)
     query, key, value = _inputs(block, rows)
@@ -56,6 +64,12 @@ def stats(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
     return torch.cat(_softmax(options, block, rows, *_inputs(block, rows)[:2])[1:], -1)
 
 
+def log_sum_exp(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
+    """Returns each row's, which has derivatives of every order."""
+    maximum, total = stats(options, operands, rows).unbind(-1)
+    return maximum + total.masked_fill(total == 0, 1).log()
+
+
 def _softmax(
     options: Options, block: Tensors, rows: range, query: torch.Tensor, key: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -63,9 +77,16 @@ def _softmax(
     logits = (query * options.scale) @ key.mT
     if options.softcap:
         logits = options.softcap * (logits / options.softcap).tanh()
+    visible = _visible(options, block, rows)
+    if options.functions and options.functions.score:
+        inputs = [logits, *_terms(options.functions, block, rows)]
+        if visible is not None:  # What a hidden score gives, even NaN, then reaches no gradient.
+            inputs = [x.where(visible, 0) if x.is_floating_point() else x for x in inputs]
+        (logits,) = evaluate(options.functions.score, torch, inputs[0], inputs[1:])
+        logits = logits.to(query.device).expand(*query.shape[:-1], key.shape[-2])
     if "bias" in block:
         logits = logits + block["bias"]
-    if (visible := _visible(options, block, rows)) is not None:
+    if visible is not None:
         logits = logits.where(visible, -torch.inf)
     sink = logits.new_full((*logits.shape[:-1], 1), -torch.inf)
     if "sinks" in block:
@@ -145,10 +166,32 @@ def _visible(options: Options, block: Tensors, rows: range) -> torch.Tensor | No
         masks.append(keys >= diagonal - left)
     if right != NO_LIMIT:
         masks.append(keys <= diagonal + right)
+    if options.functions and options.functions.mask:
+        states = block["blocks"]
+        for axis, places in ((-2, queries[:, 0]), (-1, keys)):
+            states = states.index_select(axis, (places // BLOCK).clamp(max=states.shape[axis] - 1))
+        terms = _terms(options.functions, block, rows)
+        (shown,) = evaluate(options.functions.mask, torch, None, terms)
+        masks.append(torch.where(states == PARTIAL, shown != 0, states == VISIBLE))
     if not masks:
         return None
     visible = functools.reduce(torch.logical_and, masks)
     return visible[(None,) * (block["query"].ndim - visible.ndim)]
+
+
+def _terms(functions: Functions, block: Tensors, rows: range) -> list[torch.Tensor]:
+    """Returns the functions' terms at these rows' scores."""
+    queries, keys = _positions(block, rows)
+    terms = []
+    for name, term in zip(functions.names, functions.terms, strict=True):
+        x = block[name]
+        if term.kind == "diagonal" and x.shape[-1] > 1:
+            x = x[..., keys - queries + (x.shape[-1] - len(keys))]
+        elif term.kind != "dense":
+            x = x.unsqueeze(-1 if term.kind == "query" else -2)
+        has_all_rows = term.kind in ("query", "dense") and x.shape[-2] > 1
+        terms.append(x[..., rows.start : rows.stop, :] if has_all_rows else x)
+    return terms
 
 
 def _with_one_batch_axis(x: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from jaxattn._core.operands import DIFFERENTIABLE, ROW_OPERANDS, Options, Pass
+from jaxattn._core.operands import AXES, DIFFERENTIABLE, ROW_OPERANDS, Options, Pass
+from jaxattn._score_functions.program import Functions
 
 Tensors = dict[str, torch.Tensor]
 Value = TypeVar("Value")
@@ -40,10 +41,14 @@ class Step(Pass):
     # Whether query, key and value have every batch axis in full. Under vmap they may share one.
     full_batch: bool = True
     transforms: tuple[Transform, ...] = ()  # From the innermost to the outermost.
+    with_lse: bool = False  # Whether a forward pass also gives a differentiable log-sum-exp.
 
-    def backward(self, bias_grad: bool) -> "Step":
-        """Returns the backward pass of this forward pass."""
-        return dataclasses.replace(self, order=1, bias_grad=bias_grad, mapped_axes=0)
+    def backward(self, wanted: Collection[str]) -> "Step":
+        """Returns the backward pass of this forward pass, in which these operands get gradients."""
+        terms = tuple(name for name in wanted if "_term" in name)
+        return dataclasses.replace(
+            self, order=1, bias_grad="bias" in wanted, term_grads=terms, mapped_axes=0
+        )
 
     def transformed(self, kind: Literal["jvp", "vjp", "vmap"], names: Iterable[str]) -> "Step":
         transforms = (*self.transforms, Transform(kind, tuple(names)))
@@ -84,6 +89,8 @@ def decode(text: str, names: str) -> Step:
         fields["transforms"] = [("vjp", [n for n in (*DIFFERENTIABLE, "out_grad") if n in given])]
     options, transforms = fields.pop("options"), fields.pop("transforms", ())
     fields["term_grads"] = tuple(fields.get("term_grads", ()))
+    if options.get("functions"):
+        options["functions"] = Functions.from_json(options["functions"])
     return Step(
         Options(**options | {"window": tuple(options["window"])}),
         transforms=tuple(Transform(kind, tuple(names)) for kind, names in transforms),
@@ -110,8 +117,13 @@ def result_names(step: Step, names: Collection[str]) -> list[str]:
         if transform.kind == "vjp":
             return [f"{name}_grad" for name in transform.names]
     if step.order == 0:
-        return ["out"] if step.transforms else ["out", "stats"]
-    return [f"{n}_grad" for n in DIFFERENTIABLE if n in names and (n != "bias" or step.bias_grad)]
+        return ["out", *["stats"] * (not step.transforms), *["lse"] * step.with_lse]
+    given = [n for n in DIFFERENTIABLE if n in names and (n != "bias" or step.bias_grad)]
+    return [f"{name}_grad" for name in (*given, *step.term_grads)]
+
+
+def log_sum_exp(stats: torch.Tensor) -> torch.Tensor:
+    return stats[..., 0] + stats[..., 1].log()
 
 
 def allocate_results(step: Step, operands: Tensors) -> Tensors:
@@ -126,19 +138,29 @@ def allocate_results(step: Step, operands: Tensors) -> Tensors:
     if step.order == 0:
         out = _laid_out_as(query, batch, value.shape[-1])
         *rows, _ = out.shape
-        return {"out": out, "stats": out.new_empty(*rows, 2, dtype=accumulator_dtype(out.dtype))}
+        stats = out.new_empty(*rows, 2, dtype=accumulator_dtype(out.dtype))
+        return {
+            "out": out,
+            "stats": stats,
+            **({"lse": stats.new_empty(rows)} if step.with_lse else {}),
+        }
     results = {
         "query_grad": _laid_out_as(query, batch),
         "key_grad": _laid_out_as(key, batch),
         "value_grad": _laid_out_as(value, batch),
     }
-    if step.bias_grad or "sinks" in operands:
+    if step.bias_grad or step.term_grads or "sinks" in operands:
         pairs, wide = results["query_grad"].shape[:-2], accumulator_dtype(query.dtype)
         if step.bias_grad:
             shape = (*pairs[: step.mapped_axes], *operands["bias"].shape[step.mapped_axes :])
             results["bias_grad"] = query.new_empty(shape, dtype=wide)
         if "sinks" in operands:
             results["sinks_grad"] = query.new_empty(pairs, dtype=wide)
+        extents = {"t": query.shape[-2], "s": key.shape[-2]}
+        extents["r"] = torch.sym_max(extents["t"] + extents["s"] - 1, 0)
+        for name in step.term_grads:  # Autograd sums each over the axes that its term lacks.
+            own = [extents[axis] for axis in AXES[name][1:]]
+            results[f"{name}_grad"] = query.new_empty(*pairs, *own, dtype=wide)
     return results
 
 

@@ -90,10 +90,12 @@ def program_for(
 
     def on_kernels(buffers: Arrays) -> Arrays:
         found = run_pass(selection.FUSED[implementation].run, step, buffers, layouts)
+        if "lse" in layouts:
+            found["lse"] = found["stats"][..., 0] + jnp.log(found["stats"][..., 1])
         return {name: jax.lax.reshape(x, (x.size,)) for name, x in found.items()}
 
     def on_xla(arrays: Arrays) -> Arrays:
-        found = _run_transformed(step, arrays) if step.transforms else xla.run(step, arrays)
+        found = _run_transformed(step, arrays) if step.transforms else _run_on_xla(step, arrays)
         return {
             name: jnp.swapaxes(x, -3, -2) if _has_heads_first(name, layouts[name]) else x
             for name, x in found.items()
@@ -123,10 +125,15 @@ def _share(tensors: Tensors, layouts: dict[str, Layout]) -> Arrays:
     }
 
 
+def _run_on_xla(step: Step, arrays: Arrays) -> Arrays:
+    has_lse = step.with_lse and step.order == 0
+    return xla.forward_with_lse(step.options, arrays) if has_lse else xla.run(step, arrays)
+
+
 def _run_transformed(step: Step, arrays: Arrays) -> Arrays:
     """Applies the step's transforms to the `xla` back end. Memory stays linear in the length."""
     if not step.transforms:
-        return {name: x for name, x in xla.run(step, arrays).items() if name != "stats"}
+        return {name: x for name, x in _run_on_xla(step, arrays).items() if name != "stats"}
     (kind, names), (operands, directions) = step.transforms[-1], step.split(arrays)
     moving = {name: operands[name] for name in names}
 

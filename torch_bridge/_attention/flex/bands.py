@@ -1,0 +1,49 @@
+"""Finds the mask functions that mean causality or a window, which the kernels have built in."""
+
+import functools
+
+import numpy as np
+
+from jaxattn._core.operands import NO_LIMIT
+from jaxattn._score_functions import hoisting
+from jaxattn._score_functions.evaluate import astype, operation
+from torch_bridge._attention.flex.lowering import Lowered
+
+
+@functools.lru_cache(256)
+def window_of(lowered: Lowered, longest: int) -> tuple[int, int] | None:
+    """Returns how far a query sees to each side, if that is all that the mask does.
+
+    It tries every difference of a query and a key that are below `longest`.
+    """
+    if lowered.mask is None or not lowered.is_static[lowered.mask]:
+        return None
+    dependence = lowered.dependences[lowered.mask]
+    if dependence.drift != 0 or not dependence.on <= {"query", "key"}:
+        return None
+    arange = functools.partial(np.arange, dtype=np.int32)
+    query, key = hoisting.positions("diagonal", longest, longest, arange)
+
+    @functools.cache
+    def at_each_difference(number: int) -> np.ndarray:
+        op, dtype, args, detail = lowered.graph.values[number]
+        if op == "opaque":
+            raise NotImplementedError(detail)
+        if op == "constant":
+            return astype(np.asarray(detail), str(dtype), np)
+        if op in ("query", "key"):
+            return query if op == "query" else key
+        return operation(op, str(dtype), np)(*map(at_each_difference, args))
+
+    try:
+        with np.errstate(all="ignore"):
+            shown = np.broadcast_to(at_each_difference(lowered.mask), query.shape)
+    except NotImplementedError:
+        return None
+    finally:
+        at_each_difference.cache_clear()
+    (places,) = shown.nonzero()
+    if not len(places) or places[-1] - places[0] + 1 != len(places):
+        return None
+    left, right = longest - 1 - int(places[0]), int(places[-1]) - (longest - 1)
+    return NO_LIMIT if shown[0] else left, NO_LIMIT if shown[-1] else right

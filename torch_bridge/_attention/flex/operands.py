@@ -1,0 +1,126 @@
+"""Turns a tape, and what it has captured this time, into keywords of `entry.attention`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+
+from jaxattn._score_functions import blocks
+from jaxattn._score_functions.graph import Graph
+from torch_bridge._attention.flex import bands, block_masks, lowering, pointwise, tape
+from torch_bridge._attention.flex.lowering import Fused, Lowered
+from torch_bridge._attention.flex.tape import Tape
+from torch_bridge._attention.flex.terms import Evaluator, Grid
+from torch_bridge._compat.isolation import runs_for_real
+from torch_bridge._compat.native import current_stream
+
+_USUAL_LONGEST = 2**20  # All lengths up to this share a plan.
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Functions:
+    """A call's traced functions. `like` is a tensor of the call, such as the query."""
+
+    def __init__(
+        self, traced: Tape, captured: Sequence[Any], grid: Grid, dtype: torch.dtype, like: Any
+    ) -> None:
+        if any(isinstance(x, _SYMBOLIC) for x in captured):
+            captured = _without_symbols(traced, captured, grid)
+        signature = tape.signature_of(captured, tape.needs_sizes(traced.calls))
+        is_usual = grid.queries <= _USUAL_LONGEST and grid.keys <= _USUAL_LONGEST
+        longest = _USUAL_LONGEST if is_usual else 2**31
+        self.lowered, self.grid = lowering.lowered(traced, signature, dtype, longest), grid
+        self._rows, kept = slice(None), None
+        self._is_real = runs_for_real(like)
+        if self._is_real:
+            stream = current_stream(like.get_device()) if like.is_cuda else None
+            kept = _kept_for(self.lowered, grid, stream)
+        self.evaluator, self._is_usual = Evaluator(self.lowered, captured, grid, kept), is_usual
+
+    def keywords(self, states: torch.Tensor | None, size: Any) -> dict[str, Any] | str:
+        """Returns the keywords, or why the kernels cannot serve. `states` are a BlockMask's."""
+        keywords: dict[str, Any] = {}
+        lowered, with_mask = self.lowered, self.lowered.mask is not None
+        if states is not None and not block_masks.suits_the_kernels(size):
+            keywords["attn_mask"], with_mask = self.dense_mask(states, size), False
+        elif states is not None:
+            keywords["blocks"] = block_masks.refined(states, size, self.grid)
+        elif window := self._window():
+            keywords["local_window_size"], with_mask = window, False
+        if lowered.score is None and not with_mask:
+            return keywords
+        if isinstance(fused := lowered.fused(with_mask), str):
+            return fused
+        functions = fused.plan.functions
+        terms = list(map(self.evaluator.operand, fused.plan.parts, functions.terms))
+        if with_mask and states is None:
+            keywords["blocks"] = self._block_states(fused, terms)
+        return {
+            "functions": fused.text,
+            **dict(zip(functions.names, terms, strict=True)),
+            **keywords,
+        }
+
+    def logits(self, scores: torch.Tensor, first_row: int) -> torch.Tensor:
+        """Applies the score function to some rows of scores. `dense_mask` is then for those."""
+        self._rows = slice(first_row, first_row + scores.shape[-2])
+        self.evaluator.give_rows(scores, first_row)
+        return self.evaluator.value(self.lowered.score or Graph.score, "dense")
+
+    def dense_mask(self, states: torch.Tensor | None, size: Any) -> torch.Tensor | None:
+        if self.lowered.mask is None:
+            return None
+        shown = self.evaluator.value(self.lowered.mask, "dense")
+        if states is None:
+            return shown
+        return block_masks.visible(states, size, self.grid, shown, self._rows)
+
+    def _window(self) -> tuple[int, int] | None:
+        """A recording must hold for other lengths. Otherwise, the next power of two is enough."""
+        if self._is_real:
+            return bands.window_of(self.lowered, 1 << max(self.grid[2:4]).bit_length())
+        return bands.window_of(self.lowered, _USUAL_LONGEST) if self._is_usual else None
+
+    def _block_states(self, fused: Fused, terms: list[torch.Tensor]) -> torch.Tensor:
+        (functions, parts, _), (*_, queries, keys, _) = fused.plan, self.grid
+        assert functions.mask is not None
+        slots = functions.mask.slots
+
+        def bounds_of(slot: int) -> blocks.Interval:
+            arguments = terms[slot], functions.terms[slot], queries, keys, torch
+            return kept([slot], ("bounds", parts[slot]), lambda _: blocks.extremes(*arguments))
+
+        def states(_: Evaluator) -> torch.Tensor:
+            return blocks.states_within(functions, {x: bounds_of(x) for x in slots}, torch)
+
+        def kept(read: list[int], name: Any, compute: Callable[[Evaluator], Any]) -> Any:
+            is_static = all(self.evaluator.keeps(*parts[slot][:2]) for slot in read)
+            return self.evaluator.keep(name, compute) if is_static else compute(self.evaluator)
+
+        return kept(slots, "blocks", states)
+
+
+@functools.lru_cache(32)
+def _kept_for(lowered: Lowered, grid: Grid, stream: int | None) -> dict[Any, torch.Tensor]:
+    """Each stream has its own, because another could read a vector before it is written."""
+    return {}
+
+
+def _without_symbols(traced: Tape, captured: Sequence[Any], grid: Grid) -> list[Any]:
+    """Under torch.compile, a symbolic integer in arithmetic becomes a tensor, and so stays free."""
+    in_arithmetic = {
+        ~x
+        for func, args, _ in traced.calls
+        if pointwise.NAMES.get(func) in pointwise.RULES and len(args) == 2
+        for x in args
+        if type(x) is int
+    }
+
+    def plain(place: int, x: Any) -> Any:
+        if isinstance(x, torch.SymInt) and place in in_arithmetic:
+            return torch.full((), cast(int, x), dtype=torch.int32, device=grid.device)
+        kinds = dict(zip(_SYMBOLIC, (int, float, bool), strict=True))
+        return kinds[type(x)](x) if type(x) in kinds else x
+
+    return [plain(place, x) for place, x in enumerate(captured)]
