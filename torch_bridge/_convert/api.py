@@ -12,6 +12,7 @@ from jaxattn._backends import selection
 from jaxattn._backends.native import UnavailableError
 from jaxattn._core.options import Implementation, check_implementation
 from torch_bridge._compat import attention_configs
+from torch_bridge._compat.flex_hook import PATCHABLE
 from torch_bridge._convert import (
     detection,
     intercept,
@@ -32,8 +33,8 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
     """Makes `model` use fused attention, in place, and returns it. Its `state_dict` is unchanged.
 
     It converts transformers models, `nn.MultiheadAttention`, the `nn.Transformer*` layers, and
-    modules that call `F.scaled_dot_product_attention`. It warns of attention that it has to leave.
-    If it finds none to convert, it raises and changes nothing.
+    modules that call `F.scaled_dot_product_attention` or torch's `flex_attention`. It warns of
+    attention that it has to leave. If it finds none to convert, it raises and changes nothing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -61,6 +62,8 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
         for module in callers:
             undo.callback(setattr, module, "__class__", type(module))
             module.__class__ = intercept.converted_class(module, implementation)
+            if _calls_flex_attention(module):
+                _set_attribute(undo, module, "_jaxattn_flex", _FlexRedirection())
             if isinstance(module, nn.TransformerEncoder):
                 # Its test for nested tensors reads the mask, which vmap cannot.
                 _set_attribute(undo, module, "use_nested_tensor", False)
@@ -128,6 +131,22 @@ class _Registration:
         return _Registration, self.arguments
 
 
+class _FlexRedirection:
+    """Hooks torch's flex_attention, also when a converted model is unpickled elsewhere."""
+
+    __module__ = "torch_bridge._convert"
+
+    def __init__(self) -> None:
+        mode.redirect_flex_attention()
+
+    def __reduce__(self) -> Any:
+        return _FlexRedirection, ()
+
+
+def _calls_flex_attention(module: nn.Module) -> bool:
+    return detection.calls_torch_attention(module, detection.FLEX_ATTENTION)
+
+
 def _require_available(implementation: str | None) -> None:
     # Probing for a GPU would start JAX's client. The first call checks the one that torch sees.
     if implementation in selection.FUSED and not (
@@ -168,7 +187,7 @@ def _obstacle(module: nn.Module) -> str | None:
     selected = attention_configs.selected(getattr(module, "config", None))
     if selected == "eager" and detection.mentions(module, attention_configs.SELECTOR):
         return "its config selects eager attention; load it with attn_implementation='sdpa'"
-    return mode.obstacle()
+    return mode.obstacle() or (PATCHABLE.failure() if _calls_flex_attention(module) else None)
 
 
 def _describe_what_is_left(

@@ -1,4 +1,4 @@
-"""A mask made of causality, a window, padding and packing, kept as options of the kernels."""
+"""A mask made of a window, padding, packing or a function, kept as options of the kernels."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from torch_bridge._attention.entry import attention
 from torch_bridge._compat import modes, pytree, tensors
 from torch_bridge._compat.probes import first_failure
 
@@ -17,6 +18,7 @@ class Band:
     """Query `i` sees the keys that are not padding, within `window` of key `i + query_offset`.
 
     `segments` `[B, T]` numbers packed sequences, and keeps each query to its own.
+    `attend` is `attention`, or else `attention` under a mask function that hides further keys.
     `original` makes the mask that the model's own attention would have got, which may be None.
     """
 
@@ -29,15 +31,17 @@ class Band:
         segments: torch.Tensor | None,
         is_additive: bool,
         original: Callable[[], torch.Tensor | None],
+        attend: Callable[..., Any] | None = None,
     ) -> None:
         self.shape, self.window, self.query_offset = shape, window, query_offset
         self.padding, self.is_additive, self._original = padding, is_additive, original
-        self.segments = segments
+        self.segments, self.has_function = segments, attend is not None
+        self.attend = attention if attend is None else attend
         self._known: dict[str, Any] = {}
 
         left, right = window
         self.is_causal = right == 0
-        self.is_full = window == (NO_LIMIT, NO_LIMIT) and segments is None
+        self.is_full = window == (NO_LIMIT, NO_LIMIT) and segments is None and attend is None
         # The entry point checks one int faster than a pair.
         size = (None if left == NO_LIMIT else left) if right in (0, left) else window
         self.options = {
@@ -46,26 +50,32 @@ class Band:
             "local_window_size": size,
             "query_offset": 0 if self.is_full else query_offset,
         }
+        if attend is not None:
+            self.options = {"attn_mask": padding}
 
     def original_is_none(self) -> bool:
         return self._once("original_is_none", lambda: self._original() is None)
 
-    def empty_rows(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def empty_rows(self, lse: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Finds the queries that see no key, or returns None if there are none.
 
         Returns their mask `[B, 1, T, 1]`, and the length `[B]` that covers each example's last one.
+        Under a mask function, only a layer's log-sum-exp `lse` shows them.
         """
-        return self._once("empty_rows", self._find_empty_rows)
+        return self._once("empty_rows", lambda: self._find_empty_rows(lse))
 
-    def _find_empty_rows(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        if self.padding is None:
-            return None
+    def _find_empty_rows(self, lse: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
         (queries, keys), (left, right) = self.shape[2:], self.window
-        rows = torch.arange(queries, device=self.padding.device)
-        diagonal = rows + self.query_offset
-        keys_before = F.pad(self.padding[:, 0, 0].cumsum(-1), (1, 0))
-        first, stop = (diagonal - left).clamp(0, keys), (diagonal + right + 1).clamp(0, keys)
-        empty = keys_before[:, stop] == keys_before[:, first]
+        if lse is not None:
+            rows, empty = torch.arange(queries, device=lse.device), (lse == -torch.inf).all(1)
+        elif self.padding is not None:
+            rows = torch.arange(queries, device=self.padding.device)
+            diagonal = rows + self.query_offset
+            keys_before = F.pad(self.padding[:, 0, 0].cumsum(-1), (1, 0))
+            first, stop = (diagonal - left).clamp(0, keys), (diagonal + right + 1).clamp(0, keys)
+            empty = keys_before[:, stop] == keys_before[:, first]
+        else:
+            return None
         if not _may_be_true(empty):
             return None
         return empty[:, None, :, None], (empty * (rows + 1)).amax(-1)

@@ -15,12 +15,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import flex_attention
 
 from torch_bridge._convert.intercept import original_class
 
-_TORCH_ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+_TORCH_ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward, flex_attention)
 # The last one is diffusers' registry, whose default entry calls torch's function.
-_ATTENTION_NAMES = {*(f.__name__ for f in _TORCH_ATTENTION), "dispatch_attention_fn"}
+_ANY_ATTENTION = frozenset({*(f.__name__ for f in _TORCH_ATTENTION), "dispatch_attention_fn"})
+FLEX_ATTENTION = frozenset({flex_attention.__name__})
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _MAX_DEPTH = 4
 _MAX_ENTRIES = 64  # A larger container holds data, and not a choice of functions.
@@ -37,14 +39,15 @@ def keywords_passed(module: torch.nn.Module) -> frozenset[str]:
 
 
 def mentions(module: torch.nn.Module, name: str) -> bool:
-    return name in _scan_class(original_class(module))[0]
+    return name in _scan_class(original_class(module), _ANY_ATTENTION)[0]
 
 
-def calls_torch_attention(module: torch.nn.Module) -> bool:
-    names, found = _scan_class(original_class(module))
+def calls_torch_attention(module: torch.nn.Module, sought: frozenset[str] = _ANY_ATTENTION) -> bool:
+    """`sought` has the names of the attention functions that count."""
+    names, found = _scan_class(original_class(module), sought)
     # An attribute may be a function, a diffusers attention processor, or an object with methods.
     attributes = (x for name, x in vars(module).items() if name in names or callable(x))
-    return found or any(_reaches_attention(x, names, _MAX_DEPTH, {}) for x in attributes)
+    return found or any(_reaches(sought, x, names, _MAX_DEPTH, {}) for x in attributes)
 
 
 @functools.cache
@@ -76,19 +79,21 @@ def _methods(cls: type) -> list[Any]:
 
 
 @functools.cache
-def _scan_class(cls: type) -> tuple[frozenset[str], bool]:
+def _scan_class(cls: type, sought: frozenset[str]) -> tuple[frozenset[str], bool]:
     """The names in the class's methods, and whether they lead to torch's attention."""
     names = frozenset(name for method in _methods(cls) for name in _names_in(method.__code__))
     starts = [*_methods(cls), *_attributes(cls, names)]
     seen: dict[Any, int] = {}
-    found = any(_reaches_attention(x, names, _MAX_DEPTH, seen) for x in starts)
-    return names, found or not _ATTENTION_NAMES.isdisjoint(names)
+    found = any(_reaches(sought, x, names, _MAX_DEPTH, seen) for x in starts)
+    return names, found or not sought.isdisjoint(names)
 
 
-def _reaches_attention(x: Any, names: frozenset[str], depth: int, seen: dict[Any, int]) -> bool:
+def _reaches(
+    sought: frozenset[str], x: Any, names: frozenset[str], depth: int, seen: dict[Any, int]
+) -> bool:
     """Whether code that holds `x`, and uses `names`, may call torch's attention through it."""
     if any(x is function for function in _TORCH_ATTENTION):  # Perhaps under another name.
-        return True
+        return x.__name__ in sought
     key = id(x), None if type(x) is FunctionType else names
     if seen.get(key, -1) >= depth or issubclass(type(x), torch.nn.Module):
         return False  # Another module is examined, and converted, by itself.
@@ -98,12 +103,12 @@ def _reaches_attention(x: Any, names: frozenset[str], depth: int, seen: dict[Any
             held = [vars(x).get("__wrapped__")]
         else:
             names, depth = _names_in(x.__code__), depth - 1
-            if not _ATTENTION_NAMES.isdisjoint(names):
+            if not sought.isdisjoint(names):
                 return True
             held = list(_variables(x, names))
     else:
         held = _contents(x, names)
-    return any(_reaches_attention(y, names, depth, seen) for y in held)
+    return any(_reaches(sought, y, names, depth, seen) for y in held)
 
 
 def _variables(function: FunctionType, names: frozenset[str]) -> Iterator[Any]:

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from torch_bridge._attention.api import scaled_dot_product_attention
-from torch_bridge._compat import graph, pytree
+from torch_bridge._attention.flex.api import flex_attention
+from torch_bridge._compat import flex_hook, graph, pytree
 from torch_bridge._compat.modes import FUNCTION_MODES, function_modes, no_function_handlers
 from torch_bridge._compat.probes import first_failure
 from torch_bridge._convert.multihead import multi_head_attention_forward
@@ -62,8 +63,7 @@ class _EagerMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (func is _SDPA or func is _MULTIHEAD) and self.is_on:
-            if self._results is None and _autograd_state() != self.state:
-                self._results = []
+            self.note_attention()
             result = _fused(self.implementation, func, args, kwargs or {})
         elif self._results is None:
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -74,6 +74,13 @@ class _EagerMode(TorchFunctionMode):
         if self._results is not None:
             self._results += map(weakref.ref, _tensors_in(result))
         return result
+
+    def redirects(self) -> bool:
+        return self.is_on
+
+    def note_attention(self) -> None:
+        if self._results is None and _autograd_state() != self.state:
+            self._results = []
 
     def resume_in_backward(self, outputs: Any) -> None:
         """Hooks the nodes that were created under this mode, if any may recompute attention."""
@@ -103,10 +110,13 @@ class _CompiledMode(TorchFunctionMode):
         super().__init__()
         self.implementation, self._grad_enabled = implementation, torch.is_grad_enabled()
 
+    def redirects(self) -> bool:
+        return torch.compiler.is_compiling() and torch.is_grad_enabled() == self._grad_enabled
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _SDPA or func is _MULTIHEAD:
-            if torch.compiler.is_compiling() and torch.is_grad_enabled() == self._grad_enabled:
+            if self.redirects():
                 return _fused(self.implementation, func, args, kwargs)
         elif func is torch.Tensor.unflatten:
             func = torch.unflatten  # Within a mode, dynamo cannot trace the method's super().
@@ -117,6 +127,32 @@ def _fused(implementation: Any, func: Any, args: Any, kwargs: Any) -> Any:
     if func is _MULTIHEAD:
         return multi_head_attention_forward(implementation, args, kwargs)
     return scaled_dot_product_attention(*args, **kwargs, implementation=implementation)
+
+
+def redirect_flex_attention() -> None:
+    """Makes torch's flex_attention obey these modes, in this process. Elsewhere it is unchanged."""
+    FUNCTION_MODES.require()
+    flex_hook.install(_flex_attention)
+
+
+def _flex_attention(torchs_own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        for mode in reversed(function_modes()):
+            if isinstance(mode, (_CompiledMode, _EagerMode)) and mode.redirects():
+                return flex_attention(*args, **kwargs, implementation=mode.implementation)
+    elif (result := _flex_attention_if_on(args, kwargs)) is not None:
+        return result
+    return torchs_own(*args, **kwargs)
+
+
+@torch.compiler.disable  # Ours needs no compiler, and this spares it the mode.
+def _flex_attention_if_on(args: Any, kwargs: Any) -> Any:
+    for mode in reversed(_eager_modes()):
+        if mode.is_on:
+            mode.note_attention()
+            flex_hook.excuse_from_compiling()
+            return flex_attention(*args, **kwargs, implementation=mode.implementation)
+    return None
 
 
 def _resume(implementation: Any, gradients: Any) -> None:

@@ -46,20 +46,12 @@ def _attend(
     # models, such as PaliGemma, the two disagree. The argument alone does not show that, because
     # others pass is_causal=False whenever they have a mask.
     disagrees = band and not band.is_additive and band.is_causal not in (is_causal, declared)
-    if band and disagrees and band.original_is_none():
+    if band and disagrees and not band.has_function and band.original_is_none():
         band = attention_mask = None
 
-    attend = functools.partial(
-        attention,
-        query,
-        key,
-        value,
-        dropout_p=dropout,
-        scale=scaling,
-        softcap=softcap,
-        enable_gqa=True,
-        implementation=implementation,
-    )
+    options: dict[str, Any] = {"dropout_p": dropout, "scale": scaling, "softcap": softcap}
+    options |= {"enable_gqa": True, "implementation": implementation}
+    attend = functools.partial(attention, query, key, value, **options)
     packing = _segment_options(module, band, query, key, others)
     if band is None:
         is_causal = attention_mask is None and is_causal and _applies_is_causal(module, query)
@@ -68,10 +60,18 @@ def _attend(
             attn_mask=mask, is_causal=is_causal, **packing, bias=position_bias, sinks=s_aux
         )
     else:
-        out = attend(**band.options, **packing, bias=position_bias, sinks=s_aux)
         # sdpa makes a boolean mask additive, to merge it with a position bias.
-        if s_aux is None and (band.is_additive or (position_bias is not None and not band.is_full)):
-            out = _fill_empty_rows(out, attend, band, position_bias)
+        is_additive = band.is_additive or (position_bias is not None and not band.is_full)
+        fills, lse = is_additive and s_aux is None, None
+        more = {**band.options, **packing, "bias": position_bias, "sinks": s_aux}
+        if fills and band.has_function:
+            out, lse = band.attend(query, key, value, **options, **more, return_residual=True)
+        else:
+            out = band.attend(query, key, value, **options, **more)
+        if fills and (empty_rows := band.empty_rows(lse)) is not None:
+            out = _fill_empty_rows(
+                out, attend, empty_rows, position_bias if band.is_additive else None
+            )
     return out.transpose(1, 2).contiguous(), None
 
 
@@ -120,19 +120,17 @@ def _applies_is_causal(module: torch.nn.Module, query: torch.Tensor) -> bool:
 
 
 def _fill_empty_rows(
-    out: torch.Tensor, attend: Any, band: Band, position_bias: torch.Tensor | None
+    out: torch.Tensor, attend: Any, empty_rows: Any, position_bias: torch.Tensor | None
 ) -> torch.Tensor:
     """Gives the queries that see no key, as in left padding, what an additive mask gives them.
 
     Such a mask adds the lowest float to every score of the row, so the row averages all values.
     It matters where the loss reads that row, as when the first real token has a label.
     """
-    if (empty_rows := band.empty_rows()) is None:
-        return out
     is_empty, lengths = empty_rows
     dtype = torch.promote_types(out.dtype, torch.float32)
     bias = torch.full((1, 1, 1, 1), torch.finfo(dtype).min, dtype=dtype, device=out.device)
-    if band.is_additive and position_bias is not None:
+    if position_bias is not None:
         bias = bias + position_bias
     return torch.where(is_empty, attend(bias=bias, query_seq_lengths=lengths), out)
 

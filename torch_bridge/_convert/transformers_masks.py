@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AttentionMaskInterface, PreTrainedModel, masking_utils
 
+from torch_bridge._attention.flex import calls
+from torch_bridge._attention.flex.terms import Grid
 from torch_bridge._compat.attention_configs import supports_sdpa
+from torch_bridge._convert import mask_probe
 from torch_bridge._convert.band import NO_LIMIT, Band, as_tensor
 from torch_bridge._convert.transformers_models import originals
 
@@ -18,7 +21,7 @@ def _code_of_closure(factory: str, *arguments: Any) -> Any:
     return make and getattr(make(*arguments), "__code__", None)
 
 
-# These names are not public. If a release renames one, its pattern becomes a dense mask.
+# These names are not public. If a release renames one, its pattern becomes a mask function.
 _CAUSAL = getattr(masking_utils, "causal_mask_function", None)
 _BIDIRECTIONAL = getattr(masking_utils, "bidirectional_mask_function", None)
 _AND = _code_of_closure("and_masks")
@@ -33,7 +36,7 @@ _NEVER_NONE = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": Fal
 
 
 def make_mask(**arguments: Any) -> Any:
-    """Returns the model's mask, which is lazy and carries a `Band` if its pattern is known.
+    """Returns the model's mask, which is lazy and carries a `Band` if the kernels can apply it.
 
     Unlike transformers' own, it never branches on the padding's values, so it runs under vmap.
     """
@@ -46,8 +49,15 @@ def make_mask(**arguments: Any) -> Any:
         return dense()
     function, segments = _without_packing(arguments["mask_function"])
     window = _window_of(function)
-    if window is None or (segments is not None and not _is_self_attention(segments, arguments)):
-        return dense()
+    attend = None
+    if (
+        window is None
+        or (segments is not None and not _is_self_attention(segments, arguments))
+        or not _is_confirmed(arguments["mask_function"], window)
+    ):
+        window, segments, attend = (NO_LIMIT, NO_LIMIT), None, _under_function(arguments)
+        if attend is None:
+            return dense()
 
     queries, keys, first_key = (arguments[name] for name in ("q_length", "kv_length", "kv_offset"))
     padding = arguments.get("attention_mask")
@@ -56,11 +66,38 @@ def make_mask(**arguments: Any) -> Any:
             padding = F.pad(padding, (0, missing))
         padding = padding[:, None, None, first_key : first_key + keys].bool()
     shape, offset = (arguments["batch_size"], 1, queries, keys), arguments["q_offset"] - first_key
-    band = Band(shape, window, offset, padding, segments, is_additive, original)
+    band = Band(shape, window, offset, padding, segments, is_additive, original, attend)
     if band.is_full and padding is None and arguments.get("allow_is_bidirectional_skip"):
         return None
     dtype = arguments.get("dtype", torch.float32) if is_additive else torch.bool
     return as_tensor(band, dense, dtype, arguments.get("device", "cpu"))
+
+
+@torch.compiler.assume_constant_result
+def _is_confirmed(function: Any, window: tuple[int, int]) -> bool:
+    return mask_probe.is_band(function, window, {_SAME_SEQUENCE: "ids", _BY_POSITION: "positions"})
+
+
+def _under_function(arguments: dict[str, Any]) -> Any:
+    """Returns `attention` with the model's function as its `mask_mod`, or None if it cannot be."""
+    if torch.jit.is_tracing():
+        return None
+    batch, queries, keys, *offsets, function = (arguments[name] for name in _GEOMETRY)
+    device = torch.device(arguments.get("device", "cpu"))
+    # As tensors, the offsets of each new token need no new plan.
+    query_offset, key_offset = (_as_scalar(offset, device) for offset in offsets)
+
+    def mask_mod(b: Any, h: Any, query: Any, key: Any) -> Any:
+        zero = b.new_zeros(())  # A mask has one head, and perhaps one example, that serves all.
+        return function(zero if batch == 1 else b, zero, query + query_offset, key + key_offset)
+
+    return calls.with_mask(mask_mod, Grid(batch, 1, queries, keys, device))
+
+
+def _as_scalar(offset: Any, device: torch.device) -> Any:
+    if isinstance(offset, torch.Tensor):
+        return offset.int().reshape(())
+    return torch.full((), offset, dtype=torch.int32, device=device) if offset else 0
 
 
 def expects_additive_masks(config: Any) -> bool:
