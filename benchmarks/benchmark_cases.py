@@ -5,9 +5,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import function_steps
 import numpy as np
 import shapes
 import steps
+from function_steps import MASK_FUNCTIONS, SCORE_FUNCTIONS
 from shapes import GPT2, SHAPES, VIT, Shape
 
 Maker = Callable[[], steps.Step]
@@ -22,7 +24,12 @@ REQUIRED = {
     "forward": 1.0,
     "wide heads": 1.0,
     "bias": 3.0,
+    "score_mod": 0.625,  # At most 1.6 times as long as our plain attention.
+    "dense bias": 4.0,
+    "mask_mod": 0.715,  # At most 1.4 times as long as our built-in option.
 }
+# How many megabytes more than its peer each case of a kind may take.
+SPARE_MEGABYTES = {"score_mod": 50}
 
 
 class BenchmarkCase(NamedTuple):
@@ -43,6 +50,17 @@ def _against_torch(
     """Compares the bridge with torch's attention, on the same tensors."""
     ours = functools.partial(steps.in_torch, shape, "cpu", mapped)
     return BenchmarkCase(kind, shape, ours, {f"torch {peer}": functools.partial(ours, peer)})
+
+
+def _with_function(
+    shape: Shape, make: Callable[..., steps.Step], prefix: str = ""
+) -> BenchmarkCase:
+    """Compares a function with our own attention on the same visible scores."""
+    is_mask = shape.function in MASK_FUNCTIONS
+    kind, peer = ("mask_mod", "built-in option") if is_mask else ("score_mod", "plain attention")
+    ours = functools.partial(make, shape)
+    peers: dict[str, Maker] = {peer: functools.partial(ours, way="built in")}
+    return BenchmarkCase(prefix + kind, shape, ours, peers, same_results=is_mask)
 
 
 def on_cpu(seed: int, count: int) -> Iterator[BenchmarkCase]:
@@ -66,6 +84,15 @@ def on_cpu(seed: int, count: int) -> Iterator[BenchmarkCase]:
     }
     for stream, (kind, (named, draw)) in enumerate(others.items(), start=1):
         yield from (_against_torch(kind, x) for x in [*named, *drawn(draw, stream)])
+
+    scores = functools.partial(shapes.draw_function, names=SCORE_FUNCTIONS, causal=False)
+    masks = functools.partial(shapes.draw_function, names=MASK_FUNCTIONS, causal=True)
+    mapped = functools.partial(function_steps.step_of, device="cpu", mapped=True)
+    for x in [*shapes.FUNCTIONS, *drawn(scores, 5), *drawn(masks, 6)]:
+        yield (case := _with_function(x, mapped))
+        if x.function in SCORE_FUNCTIONS:
+            peers: dict[str, Maker] = {"torch": functools.partial(mapped, x, way="dense")}
+            yield BenchmarkCase("dense bias", x, case.ours, peers)
 
     for x in (VIT, GPT2):
         yield _against_torch("dropout", x.but(dropout=0.1), mapped=True, peer="math")
@@ -100,6 +127,22 @@ def _replayed(kind: str, shape: Shape, device: str, mapped: bool) -> BenchmarkCa
     return BenchmarkCase(kind, shape, make, peers)
 
 
+def _functions_on_gpu(device: str, tiny: bool) -> Iterator[BenchmarkCase]:
+    """FlexAttention raises under vmap(grad), so it is compared in an ordinary backward pass."""
+
+    def replayed(shape: Shape, mapped: bool = True, way: str = "ours") -> steps.Step:
+        step = function_steps.step_of(shape, device, mapped, way)
+        return steps.Replay(step) if device == "cuda" else step
+
+    sizes = {"batch": 3, "queries": 24, "heads": 2, "dim": 16} if tiny else {"heads": 32}
+    chosen = [x.but(dtype="bfloat16", **sizes) for x in shapes.FUNCTIONS]
+    yield from (_with_function(x, replayed, "flex ") for x in chosen)
+    for x in chosen[:1] if tiny else chosen:  # Compiling the peer takes longest.
+        ours = functools.partial(replayed, x, False)
+        peers: dict[str, Maker] = {"FlexAttention": functools.partial(ours, "FlexAttention")}
+        yield BenchmarkCase("flex", x, ours, peers)
+
+
 def on_gpu(device: str = "cuda", tiny: bool = False) -> Iterator[BenchmarkCase]:
     """Yields the cases in order of importance, in case the time runs out."""
     models, long = SHAPES[:4], shapes.LONG
@@ -112,6 +155,7 @@ def on_gpu(device: str = "cuda", tiny: bool = False) -> Iterator[BenchmarkCase]:
     for x in (x.but(dtype="bfloat16") for x in long):
         yield _replayed("replayed", x, device, mapped=False)
         yield _replayed("replayed vmap", x, device, mapped=True)
+    yield from _functions_on_gpu(device, tiny)
     for x in (x.but(dtype="bfloat16") for x in models):
         bridge = functools.partial(steps.in_torch, x, device, False)
         yield BenchmarkCase("bridge, bfloat16", x, bridge, _torch(x, device, False, "flash"))

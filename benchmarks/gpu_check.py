@@ -26,6 +26,7 @@ FALLBACK_WARNINGS = ".*(falls back to|one example at a time)"
 
 _ENGINE_TESTS = ["tests/engine/test_devices.py", "tests/engine/test_distributed.py"]
 _GOALS = "replayed"  # Begins the names of the attention benchmark's cases that have goals.
+_FUNCTIONS = "flex"  # And of those with score and mask functions.
 
 
 def plan(options: argparse.Namespace, results: Path) -> list[Phase]:
@@ -51,7 +52,11 @@ def plan(options: argparse.Namespace, results: Path) -> list[Phase]:
     ]
     private = benchmark("private_step", f"--output={results}")
     bridge = [python, "benchmarks/bridge.py", f"--device={device}", "--route=direct"]
-    goals, others = attention(f"^{_GOALS}", results), attention(f"^(?!{_GOALS})", results / "more")
+    goals, functions = (
+        attention(f"^{_GOALS}", results),
+        attention(f"^{_FUNCTIONS}", results / "flex"),
+    )
+    others = attention(f"^(?!{_GOALS}|{_FUNCTIONS})", results / "more")
     return [
         Phase(20, setup),
         Phase(50, [Step("build", build, essential=True)]),
@@ -61,7 +66,10 @@ def plan(options: argparse.Namespace, results: Path) -> list[Phase]:
         Phase(70, [Step("attention's speed", goals, ("torch",))]),
         Phase(30, [Step("both families' speed", benchmark("gpu_families", f"--output={results}"))]),
         Phase(30, [Step("bridge's cost", bridge, ("torch",))]),
-        Phase(25, [Step("more of attention's speed", others, ("torch",), open_ended=True)]),
+        Phase(
+            15, [Step("score and mask functions' speed", functions, ("torch",), open_ended=True)]
+        ),
+        Phase(10, [Step("more of attention's speed", others, ("torch",), open_ended=True)]),
     ]
 
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from measure import write_whole
 from supervisor import Job, Verdict
 
-RECORDS = ("attention.json", "private_step.json", "families.json")  # What the benchmarks write.
+# What the benchmarks write.
+RECORDS = ("attention.json", "private_step.json", "families.json", "flex/attention.json")
 _PYTESTS_SKIP = re.compile(r"^SKIPPED \[\d+\] (\S+?\.py)\S*: (.*)$", re.MULTILINE)
 _OUTPUT_LINES = 200  # The last of each step's.
 
@@ -65,16 +66,22 @@ class Goal(NamedTuple):
 
 def goals(folder: Path) -> list[Goal]:
     paths = [folder / name for name in RECORDS]
-    attention, steps, families = [json.loads(x.read_text() if x.exists() else "{}") for x in paths]
+    records = [json.loads(x.read_text() if x.exists() else "{}") for x in paths]
+    attention, steps, families, functions = records
+    timed = attention.get("rows", []) + functions.get("rows", [])
 
     def speed_ups(case: str, peer: str = "") -> dict[str, float]:
         """Returns those over the fastest peer that has `peer` in its name."""
-        rows = [x for x in attention.get("rows", []) if x["case"] == case and peer in x["peer"]]
+        rows = [x for x in timed if x["case"] == case and peer in x["peer"]]
         rows.sort(key=lambda row: -row["speed_up"]["median"])  # A shape's last row counts.
         return {row["shape"]: row["speed_up"]["median"] for row in rows}
 
     flash, cudnn = speed_ups("replayed", "flash"), speed_ups("replayed", "cuDNN")
     mapped = speed_ups("replayed vmap")
+    scores, masks = (
+        {shape: 1 / x for shape, x in speed_ups(f"flex {kind}_mod").items()}
+        for kind in ("score", "mask")
+    )
     private = {shape: x["clipped_grad_sum"]["ratio"]["median"] for shape, x in steps.items()}
     return [
         Goal("Speed of bfloat16 attention, over torch's FlashAttention-2", 0.9, True, flash),
@@ -82,6 +89,9 @@ def goals(folder: Path) -> list[Goal]:
         Goal("The same under `vmap(grad)`, over the faster of the two", 1.5, True, mapped),
         Goal("Time of a private bfloat16 GPT-2 step, over an ordinary one", 1.4, False, private),
         Goal("Speed of the Hopper kernels, over the portable ones", 1.0, True, families),
+        Goal("Time with a `score_mod`, over our plain attention", 1.6, False, scores),
+        Goal("Time with a `mask_mod`, over our built-in option", 1.4, False, masks),
+        Goal("Speed with either, over compiled FlexAttention", 0.9, True, speed_ups("flex")),
     ]
 
 

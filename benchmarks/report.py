@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmark_cases import REQUIRED
+from benchmark_cases import REQUIRED, SPARE_MEGABYTES
 from limits import Share
 from measure import Ratio, write_whole
 
@@ -74,6 +74,12 @@ def summarise(rows: list[Row], setting: str, folder: Path) -> None:
     print(f"{'':18}{'named':>8}{'random':>8}{'all':>8}{'required':>10}{'':8}lowest")
     for kind, found in kinds.items():
         print(_summary(kind, found))
+    for kind, spare in SPARE_MEGABYTES.items():
+        measured = [x for x in kinds.get(kind, []) if x.megabytes is not None]
+        if extra := {x.shape: (x.megabytes or 0) - (x.peer_megabytes or 0) for x in measured}:
+            shape = max(extra, key=extra.__getitem__)
+            verdict = "over" if extra[shape] > spare else "within"
+            print(f"{kind} takes {extra[shape]:+.0f} MB on {shape}: {verdict} the {spare} allowed")
     if rows and importlib.util.find_spec("matplotlib"):  # A GPU machine may not have it.
         _plot(kinds, setting, folder / "attention.png")
     print(f"written to {folder}")

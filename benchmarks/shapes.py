@@ -20,6 +20,7 @@ class Shape:
     causal: bool = False
     padded: bool = False  # Each example has from half to all of the keys.
     bias: str | None = None  # "fixed" or "learned", and shared by the examples.
+    function: str | None = None  # A score or mask function, by its name in function_steps.py.
     window: int | None = None
     dropout: float = 0.0
     dtype: str = "float32"
@@ -98,6 +99,12 @@ SHORT = [
 ]
 FORWARD = [x.but(forward_only=True) for x in (VIT, GPT2, SHAPES[3])]
 WIDE_HEADS = [Shape("Gemma", 1, 1024, 8, 256, causal=True), Shape("dim 192", 2, 512, 8, 192)]
+_WITH_FUNCTION = Shape("", 4, 4096, 8, 64)
+# Its useful operations are counted as for the plain call, causal or not.
+FUNCTIONS = [
+    _WITH_FUNCTION.but(name=name, function=name, causal=name != "table")
+    for name in ("table", "ALiBi", "prefix-LM", "documents")
+]
 # Each takes even an H100 at its peak about 2 ms or more, beside which a launch costs nothing.
 LONG = [
     Shape("video", 4, 4096, 32, 64),
@@ -124,6 +131,12 @@ def draw_forward(random: np.random.Generator) -> Shape:
 
 def draw_wide_heads(random: np.random.Generator) -> Shape:
     return draw_training(random, dims=range(192, 257, 64))
+
+
+def draw_function(random: np.random.Generator, names: tuple[str, ...], causal: bool) -> Shape:
+    """With `causal`, every shape is. Otherwise about half are."""
+    shape, name = draw_training(random), str(random.choice(names))
+    return shape.but(name=f"{name}, {shape.name}", function=name, causal=causal or shape.causal)
 
 
 def draw_decoding(random: np.random.Generator) -> Shape:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import re
+import warnings
 from unittest import mock
 
 import attention
@@ -65,6 +66,25 @@ def test_named_shapes_cannot_hide_a_miss_on_random_ones(
     ]
     report.summarise(rows, "", tmp_path)
     assert (" short " in capsys.readouterr().out) == short
+
+
+def test_a_function_is_compared_with_the_same_attention(monkeypatch):
+    sizes = {"batch": 3, "queries": 24, "heads": 2, "dim": 16}
+    monkeypatch.setattr(shapes, "FUNCTIONS", [x.but(**sizes) for x in shapes.FUNCTIONS])
+    listed, faults = [x for x in benchmark_cases.on_cpu(0, 0) if x.shape.function], {}
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch's vmap loops.
+        for case in listed:
+            assert len(attention.agreeing_steps(case, faults, lambda _, step: step())) == 2, faults
+    compared = [(x.kind, x.shape.function) for x in listed if x.same_results]
+    assert [kind for kind, _ in compared] == ["dense bias"] * 2 + ["mask_mod"] * 2
+
+
+@pytest.mark.parametrize(("megabytes", "verdict"), [(140, "within"), (160, "over")])
+def test_a_score_functions_memory_is_judged(megabytes, verdict, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(report, "_plot", lambda *_: None)
+    row = report.Row("score_mod", "x", False, "", 3, 1, 1, None, Ratio(1, 1, 1), megabytes, 100)
+    report.summarise([row], "", tmp_path)
+    assert f"takes +{megabytes - 100} MB on x: {verdict} the 50" in capsys.readouterr().out
 
 
 def test_torchs_own_choice_is_its_fused_kernel():

@@ -58,13 +58,14 @@ def test_a_rehearsal_without_the_optional_libraries(tmp_path):
     assert results.pop("engine") == "skipped: needs opacus"
     assert results.pop("private step's speed") == "skipped: needs transformers"
     assert set(results.values()) == {"passed"}
-    assert len(results) == 14
+    assert len(results) == 15
     assert "- engine: needs opacus\n" in report
     assert re.search(
         r"^- torch attention, direct: needs transformers .*test_models.py", report, re.M
     )
     measured = [cells[-1] != "not measured" for cells in table(report, "## Speed goals").values()]
-    assert measured == [True, False, True, False, True]  # A CPU has no cuDNN.
+    # A CPU has no cuDNN, and FlexAttention has no backward pass there.
+    assert measured == [True, False, True, False, True, True, True, False]
     assert {x.name for x in tmp_path.glob("report*")} == {"report.md", "report-files.zip"}
     with zipfile.ZipFile(tmp_path / "report-files.zip") as archive:
         assert archive.read("report.md").decode() == report
@@ -231,7 +232,10 @@ def test_the_goals_stand_beside_what_was_measured(tmp_path):
         row("replayed vmap", "a", "torch flash", 9),
     ]
     private = {s: {"clipped_grad_sum": {"ratio": {"median": x}}} for s, x in [("a", 1), ("b", 4)]}
-    for name, record in zip(gpu_report.RECORDS, [{"rows": rows}, private, {"a": 2}], strict=True):
+    functions = [row("flex score_mod", "a", "plain", 0.5), row("flex", "b", "FlexAttention", 3)]
+    records = [{"rows": rows}, private, {"a": 2}, {"rows": functions}]
+    (tmp_path / "flex").mkdir()
+    for name, record in zip(gpu_report.RECORDS, records, strict=True):
         (tmp_path / name).write_text(json.dumps(record))
     assert list(table(gpu_report.summary("Test", [], tmp_path), "## Speed goals").values()) == [
         ["at least 0.9", "1.00", "2", "0.50 on a", "met"],
@@ -239,4 +243,7 @@ def test_the_goals_stand_beside_what_was_measured(tmp_path):
         ["at least 1.5", "1.00", "1", "1.00 on a", "MISSED"],
         ["at most 1.4", "2.00", "2", "4.00 on b", "MISSED"],
         ["at least 1.0", "2.00", "1", "2.00 on a", "met"],
+        ["at most 1.6", "2.00", "1", "2.00 on a", "MISSED"],
+        ["at most 1.4", "-", "0", "-", "not measured"],
+        ["at least 0.9", "3.00", "1", "3.00 on b", "met"],
     ]
