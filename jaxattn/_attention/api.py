@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxattn._attention import functions, rules, sharding
 from jaxattn._attention.arguments import as_array, make_operands
 from jaxattn._attention.functions import MaskMod, ScoreMod, Traced
-from jaxattn._backends import selection, xla
+from jaxattn._backends import selection
 from jaxattn._core import unstable
 from jaxattn._core.operands import Arrays, Options, Pass, Sizes, Variant, accumulator_dtype
 from jaxattn._core.options import Implementation, allows_tf32, check_flag, check_options
@@ -227,7 +227,7 @@ class _Call(NamedTuple):
     options: Options
     operands: Arrays
     choice: selection.Choice | None  # Set if the call goes to `xla` on every platform.
-    row_function: xla.RowFunction | None = None
+    unhoisted: Traced | None = None  # Functions that `xla` runs as they are.
     note: str | None = None
 
 
@@ -251,7 +251,7 @@ def _prepare(
         if not (choice and hoisted.plan.note):  # `xla` can do without a dense operand.
             options = dataclasses.replace(options, functions=hoisted.plan.functions)
             return _Call(options, operands | hoisted.operands(), choice, note=hoisted.plan.note)
-    return _Call(options, operands, choice, functions.row_function(traced, captured, sizes))
+    return _Call(options, operands, choice, traced)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 4, 5))
@@ -267,8 +267,8 @@ def _attention(
     options, operands, dtype = call.options, call.operands, arguments["query"].dtype
     if call.choice:
         selection.warn_once_of_fallback(call.choice)
-        run = functools.partial(xla.run, function=call.row_function)
-        results = sharding.with_automatic_axes(run, Pass(options), operands)
+        run = functools.partial(functions.run_on_xla, call.unhoisted)
+        results = sharding.with_automatic_axes(run, Pass(options), operands, captured)
     else:
         results = rules.attend(options, operands)
 

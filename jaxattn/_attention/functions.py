@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn._attention.jaxpr_graph import JaxprGraph
-from jaxattn._backends.xla import RowFunction
+from jaxattn._backends import xla
 from jaxattn._clipping.jaxpr import fingerprint
-from jaxattn._core.operands import Arrays, Sizes, accumulator_dtype
+from jaxattn._core.operands import Arrays, Pass, Sizes, accumulator_dtype
 from jaxattn._score_functions import hoisting
 from jaxattn._score_functions.blocks import block_states
 
@@ -73,7 +73,7 @@ class Hoisted:
     """The functions as the kernels take them. It raises Unfusable if they cannot."""
 
     def __init__(self, traced: Traced, captured: Sequence[Any], sizes: Sizes) -> None:
-        self._graph, self._sizes = JaxprGraph(traced.jaxpr, captured, open_rules=True), sizes
+        self._graph, self._sizes = JaxprGraph(traced.jaxpr, captured, for_kernels=True), sizes
         results = dict(zip(traced.names, self._graph.results, strict=True))
         score, mask = results.get("score_mod"), results.get("mask_mod")
         self.plan = hoisting.hoist(self._graph, score, mask, max(sizes.queries, sizes.keys))
@@ -110,9 +110,13 @@ class Hoisted:
         return x.reshape(*batch, *x.shape[1:])
 
 
-def row_function(traced: Traced, captured: Sequence[Any], sizes: Sizes) -> RowFunction:
-    """Returns the functions for the xla back end, which can run any operation."""
-    graph = JaxprGraph(traced.jaxpr, captured, open_rules=False)
+def run_on_xla(
+    traced: Traced | None, step: Pass, operands: Arrays, captured: Sequence[Any]
+) -> Arrays:
+    """Runs a forward pass with the functions as they were written, whatever their operations."""
+    if traced is None:
+        return xla.run(step, operands)
+    graph, sizes = JaxprGraph(traced.jaxpr, captured, for_kernels=False), Sizes.of(operands)
     results = dict(zip(traced.names, graph.results, strict=True))
 
     def on_row(name: str, scores: jax.Array, position: jax.Array) -> jax.Array:
@@ -130,7 +134,7 @@ def row_function(traced: Traced, captured: Sequence[Any], sizes: Sizes) -> RowFu
             scores = on_row("score_mod", jnp.where(visible, scores, 0), position)
         return scores, visible
 
-    return apply
+    return xla.run(step, operands, apply)
 
 
 def _over(function: Callable[..., Any], *mapped: int) -> Callable[..., Any]:

@@ -1,8 +1,7 @@
 """Turns the jaxpr of score and mask functions into a Graph, and computes that graph's values."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,37 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxattn._attention.primitives import Rewriter
 from jaxattn._core import unstable
 from jaxattn._score_functions.evaluate import operation
 from jaxattn._score_functions.graph import Graph
 
-_SAME_NAME = "add sub mul div rem neg abs not and or xor lt le gt ge eq ne exp log log1p tanh sqrt"
-# The primitives that a Graph has an operation for.
-_OPS = {name: name for name in _SAME_NAME.split()} | {
-    "add_any": "add",
-    "min": "minimum",
-    "max": "maximum",
-    "logistic": "sigmoid",
-    "convert_element_type": "cast",
-    "stop_gradient": "stop_gradient",
-}
 _CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat2")
 _UNCHANGED = ("copy", "pvary", "reshape", "squeeze", "broadcast_in_dim")  # From scalar to scalar.
 _LOOKUPS = ("gather", "dynamic_slice", "slice", "squeeze", "reshape")
 _PLAIN_DTYPES = ("bool", "int32", "int64", "bfloat16", "float16", "float32", "float64")
-_ON_ANY_NUMBER = ("convert_element_type", "lt", "le", "gt", "ge", "eq", "ne")  # Such as an int8.
+_NARROW_DTYPES = ("int8", "uint8", "int16", "uint16")
+_ON_NARROW_DTYPES = ("convert_element_type", "lt", "le", "gt", "ge", "eq", "ne")
 # A custom rule usually calls its own function, so opening it would never end. To this depth, first
 # and second derivatives follow the rule.
 _RULE_DEPTH = 2
 
 
 class JaxprGraph(Graph):
-    """With `open_rules`, a custom_jvp function of the score becomes its value and its slopes."""
+    """With `for_kernels`, what is done to the score is rewritten in the kernels' operations."""
 
-    def __init__(self, jaxpr: Any, captured: Sequence[Any], open_rules: bool) -> None:
+    def __init__(self, jaxpr: Any, captured: Sequence[Any], for_kernels: bool) -> None:
         super().__init__(_dtype(jaxpr.invars[0].aval) or "")
         self._functions: dict[int, Callable[..., Any]] = {}  # What computes each opaque value.
-        self._opens_rules = open_rules
+        self._for_kernels = for_kernels
+        self._known: dict[Hashable, list[int]] = {}
         self.results = self._inline(jaxpr, captured, range(5), _RULE_DEPTH)
 
     def compute(self, outputs: Sequence[int], *inputs: Any) -> list[Any]:
@@ -82,11 +74,12 @@ class JaxprGraph(Graph):
             if not isinstance(atom, unstable.Literal):
                 return numbers[atom]
             if (dtype := _dtype(atom.aval)) in _PLAIN_DTYPES:
-                return self.constant(atom.val, str(dtype))
+                key = dtype, np.asarray(atom.val, dtype).tobytes()
+                return self._known.setdefault(key, [self.constant(atom.val, str(dtype))])[0]
             return self._captured(atom.aval, atom.val)
 
         for eqn in jaxpr.eqns:
-            results = self._equation(eqn, [read(x) for x in eqn.invars], depth)
+            results = self._once(eqn, [read(x) for x in eqn.invars], depth)
             numbers.update(zip(eqn.outvars, results, strict=True))
         return [read(x) for x in jaxpr.outvars]
 
@@ -97,6 +90,18 @@ class JaxprGraph(Graph):
         jaxpr, consts = getattr(body, "jaxpr", body), getattr(body, "consts", ())
         return self._inline(jaxpr, consts, args, depth)
 
+    def _once(self, eqn: Any, args: list[int], depth: int) -> list[int]:
+        """What is written twice, such as `gate[h]`, becomes one value and so one term."""
+        key = eqn.primitive, *args, *eqn.params.items(), depth
+        if eqn.effects:
+            return self._equation(eqn, args, depth)
+        try:
+            results = self._known.get(key)
+        except TypeError:  # A parameter has no hash.
+            return self._equation(eqn, args, depth)
+        self._known[key] = results = results or self._equation(eqn, args, depth)
+        return results
+
     def _equation(self, eqn: Any, args: list[int], depth: int) -> list[int]:
         name = eqn.primitive.name
         if name in _CALLS:
@@ -105,7 +110,8 @@ class JaxprGraph(Graph):
         if len(eqn.outvars) == 1 and all(dtypes):
             if name in _UNCHANGED:
                 return args[:1]
-            is_plain = name in _ON_ANY_NUMBER or all(x in _PLAIN_DTYPES for x in dtypes)
+            allowed = (*_PLAIN_DTYPES, *(_NARROW_DTYPES if name in _ON_NARROW_DTYPES else ()))
+            is_plain = all(x in allowed for x in dtypes)
             number = self._scalar(eqn, str(dtypes[-1]), args, depth) if is_plain else None
             if number is not None:
                 return [number]
@@ -118,45 +124,14 @@ class JaxprGraph(Graph):
 
     def _scalar(self, eqn: Any, dtype: str, args: list[int], depth: int) -> int | None:
         """Returns None for a primitive that a Graph cannot express."""
-        name, x = eqn.primitive.name, args[0] if args else 0
-
-        def apply(op: str, *args: int) -> int:
-            return self.apply(op, dtype, *args)
-
-        def constant(number: float) -> int:
-            return self.constant(number, dtype)
-
-        def power(n: int) -> int:
-            if n < 0:
-                return apply("div", constant(1), power(-n))
-            if n < 2:
-                return x if n else constant(1)
-            square = apply("mul", *[power(n // 2)] * 2)
-            return apply("mul", square, x) if n % 2 else square
-
-        if name in _OPS:
-            return apply(_OPS[name], *args)
-        if name == "select_n" and len(args) == 3:
-            return apply("where", x, args[2], args[1])
-        if name in ("square", "integer_pow"):
-            return power(eqn.params.get("y", 2))
-        if name == "sign" and "int" in dtype:
-            return apply("minimum", apply("maximum", x, constant(-1)), constant(1))
-        # The rest round otherwise than JAX does, so a part that can be hoisted is left to JAX.
-        if not self._opens_rules or self.score not in self._ancestors(args):
-            return None
-        base, exponent = (self.values[i] for i in (x, args[-1]))
-        if name == "rsqrt":
-            return apply("div", constant(1), apply("sqrt", x))
-        if name == "exp2":
-            return apply("exp", apply("mul", x, constant(math.log(2))))
-        if name == "pow" and exponent.op == "constant" and float(exponent.detail).is_integer():
-            return power(int(exponent.detail))
-        if name == "pow" and base.op == "constant" and base.detail > 0 and exponent.dtype == dtype:
-            return apply("exp", apply("mul", args[1], constant(math.log(base.detail))))
+        name, rewriter = eqn.primitive.name, Rewriter(self, dtype)
+        if (number := rewriter.exactly(name, args, eqn.params)) is not None:
+            return number
+        if not self._for_kernels or self.score not in self._ancestors(args):
+            return None  # JAX will compute it.
         if name == "custom_jvp_call" and not eqn.params["num_consts"]:
             return self._with_rule(eqn, dtype, args, depth)
-        return None
+        return rewriter.nearly(name, args)
 
     def _with_rule(self, eqn: Any, dtype: str, args: list[int], depth: int) -> int:
         (value,) = self._call(eqn.params["call_jaxpr"], args, 0)

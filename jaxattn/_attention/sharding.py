@@ -15,7 +15,6 @@ from jaxattn._core import unstable
 from jaxattn._core.operands import AXES, Arrays, Pass, Sizes, Typed, result_types
 
 MeshAxes = tuple[str, ...]
-RunPass = Callable[[Pass, Arrays], Arrays]
 
 
 def run(step: Pass, operands: Arrays) -> Arrays:
@@ -23,19 +22,24 @@ def run(step: Pass, operands: Arrays) -> Arrays:
     return with_automatic_axes(_run_partitioned, step, operands)
 
 
-def with_automatic_axes(run_pass: RunPass, step: Pass, operands: Arrays) -> Arrays:
-    """Runs a pass with explicit mesh axes made automatic, and declares its results' shardings."""
+def with_automatic_axes(
+    run_pass: Callable[..., Arrays], step: Pass, operands: Arrays, *others: Any
+) -> Arrays:
+    """Runs a pass with explicit mesh axes made automatic, and declares its results' shardings.
+
+    `others` are further arrays for `run_pass`, which may not close over any.
+    """
     shardings = {name: jax.typeof(x).sharding for name, x in operands.items()}
     mesh = next((s.mesh for s in shardings.values() if any(s.spec)), None)
     if mesh is None:
-        return run_pass(step, operands)
+        return run_pass(step, operands, *others)
     split = _Split(step, operands, shardings, mesh)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(
             functools.partial(run_pass, step),
             axes=mesh.explicit_axes,
             out_sharding=split.shardings(split.results),
-        )(jax.reshard(operands, split.shardings(operands)))
+        )(jax.reshard(operands, split.shardings(operands)), *others)
 
 
 def shard_like(grad: jax.Array, x: jax.Array) -> jax.Array:

@@ -35,7 +35,9 @@ class Graph:
     def apply(self, op: str, dtype: str, *args: int) -> int:
         """Adds an operation that `evaluate.operation` knows, on scalars of one dtype."""
         inputs = [self.values[x] for x in args]
-        if op == "cast" and inputs[0].dtype == dtype:
+        if (op == "cast" and inputs[0].dtype == dtype) or (
+            op == "stop_gradient" and "float" not in dtype
+        ):
             return args[0]
         # Only what is exact is folded. Frameworks differ in the last bit of a logarithm, and on a
         # float that is too large for an integer.

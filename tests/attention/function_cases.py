@@ -46,6 +46,11 @@ def neighbourhood(b, h, q, k):
     return (jnp.abs(q // 12 - k // 12) <= 2) & (jnp.abs(q % 12 - k % 12) <= 3)
 
 
+def piecewise(s, b, h, q, k):
+    choices = jax.nn.elu(s), jnp.sign(s) * (s * s + 1) ** 0.5 - jnp.sign(s), jnp.expm1(s / 2)
+    return lax.select_n((q - k) % 3, *choices) + lax.clamp(-1.0, s, 1.0)
+
+
 def every_kind(gate, rows, columns, table, ids):
     def score_mod(s, b, h, q, k):
         return s * gate[h] + rows[b, q] * columns[h, k] + jnp.tanh(s) * table[h, q - k]
@@ -104,6 +109,10 @@ CASES = {
         ),
         "query key",
         x="s",
+    ),
+    "piecewise": score(piecewise, "diagonal diagonal"),
+    "one_gate_written_often": score(
+        lambda s, b, h, q, k, x: sum(jnp.tanh(s * x[h] + n) for n in range(7)), "head", x="h"
     ),
     "lookup_by_a_pair": score(
         lambda s, b, h, q, k, table: s * 2 + table[h, (q * k) % 50], "dense", table="hs"

@@ -49,7 +49,7 @@ def test_a_function_needs_only_the_vectors_that_it_should(name):
     case, kinds = CASES[name]
     arrays, options = cases.split(case.arguments())
     attend = jax.jit(lambda x: jaxattn.dot_product_attention(**cases.keywords(x | options)))
-    (names,) = re.findall(r"names=\((.*?)\)|$^", str(attend.trace(arrays).jaxpr))[:1]
+    (names,) = re.findall(r"names=\((.*?)\)", str(attend.trace(arrays).jaxpr))
     assert sorted(re.findall(r"(\w+)_term\d", names)) == kinds
     note = jaxattn.explain(**cases.keywords(arrays | options)).note
     assert "a lookup to query and key together" in note if "dense" in kinds else note is None
@@ -266,3 +266,29 @@ def test_an_empty_call_gives_zeros(queries, keys):
         return jaxattn.dot_product_attention(query, key, key, score_mod=score_mod).sum()
 
     assert_same_bits(jax.value_and_grad(total)(jnp.ones(4)), (jnp.zeros(()), jnp.zeros(4)))
+
+
+@pytest.mark.slow
+def test_a_captured_table_is_clipped_with_the_other_parameters():
+    x, positions = SMALL.arguments()["query"], jnp.arange(9)
+    params = {"table": jnp.asarray(x[0, 0]), "gain": jnp.ones((1, 1, 1, 8))}
+
+    def fused(params, x):
+        score_mod = lambda s, b, h, q, k: s + params["table"][h, jnp.abs(q - k) // 2]  # noqa: E731
+        return jaxattn.dot_product_attention(x * params["gain"], x, x, score_mod=score_mod).var()
+
+    def dense(params, x):
+        bias = params["table"][:, jnp.abs(positions[:, None] - positions[None]) // 2]
+        return jaxattn.dot_product_attention(x * params["gain"], x, x, bias).var()
+
+    sums = [
+        jaxattn.clipped_grad_sum(f, params, x, max_grad_norm=1e-3).grads for f in (fused, dense)
+    ]
+    assert_close(*sums)
+
+
+def test_flax_passes_the_functions_on():
+    x = SMALL.arguments()["query"]
+    functions = {"score_mod": lambda s, *_: 2 * s, "mask_mod": lambda b, h, q, k: q >= k}
+    expected = jaxattn.dot_product_attention(x, x, x, scale=2 * 8**-0.5, is_causal=True)
+    assert_close(jaxattn.flax.attention_fn(x, x, x, **functions), expected)

@@ -46,3 +46,23 @@ def test_forward_mode_on_xla_takes_memory_linear_in_the_length():
     )
     sizes = [program.memory_analysis().temp_size_in_bytes for program in (short, long)]
     assert sizes[1] <= 12 * sizes[0]
+
+
+def test_a_position_table_and_a_document_mask_take_a_few_megabytes_more():
+    def loss(table, x, ids):
+        return jaxattn.dot_product_attention(
+            *[x] * 3,
+            score_mod=lambda s, b, h, q, k: s + table[h, jnp.clip(k - q, -256, 255) + 256],
+            mask_mod=lambda b, h, q, k: (ids[q] == ids[k]) & (q >= k),
+        ).sum()
+
+    def plain(table, x, ids):
+        return jaxattn.dot_product_attention(x, x, x).sum()
+
+    shapes = {(8, 512): jnp.float32, (4, 4096, 8, 64): jnp.float32, (4, 4096): jnp.int32}
+    types = [jax.ShapeDtypeStruct(*item) for item in shapes.items()]
+    programs = [
+        jax.jit(jax.vmap(jax.grad(f, (0, 1)), (None, 0, 0))).lower(*types) for f in (loss, plain)
+    ]
+    with_functions, without = (x.compile().memory_analysis().temp_size_in_bytes for x in programs)
+    assert with_functions <= without + 5e6

@@ -226,3 +226,38 @@ def test_grad_through_shard_map_with_replicated_keys(name):
         jax.jit(jax.grad(lambda x, f=f: jnp.sin(f(*x)).sum()))(inputs) for f in (sharded, attend)
     )
     assert_close(actual, expected)
+
+
+def loss_with_functions(table, x, ids, name, change):
+    return jaxattn.dot_product_attention(
+        *[x] * 3,
+        score_mod=lambda s, b, h, q, k: change(s) + table[h, q - k],
+        mask_mod=lambda b, h, q, k: ids[q] == ids[k],
+        implementation=name,
+    ).var()
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "shard_map"], ids=str)
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [("cpu", jnp.tanh), ("xla", jnp.tanh), ("xla", jnp.sin)],
+    ids=["cpu", "xla", "unfused"],
+)
+def test_functions_and_what_they_capture_follow_the_shards(kind, name, change):
+    x = CASE.arguments()["query"]
+    arrays = x[0, 0], x, np.int32(x[:, :, 0, 0] > 0)
+    loss = functools.partial(loss_with_functions, name=name, change=change)
+    grads = jax.vmap(jax.grad(loss), (None, 0, 0))
+    expected = jax.device_get(jax.jit(grads)(*arrays))
+    mesh, specs = mesh_of(AxisType.Auto if kind == "shard_map" else kind), (P(), P("x"), P("x"))
+
+    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=P("x"))
+    def on_each_shard(table, *others):
+        return grads(jax.lax.pcast(table, "x", to="varying"), *others)
+
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(arrays, tuple(NamedSharding(mesh, spec) for spec in specs))
+        program = jax.jit(on_each_shard if kind == "shard_map" else grads).lower(*placed).compile()
+        assert_close(jax.device_get(program(*placed)), expected)
+    assert "all-gather" not in program.as_text()

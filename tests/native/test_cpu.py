@@ -14,6 +14,7 @@ import jaxattn
 from jaxattn._backends import cpu
 from jaxattn._testing import cases
 from jaxattn._testing.cases import Case
+from tests.attention.function_cases import CASES
 from tests.attention.support import EVERYTHING, LONG
 from tests.support import assert_conforms, assert_same_bits
 
@@ -174,3 +175,10 @@ def test_calls_from_many_threads_at_once():
     with concurrent.futures.ThreadPoolExecutor(12) as pool:
         for results in pool.map(lambda _: jax.device_get(function(arrays)), range(48)):
             assert_same_bits(results, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("name", ["every_kind", "lookup_by_a_pair", "dense_mask"])
+def test_each_instruction_set_runs_functions(name):
+    assert_conforms(CASES[name][0], "cpu")
