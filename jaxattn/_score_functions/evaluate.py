@@ -96,8 +96,9 @@ def _with_slope(value: Any, x: Any, slope: Any, xp: Any) -> Any:
     if xp is jnp:
         return _jax_with_slope(*jnp.broadcast_arrays(value, x, slope))
     # The change is zero, and the trapezoid rule gives it the right first and second derivatives.
-    change = xp.where(xp.isfinite(x), x - _stop_gradient(x, xp), 0)
-    return value + change * xp.nan_to_num(slope / 2 + _stop_gradient(slope, xp) / 2)
+    # Subtracting it keeps the sign of a zero value.
+    change = xp.where(xp.isfinite(x), _stop_gradient(x, xp) - x, 0)
+    return value - change * xp.nan_to_num(slope / 2 + _stop_gradient(slope, xp) / 2)
 
 
 @jax.custom_jvp

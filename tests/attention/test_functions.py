@@ -168,19 +168,22 @@ def test_a_function_that_changes_is_traced_again():
 
 @pytest.mark.slow
 def test_second_derivatives_pass_through_a_function():
-    x = jnp.asarray(SMALL.arguments()["query"][0])
+    query, key = (SMALL.arguments()[name][0, :9, :2] for name in ("query", "key"))
+    table, positions = np.cos(np.arange(17.0)), np.arange(9)
 
     def dense(table):
-        scores = jnp.einsum("thd,shd->hts", x, x) * 8**-0.5
-        scores = jax.nn.softplus(scores * table[jnp.arange(9)[:, None] - jnp.arange(9)[None]][None])
-        return jnp.einsum("hts,shd->thd", jax.nn.softmax(scores), x).var()
+        q, k = jnp.float64(query), jnp.float64(key)
+        scores = jnp.einsum("thd,shd->hts", q, k) * 8**-0.5
+        scores = jax.nn.softplus(scores * table[positions[:, None] - positions][None])
+        return jnp.einsum("hts,shd->thd", jax.nn.softmax(scores), k).var()
 
     def fused(table):
         score_mod = lambda s, b, h, q, k: jax.nn.softplus(s * table[q - k])  # noqa: E731
-        return jaxattn.dot_product_attention(x, x, x, score_mod=score_mod).var()
+        return jaxattn.dot_product_attention(query, key, key, score_mod=score_mod).var()
 
-    table = jnp.cos(jnp.arange(17.0))
-    assert_close(jax.jit(jax.hessian(fused))(table), jax.jit(jax.hessian(dense))(table))
+    with jax.enable_x64(True):
+        expected = np.asarray(jax.jit(jax.hessian(dense))(table))
+    assert_close(jax.jit(jax.hessian(fused))(table), expected)
 
 
 @jax.custom_vjp
