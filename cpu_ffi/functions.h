@@ -15,7 +15,8 @@ class MaskFunction {
   MaskFunction(const Params& p, int tile_rows, Arena& arena)
       : p_(p),
         program_(p, p.programs ? p.programs->mask : Program{}, arena),
-        shown_(arena.take<int>(program_ ? tile_rows * kScorePitch : 0)) {}
+        shown_(arena.take<int>(program_ ? tile_rows * kScorePitch : 0)),
+        trimmed_(arena.take<QueryRow>(program_ ? tile_rows : 0)) {}
 
   explicit operator bool() const { return static_cast<bool>(program_); }
 
@@ -24,8 +25,9 @@ class MaskFunction {
     if (program_) blocks_ = chunk.rows_of(p_.blocks);
   }
 
-  // Returns whether the tile has a visible score. If so, hide() then serves this tile.
-  bool survey(const Tile& tile) {
+  // Returns whether the tile has a visible score. If so, hide() then serves this tile, which may
+  // have been trimmed.
+  bool survey(Tile& tile) {
     int lowest = kVisibleBlock, highest = kHiddenBlock;
     for (int row = 0; row < tile.row_count; ++row) {
       lowest = lesser(lowest, state_of(tile, row));
@@ -34,23 +36,15 @@ class MaskFunction {
     hides_some_ = lowest != kVisibleBlock;
     if (!hides_some_ || highest == kHiddenBlock) return !hides_some_;
 
-    Ints any = {};
+    Range seen = {kKeyTile, 0};
     for (int row = 0; row < tile.row_count; ++row) {
-      const int state = state_of(tile, row);
-      const Range columns = tile.vectors_of(row);
-      if (state == kPartialBlock && !columns.empty())
-        program_.run(tile.rows[row], tile.first_key, columns);
-      tile.for_each_vector(row, [&](int j, int at) {
-        const Ints shown = state == kPartialBlock ? load<Ints>(program_.output(0) + j)
-                                                  : Ints{} + (state == kVisibleBlock);
-        store(shown_ + at, shown);
-        any |= shown;
-      });
+      const Range own = evaluate_row(tile, row);
+      trimmed_[row] = {tile.rows[row].query, tile.rows[row].head, own};
+      seen = {lesser(seen.begin, own.begin), greater(seen.end, own.end)};
     }
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (any[lane]) return true;
-    }
-    return false;
+    if (seen.empty()) return false;
+    if (!p_.bias_grad) trim(tile, seen.begin);  // That is written for all the positional keys.
+    return true;
   }
 
   void hide(const Tile tile, float* scores) const {
@@ -62,6 +56,39 @@ class MaskFunction {
   }
 
  private:
+  // Fills a row of shown_, and returns the columns from its first visible vector to its last.
+  JAXATTN_INLINE Range evaluate_row(const Tile& tile, int row) {
+    const int state = state_of(tile, row);
+    Range columns = tile.vectors_of(row);
+    if (state == kPartialBlock && !columns.empty())
+      program_.run(tile.rows[row], tile.first_key, columns);
+    int* const shown = shown_ + row * kScorePitch;
+    for (int j = columns.begin; j < columns.end; j += kLanes) {
+      store(shown + j, state == kPartialBlock ? load<Ints>(program_.output(0) + j)
+                                              : Ints{} + (state == kVisibleBlock));
+    }
+    while (!columns.empty() && !any(load<Ints>(shown + columns.begin))) columns.begin += kLanes;
+    while (!columns.empty() && !any(load<Ints>(shown + columns.end - kLanes)))
+      columns.end -= kLanes;
+    columns = columns & tile.seen_by(row);
+    return columns.empty() ? Range{kKeyTile, 0} : columns;
+  }
+
+  // Narrows the tile to the tightest ranges of keys whose ends never decrease from row to row. The
+  // products then skip a hidden corner as they do for is_causal.
+  void trim(Tile& tile, int first_column) {
+    for (int row = 0, end = first_column; row < tile.row_count; ++row) {
+      end = greater(end, trimmed_[row].keys.end);
+      trimmed_[row].keys.end = end;
+    }
+    for (int row = tile.row_count - 1, begin = kKeyTile; row >= 0; --row) {
+      Range& keys = trimmed_[row].keys;
+      begin = lesser(begin, keys.begin);
+      keys = {tile.first_key + lesser(begin, keys.end), tile.first_key + keys.end};
+    }
+    tile.set_rows(trimmed_);
+  }
+
   JAXATTN_INLINE int state_of(const Tile& tile, int row) const {
     const QueryRow block = {tile.rows[row].query / kMaskBlock, tile.rows[row].head, {}};
     return load<int>(blocks_.at(block, tile.first_key / kMaskBlock));
@@ -70,6 +97,7 @@ class MaskFunction {
   const Params& p_;
   Interpreter program_;
   int* const shown_;
+  QueryRow* const trimmed_;
   HeadRows blocks_;
   bool hides_some_ = false;
 };

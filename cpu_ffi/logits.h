@@ -36,7 +36,7 @@ class Logits {
     for (int row = 0, count; row < chunk_.live; row += count) {
       count = next_part(chunk_.live - row, block_rows);
       count = lesser(round_up(count, kStripRows), chunk_.live - row);
-      const Tile tile(chunk_, {row, row + count}, keys);
+      Tile tile(chunk_, {row, row + count}, keys);
       if (tile.columns.empty()) continue;
       const bool apart = (p_.query_segments && segments_differ(tile)) ||
                          (mask_function_ && !mask_function_.survey(tile));

@@ -23,11 +23,16 @@ struct Tile {
   bool on_diagonal;  // Whether some row sees fewer than all of them.
 
   Tile(const QueryChunk& chunk, Range block, Range keys)
-      : rows(chunk.rows + block.begin),
-        first_row(block.begin),
+      : first_row(block.begin),
         row_count(block.size()),
         first_key(keys.begin / kKeyTile * kKeyTile),
         columns{keys.begin - first_key, keys.end - first_key} {
+    set_rows(chunk.rows + block.begin);
+  }
+
+  // Also narrows the columns to those that these rows see.
+  JAXATTN_INLINE void set_rows(const QueryRow* new_rows) {
+    rows = new_rows;
     columns = seen_by(0, row_count - 1);
     on_diagonal = seen_by(0).end < columns.end || seen_by(row_count - 1).begin > columns.begin;
   }

@@ -59,6 +59,18 @@ JAXATTN_INLINE Ints count_from(int first) {
   return lanes + first;
 }
 
+JAXATTN_INLINE bool any(Ints x) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(bit_cast<__m512i>(x), bit_cast<__m512i>(x));
+#elif defined(__AVX2__)
+  return !_mm256_testz_si256(bit_cast<__m256i>(x), bit_cast<__m256i>(x));
+#else
+  int bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= x[lane];
+  return bits;
+#endif
+}
+
 // The greater of each pair of lanes, or b's if either is NaN. GCC would compare and blend where
 // one operand is a constant.
 JAXATTN_INLINE Floats maximum(Floats a, Floats b) {

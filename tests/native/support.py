@@ -1,11 +1,11 @@
-"""Records a back end's custom call, so that a test can change it and then run it."""
+"""Records a back end's custom call, for a test to change and run, or calls the kernels directly."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxattn._backends import selection
+from jaxattn._backends import cpu, direct, selection
 from jaxattn._core.call import run_pass
 from jaxattn._core.operands import Options, Pass
 from jaxattn._testing.cases import Case
@@ -39,4 +39,14 @@ def recorded_call(name, operands):
 def execute(target, types, buffers, attributes):
     return jax.device_get(
         jax.jit(lambda: jax.ffi.ffi_call(target, types)(*buffers, **attributes))()
+    )
+
+
+def launch_on_cpu(options, term_grads, inputs, results, threads=1):
+    """Runs a pass on NumPy arrays with heads before rows. `options` may be packed already."""
+    packed = options if isinstance(options, bytes) else direct.pack_options(options, term_grads)
+    tensors = [direct.DLTensor.of(x) for x in (inputs | results).values()]
+    described = (direct.DLTensor * len(tensors))(*tensors)
+    cpu.launcher()(
+        packed, " ".join(inputs | results).encode(), len(inputs), described, int(threads), None
     )

@@ -12,7 +12,7 @@ from jaxattn._core.operands import Options, Pass
 from jaxattn._score_functions import program
 from jaxattn._score_functions.evaluate import operation
 from jaxattn._score_functions.program import Builder, Functions, Node, Term
-from tests.native.support import FORWARD
+from tests.native.support import FORWARD, launch_on_cpu
 from tests.support import assert_close
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -34,9 +34,7 @@ def launch(options, terms):
     query, key = np.zeros((1, count, 1), np.float32), np.zeros((1, 1, 1), np.float32)
     arrays = {"query": query, "key": key, "value": key} | {n: x[None] for n, x in terms.items()}
     results = {"out": query.copy(), "stats": np.empty((1, count, 2), np.float32)}
-    tensors = [direct.DLTensor.of(x) for x in (arrays | results).values()]
-    names = " ".join(arrays | results).encode()
-    cpu.launcher()(options, names, len(arrays), (direct.DLTensor * len(tensors))(*tensors), 1, None)
+    launch_on_cpu(options, None, arrays, results)
     return results["stats"][0, :, 0]
 
 
@@ -45,7 +43,7 @@ def run(build_score, *terms):
     inputs = [build.add(Node("term", x.dtype.name, (slot,))) for slot, x in enumerate(terms)]
     score = build.program([build_score(build, *inputs)])
     functions = Functions(tuple(Term("query", x.dtype.name) for x in terms), score, None)
-    options = direct.pack_options(Options(1.0, functions=functions))
+    options = Options(1.0, functions=functions)
     return launch(options, dict(zip(functions.names, terms, strict=True)))
 
 
