@@ -48,6 +48,18 @@ _CHECKS = {
         segments=True,
         options={"dropout_rate": 0.2, "softcap": 5.0},
     ),
+    "bfloat16, a learned position table and a prefix mask": Case(
+        queries=140,
+        keys=270,
+        heads=2,
+        key_heads=1,
+        dtype="bfloat16",
+        functions=lambda table: {
+            "score_mod": lambda score, b, h, q, k: score + table[h, q - k],
+            "mask_mod": lambda b, h, q, k: (k <= q) | (k < 20 * b),
+        },
+        captured={"table": "hr"},
+    ),
 }
 # The Hopper kernels take only one of those cases. Their backward pass has two more tilings.
 _NARROW = Case(batch=(), queries=270, keys=270, heads=2, key_heads=1, dim=64, dtype="bfloat16")

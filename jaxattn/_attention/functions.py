@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxattn._attention.jaxpr_graph import JaxprGraph
 from jaxattn._backends import xla
-from jaxattn._clipping.jaxpr import fingerprint
+from jaxattn._core import fingerprint
 from jaxattn._core.operands import Arrays, Pass, Sizes, accumulator_dtype
 from jaxattn._score_functions import hoisting
 from jaxattn._score_functions.blocks import block_states

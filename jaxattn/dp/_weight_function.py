@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn._clipping.jaxpr import fingerprint
-from jaxattn._core import unstable
+from jaxattn._core import fingerprint, unstable
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,7 +32,7 @@ def with_every_kind(case, **changes):
     return dataclasses.replace(case, functions=every_kind, captured=EVERY_KIND | {"ids": ids})
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", CASES)
 def test_a_function_conforms_on_the_cpu_kernels(name):
     assert_conforms(CASES[name][0], "cpu")
@@ -61,7 +61,8 @@ def test_a_function_needs_only_the_vectors_that_it_should(name):
         ("cpu", "float32"),
         pytest.param("cpu", "bfloat16", marks=pytest.mark.slow),
         pytest.param("cpu", "float16", marks=pytest.mark.slow),
-        ("xla", "float32"),
+        pytest.param("xla", "float32", marks=pytest.mark.slow),
+        pytest.param("cuda_emulator", "bfloat16", marks=pytest.mark.slow),
     ],
 )
 def test_functions_combine_with_every_option(name, dtype):
@@ -78,13 +79,15 @@ SHAPES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", SHAPES.values(), ids=SHAPES)
 def test_every_kind_of_term_on_other_shapes(sizes):
     assert_conforms(with_every_kind(BASE, **sizes), "cpu")
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("xla", "cuda_emulator"))]
+)
 def test_each_example_gets_its_own_gradient_of_what_is_captured(name):
     case = with_every_kind(SMALL, batch=())
     shared = {n: x for n, x in case.arguments().items() if n in ("captured_table", "captured_gate")}
@@ -105,7 +108,7 @@ def test_each_example_gets_its_own_gradient_of_what_is_captured(name):
     assert_same_bits(*others)
 
 
-@pytest.mark.parametrize("name", ["cpu", "xla"])
+@pytest.mark.parametrize("name", ["cpu", pytest.param("xla", marks=pytest.mark.slow)])
 def test_a_hidden_score_reaches_nothing_even_where_the_function_is_not_finite(name):
     def grads(distance):
         def loss(query, gain):
@@ -208,7 +211,7 @@ UNFUSABLE = {
 
 
 @pytest.mark.usefixtures("fresh")
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("reason", UNFUSABLE)
 def test_what_the_kernels_cannot_run_falls_back_or_raises(reason):
     case = UNFUSABLE[reason][0]

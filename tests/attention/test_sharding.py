@@ -237,7 +237,7 @@ def loss_with_functions(table, x, ids, name, change):
     ).var()
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(9)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "shard_map"], ids=str)
 @pytest.mark.parametrize(
     ("name", "change"),

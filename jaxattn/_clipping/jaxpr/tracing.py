@@ -13,9 +13,8 @@ from typing import Any
 
 import jax
 
-from jaxattn._clipping.jaxpr import fingerprint
 from jaxattn._clipping.jaxpr.reads import Reads
-from jaxattn._core import unstable
+from jaxattn._core import fingerprint, unstable
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
