@@ -2,6 +2,7 @@
 
 import hmac
 import math
+import os
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,8 @@ from jaxattn._mechanisms.randomness import Purpose, Randomness
 
 DRAWS = 4  # As in Opacus, each value is a sum of this many (arXiv:2107.10138, section 5.1).
 CHUNK = 2**16  # Values at a time, which stay in a CPU's cache.
-_ZEROS = memoryview(bytes(2**17))  # Encrypting zeros gives the key stream itself.
+_ZEROS = memoryview(bytes(2**21))  # Encrypting zeros gives the key stream itself.
+_BLOCK = 16  # The bytes of one AES block.
 
 
 class SecureRandomness(Randomness):
@@ -51,9 +53,19 @@ class SecureRandomness(Randomness):
         return hmac.digest(str(self.secret).encode(), name.encode(), "sha256")
 
 
-def fill_with_bits(array: np.ndarray, key: bytes, nonce: int) -> None:
-    """The nonce takes the high half of the counter block, so no two nonces share a block."""
-    cipher = Cipher(algorithms.AES(key), modes.CTR((nonce << 64).to_bytes(16))).encryptor()
+def host_threads() -> int:
+    """The CPUs that this process may use. torch's own count will not do: torchrun sets it to 1."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def fill_with_bits(array: np.ndarray, key: bytes, nonce: int, offset: int = 0) -> None:
+    """Fills `array` with a nonce's stream, from the byte at `offset` on.
+
+    The nonce takes the high half of the counter block, so no two nonces share a block.
+    """
+    assert not offset % _BLOCK
+    counter = (nonce << 64 | offset // _BLOCK).to_bytes(_BLOCK)
+    cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
     target = array.reshape(-1).view(np.uint8).data
     for start in range(0, len(target), len(_ZEROS)):
         piece = target[start : start + len(_ZEROS)]

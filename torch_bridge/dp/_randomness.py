@@ -1,6 +1,6 @@
 """Gaussian noise as torch tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,13 @@ class Randomness(randomness.Randomness):
             return noise.normal_(0, deviation, generator=generators[spec.device])
 
         return draw
+
+    def gaussians(
+        self, specs: Iterable[TensorSpec], deviation: float, *key: int
+    ) -> Iterator[torch.Tensor]:
+        """Yields what `gaussian(*key)` draws for each of `specs` in turn."""
+        gaussian = self.gaussian(*key)
+        return (gaussian(spec, deviation) for spec in specs)
 
     def check(self, devices: Iterable[torch.device]) -> None:
         """Raises early if `gaussian` would fail on these devices, once a step had been charged."""

@@ -35,8 +35,8 @@ class IndependentNoise:
 
     def draw(self, specs: Specs, deviation: float) -> Iterator[torch.Tensor]:
         """Yields the noise of the step just accounted for, one parameter's at a time."""
-        gaussian = self._randomness.gaussian(Purpose.NOISE, self._randomness.steps)
-        return (gaussian(spec, deviation) for spec in specs.values())
+        key = Purpose.NOISE, self._randomness.steps
+        return self._randomness.gaussians(specs.values(), deviation, *key)
 
 
 class FunctionNoise(IndependentNoise):
@@ -116,10 +116,10 @@ class BandedNoise(IndependentNoise):
         self._ready_for = segment, turn + 1
 
     def _row(self, specs: Specs, segment: Segment, turn: int) -> Iterator[torch.Tensor]:
-        gaussian = self._randomness.gaussian(Purpose.CORRELATED_NOISE, segment.first_step, turn)
+        key = Purpose.CORRELATED_NOISE, segment.first_step, turn
         diagonal, *below = self._strategy
-        for name, spec in specs.items():
-            noise = gaussian(spec, 1 / abs(diagonal))
+        draws = self._randomness.gaussians(specs.values(), 1 / abs(diagonal), *key)
+        for name, noise in zip(specs, draws, strict=True):
             for coefficient, earlier in zip(below, self._earlier[name], strict=False):
                 noise.sub_(earlier, alpha=coefficient / diagonal)
             self._earlier[name].appendleft(noise)
