@@ -57,6 +57,8 @@ class GpuModel(TorchDispatchMode):
         )
         self.kernels += not func.is_view
         assert kind is not aten.index_add_, "on a GPU it adds by atomics, in any order"
+        if kind is aten._grouped_mm:
+            assert len(args[2]) < 1024, "CUDA's kernel takes fewer than 1,024 groups"
         if kind in (aten.bmm, aten.mm, aten.addmm, aten.addmm_, aten.baddbmm_):
             self.products[args[1].dtype] += 1
         if func is not aten.bmm.dtype:

@@ -293,20 +293,11 @@ class Experts(NamedTuple):
         return self.segments.routed.left
 
     def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
-        (name,), ((left, right, segment), lengths) = self
+        (name,), ((left, right, _), lengths) = self
         shape = (len(lengths), left.shape[1], right.shape[1])
         if name not in sums:
             sums[name] = left.new_zeros(shape, dtype=wide(left.dtype))
-        if not len(segment):
-            return
-        # Each row counts as an example here, with the weight of the example that it belongs to.
-        rows = as_factor(left)[:, None], as_factor(right)[:, None]
-        pairs = arithmetic.weighted_factors(*rows, weights.view(-1)[segment % lengths.shape[1]])
-        totals, ends = sums[name].view(shape), [0, *lengths.sum(1).cumsum().tolist()]
-        for expert, (start, stop) in enumerate(itertools.pairwise(ends)):
-            if start < stop:
-                own = [(a[:, start:stop], b[:, start:stop]) for a, b in pairs]
-                arithmetic.add_products(own, totals[expert, None])
+        self.segments.add_weighted_sum(sums[name].view(shape), weights)
 
     def select(self, examples: list[int]) -> Self:
         return self._replace(segments=self.segments.select(examples))

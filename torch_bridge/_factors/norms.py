@@ -19,6 +19,7 @@ from torch_bridge._factors.head import reductions
 from torch_bridge._factors.routed import Segments
 
 _GRAM_COPIES = 4  # About how many tensors of a Gram matrix's size a ghost norm needs at once.
+_LEAST_UNIT = 8  # The fewest rows to which an expert's segment is padded.
 
 
 def squared_norms(
@@ -106,7 +107,7 @@ def _of_experts(blocks: list[Experts]) -> torch.Tensor:
     like, examples = blocks[0].like, blocks[0].segments.lengths.shape[1]
     hardware, by_rows = hardware_of(like), collections.defaultdict(list)
     for parameter, (_, segments) in enumerate(blocks):
-        lengths = _padded_lengths(segments.lengths.ravel(), hardware.segment)
+        lengths = _padded_lengths(segments.lengths.ravel(), _unit(segments, hardware.segment))
         width = sum(x.shape[1] for x in segments.routed[:2])
         for rows in np.unique(lengths[lengths > 0]).tolist():
             numbers = np.flatnonzero(lengths == rows).tolist()
@@ -132,6 +133,12 @@ def _of_segments(batch: list[_Alike], rows: int) -> SquaredNorms:
     left, right = map(joined, zip(*(x.segments.grams(x.numbers, rows) for x in batch), strict=True))
     p, q = (max(x.segments.routed[side].shape[1] for x in batch) for side in range(2))
     return arithmetic.ghost_norms_of_grams((left, right), (p, q), arithmetic.arithmetic_of(like))
+
+
+def _unit(segments: Segments, most: int) -> int:
+    """Short segments get less padding, so the work follows the tokens, and not experts x examples."""
+    enough_for_most = max(int(4 * segments.lengths.mean()), _LEAST_UNIT)
+    return min(1 << (enough_for_most - 1).bit_length(), most)
 
 
 def _padded_lengths(lengths: np.ndarray, unit: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The factors of a parameter `[experts, p, q]`, of which each token uses one expert's matrix."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
@@ -8,12 +9,16 @@ import torch
 
 from torch_bridge._factors.arithmetic import (
     Factors,
+    add_products,
+    as_factor,
     formed_product,
     gram_of_rows,
     joined,
     sent_to,
+    weighted_factors,
     wide,
 )
+from torch_bridge._factors.padding import Groups, add_group_products
 
 
 class Routed(NamedTuple):
@@ -67,6 +72,10 @@ class Segments(NamedTuple):
         """Returns the gradients: `[examples, experts, p, q]`."""
         left, right, _ = self.routed
         shape = (*self.lengths.T.shape, left.shape[1], right.shape[1])
+        groups = self._groups(np.arange(self.lengths.size).reshape(self.lengths.shape).T.ravel())
+        if groups.are_batched_for(left):
+            pair = as_factor(left), as_factor(right)
+            return add_group_products([pair], groups, None).view(shape)
         grads, sizes = left.new_empty(shape, dtype=wide(left.dtype)), self.lengths.ravel().tolist()
         pairs = zip(left[None].split(sizes, 1), right[None].split(sizes, 1), strict=True)
         for (expert, example), (a, b) in zip(np.ndindex(self.lengths.shape), pairs, strict=True):
@@ -75,6 +84,25 @@ class Segments(NamedTuple):
             else:
                 grads[example, expert] = formed_product(a, b)[0]
         return grads
+
+    def add_weighted_sum(self, totals: torch.Tensor, weights: torch.Tensor) -> None:
+        """Adds the gradients, each times its example's weight, to `totals`: `[experts, p, q]`."""
+        (left, right, segment), lengths = self
+        if not len(segment):
+            return
+        # Each row counts as an example here, with the weight of the example that it belongs to.
+        rows = as_factor(left)[:, None], as_factor(right)[:, None]
+        pairs = weighted_factors(*rows, weights.view(-1)[segment % lengths.shape[1]])
+        experts = Groups.adjacent(lengths.sum(1))
+        if experts.are_batched_for(left):
+            matrices = {id(x): x[0] for pair in pairs for x in pair}
+            pairs = [(matrices[id(a)], matrices[id(b)]) for a, b in pairs]
+            add_group_products(pairs, experts, totals)
+            return
+        for expert, (start, stop) in enumerate(itertools.pairwise([*experts.starts, len(left)])):
+            if start < stop:
+                own = [(a[:, start:stop], b[:, start:stop]) for a, b in pairs]
+                add_products(own, totals[expert, None])
 
     def select(self, examples: list[int]) -> Self:
         """Returns the segments of just these examples, whose numbers must ascend."""
@@ -85,28 +113,19 @@ class Segments(NamedTuple):
 
     def padded(self, segments: np.ndarray, rows: int) -> Factors:
         """Returns these segments' factors, padded with zeros to `[segments, rows, p or q]`."""
-        index, is_padding = self._rows_of(segments, rows)
-        padding = sent_to(np.flatnonzero(is_padding), index.device, torch.long)
-        left, right = (
-            x.index_select(0, index.flatten()).index_fill_(0, padding, 0).unflatten(0, index.shape)
-            for x in self.routed[:2]
-        )
+        left, right = self._groups(segments).padded(self.routed[:2], rows)
         return left, right
 
     def grams(self, segments: np.ndarray, rows: int) -> Factors:
         """Returns the Gram matrices of `padded`, for segments that are not empty."""
-        index, is_padding = self._rows_of(segments, rows)
+        numbers, is_padding = self._groups(segments).first_rows(rows)
+        index = sent_to(numbers, self.routed.segment.device, torch.long)
         left, right = (gram_of_rows(x, index) for x in self.routed[:2])
         padding = sent_to(is_padding, index.device, torch.bool)
         return left.masked_fill_(padding[:, None] | padding[..., None], 0), right
 
-    def _rows_of(self, segments: np.ndarray, rows: int) -> tuple[torch.Tensor, np.ndarray]:
-        """Returns row numbers `[segments, rows]`, and where they only repeat a segment's last."""
-        lengths = self.lengths.ravel()
-        ends = lengths.cumsum()[segments, None]
-        wanted = ends - lengths[segments, None] + np.arange(rows)
-        index = np.minimum(wanted, ends - 1).clip(min=0)
-        return sent_to(index, self.routed.segment.device, torch.long), wanted >= ends
+    def _groups(self, segments: np.ndarray) -> Groups:
+        return Groups(*(x[segments] for x in Groups.adjacent(self.lengths.ravel())))
 
     def by_expert(self) -> Iterator[tuple[int, Factors]]:
         """Yields each expert that has a token, with its factors for all the examples."""

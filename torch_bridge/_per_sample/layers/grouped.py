@@ -6,10 +6,14 @@ torch has no vmap rule for `grouped_mm`, nor for `histc`, which usually comes wi
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torch_bridge._compat import functorch
+from torch_bridge._factors import padding
+from torch_bridge._factors.arithmetic import as_factor, hardware_of
 from torch_bridge._per_sample.fallback import runs_users_code
+from torch_bridge._per_sample.layers.weight import as_autocast_would
 
 # Every expert gets this many rows of zeros. MKL rounds a product of up to three rows differently,
 # so without them an example's last bits would depend on where the others' tokens go.
@@ -50,10 +54,46 @@ def expert_of_rows(offsets: torch.Tensor, rows: int) -> torch.Tensor:
 @runs_users_code
 def expert_by_expert(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
     """`grouped_mm` for any dtype, width and device, and with autocast. It waits for a GPU."""
-    sizes = ends.diff(prepend=ends.new_zeros(1)).tolist()
-    if sum(sizes) != len(rows):
+    groups = _groups_of(ends)
+    if groups.lengths.sum() != len(rows):
         raise IndexError(f"an expert's number is out of range for {len(weights)} experts")
-    return torch.cat([x @ w for x, w in zip(rows.split(sizes), weights, strict=True)])
+    if groups.are_batched_for(rows):
+        return _in_rounds(as_autocast_would(rows), as_autocast_would(weights), groups)
+    pairs = zip(rows.split(groups.lengths.tolist()), weights, strict=True)
+    return torch.cat([x @ w for x, w in pairs])
+
+
+def _groups_of(ends: torch.Tensor) -> padding.Groups:
+    return padding.Groups.adjacent(np.diff(ends.tolist(), prepend=0))
+
+
+@runs_users_code
+def _in_rounds(rows: torch.Tensor, weights: torch.Tensor, groups: padding.Groups) -> torch.Tensor:
+    if (rows.dtype, rows.shape[1]) != (weights.dtype, weights.shape[1]):
+        raise RuntimeError("the rows and the experts' matrices differ in dtype or in width")
+    with torch.autocast(rows.device.type, enabled=False):
+        return functorch.outside_vmap(_InRounds.apply, rows, weights, groups)
+
+
+class _InRounds(torch.autograd.Function):
+    """Autograd alone would keep the padded copies, and add their gradients by atomics."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, weights: torch.Tensor, groups: Any) -> torch.Tensor:
+        ctx.groups = groups
+        ctx.save_for_backward(rows if weights.requires_grad else None, weights)
+        return padding.rows_times_matrices(rows, weights, groups)
+
+    @staticmethod
+    @runs_users_code  # Unpacking may start a recomputation.
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        (rows, weights), of_rows, of_weights = ctx.saved_tensors, None, None
+        if ctx.needs_input_grad[0]:
+            of_rows = padding.rows_times_matrices(grad, weights.mT, ctx.groups)
+        if ctx.needs_input_grad[1]:
+            pair = as_factor(rows), as_factor(grad)
+            of_weights = padding.add_group_products([pair], ctx.groups, None).to(weights.dtype)
+        return of_rows, of_weights, None
 
 
 class _Reordering(NamedTuple):
@@ -102,6 +142,10 @@ def grouped_mm(func: Any, *args: Any, **options: Any) -> Any:
         return NotImplemented
     level, (x, weights, offsets) = found
     expert, (count, experts) = expert_of_rows(offsets, x.shape[1]), offsets.shape
+    # CUDA's grouped product takes fewer than 1,024 groups, and may launch a kernel for each.
+    is_in_rounds = functorch.is_mapped(args[1]) and hardware_of(x).is_gpu
+    if is_in_rounds and options.get("out_dtype") not in (None, x.dtype):
+        return NotImplemented
     if functorch.is_mapped(args[1]):
         first = torch.arange(0, count * experts, experts, device=x.device)[:, None]
         expert = (expert + first).where(expert < experts, count * experts)
@@ -112,6 +156,8 @@ def grouped_mm(func: Any, *args: Any, **options: Any) -> Any:
 
     @runs_users_code
     def product(rows: torch.Tensor, _: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        if is_in_rounds:
+            return _in_rounds(rows, weights, _groups_of(ends))
         return func(rows, weights, **options | {"offs": ends})
 
     return functorch.wrap(through_experts(x, expert, len(weights), product), level)

@@ -1,0 +1,96 @@
+"""Products over many groups of rows, such as experts' tokens, in a few batched products.
+
+A GPU would spend its time on launches if each group had a product of its own. torch's grouped
+product is no help: it takes fewer than 1,024 groups, and is a loop for most dtypes and GPUs. So the
+groups are padded to one length. A few long groups would make that wasteful, and their further rows
+go to further rounds.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from torch_bridge._factors.arithmetic import Factors, add_products, hardware_of, joined, sent_to
+
+_FEW_GROUPS = 8  # These take no more launches one by one than a round does, and need no copies.
+_ALIGNMENT = 8  # Tensor cores want a multiple of this many rows.
+
+
+class Groups(NamedTuple):
+    """Runs of adjacent rows, which the host knows."""
+
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def adjacent(cls, lengths: np.ndarray) -> "Groups":
+        return cls(lengths.cumsum() - lengths, lengths)
+
+    def are_batched_for(self, x: torch.Tensor) -> bool:
+        """Whether padding is faster than a product for each group, on the device of `x`."""
+        return hardware_of(x).is_gpu and len(self.lengths) > _FEW_GROUPS and self.lengths.any()
+
+    def first_rows(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns row numbers `[groups, rows]`, and where they only repeat a group's last."""
+        wanted, ends = self.starts[:, None] + np.arange(rows), (self.starts + self.lengths)[:, None]
+        return np.minimum(wanted, ends - 1).clip(min=0), wanted >= ends
+
+    def padded(self, tensors: Sequence[torch.Tensor], rows: int) -> list[torch.Tensor]:
+        """Returns each tensor's first rows of each group, `[groups, rows, width]`, with zeros."""
+        index, is_padding = self.first_rows(rows)
+        sources = sent_to(index.ravel(), tensors[0].device, torch.long)
+        padding = sent_to(np.flatnonzero(is_padding), sources.device, torch.long)
+        return [
+            x.index_select(0, sources).index_fill_(0, padding, 0).unflatten(0, index.shape)
+            for x in tensors
+        ]
+
+    def rounds(self) -> Iterator[tuple[np.ndarray | None, "Groups", int]]:
+        """Yields the numbers of some groups, what is left of those, and how many rows to take.
+
+        The first round has all groups, and None for their numbers. A round takes up to twice the
+        mean length, so it at most doubles the work, and leaves fewer than half of its groups.
+        """
+        numbers, left = None, self
+        while left.lengths.any():
+            rows = min(left.lengths.max(), 2 * left.lengths.mean())
+            rows = int(-(-rows // _ALIGNMENT) * _ALIGNMENT)
+            yield numbers, left, rows
+            longer = np.flatnonzero(left.lengths > rows)
+            numbers = longer if numbers is None else numbers[longer]
+            left = Groups(left.starts[longer] + rows, left.lengths[longer] - rows)
+
+
+def add_group_products(
+    pairs: Sequence[Factors], groups: Groups, total: torch.Tensor | None
+) -> torch.Tensor:
+    """Returns `[groups, p, q]`: each group's `left.T @ right`, summed over `pairs`.
+
+    The factors are `[rows, p or q]`, and some group has a row. A given `total` is added to in place.
+    """
+    distinct = {id(x): x for pair in pairs for x in pair}
+    for numbers, left, rows in groups.rounds():
+        padded = dict(zip(distinct, left.padded(list(distinct.values()), rows), strict=True))
+        own = [(padded[id(a)], padded[id(b)]) for a, b in pairs]
+        if numbers is None or total is None:
+            total = add_products(own, total)
+        else:
+            index = sent_to(numbers, total.device, torch.long)
+            total.index_copy_(0, index, add_products(own, total.index_select(0, index)))
+    assert total is not None
+    return total
+
+
+def rows_times_matrices(x: torch.Tensor, matrices: torch.Tensor, groups: Groups) -> torch.Tensor:
+    """Multiplies each row of `x` by its group's matrix. A row of no group gives zeros."""
+    results, places, start = [x.new_zeros(1, matrices.shape[2])], np.zeros(len(x), np.int64), 1
+    for numbers, left, rows in groups.rounds():
+        index, is_padding = left.first_rows(rows)
+        padded = x.index_select(0, sent_to(index.ravel(), x.device, torch.long))
+        own = matrices if numbers is None else matrices[sent_to(numbers, x.device, torch.long)]
+        results.append(torch.bmm(padded.unflatten(0, index.shape), own).flatten(0, 1))
+        places[index[~is_padding]] = start + np.flatnonzero(~is_padding)
+        start += index.size
+    return joined(results).index_select(0, sent_to(places, x.device, torch.long))
