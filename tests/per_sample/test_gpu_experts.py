@@ -1,4 +1,4 @@
-"""Many experts as a GPU runs them: their numbers, and operations that do not grow with their count."""
+"""Many experts as a GPU runs them: their numbers, and launches that do not grow with them."""
 
 import pytest
 import torch

@@ -10,6 +10,7 @@ import torch
 from tests.proofs import samples
 from tests.proofs.trials import InvalidTrialError, Trial, by_our_routes
 from torch_bridge import per_sample_grads
+from torch_bridge._compat import packing
 from torch_bridge._per_sample.layers import quantised
 from torch_bridge._per_sample.vmap.calls import name_of
 from torch_bridge._per_sample.vmap.table import TABLE, Entry, Result
@@ -32,8 +33,9 @@ RANDOM = {
     F.dropout1d: lambda x: F.dropout1d(x.view(1, -1, 1), 0.25).view(-1) / 2,
     F.dropout2d: lambda x: F.dropout2d(x.view(1, -1, 1, 1), 0.25).view(-1) / 2,
 }
-# tests/per_sample/test_quantised.py holds this one, on bitsandbytes' own layers.
-ELSEWHERE = {quantised.bitsandbytes_layer}
+# tests/per_sample/test_quantised.py holds the first, on bitsandbytes' own layers. Packed sequences
+# differ in shape, and test_recurrent.py holds those.
+ELSEWHERE = {quantised.bitsandbytes_layer, packing.pack}
 DETERMINISTIC = [func for func in TABLE if func not in RANDOM and func not in ELSEWHERE]
 
 

@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from tests.per_sample.support import assert_clipped_like, norms_of
+from torch_bridge import clipped_grad_sum
 from torch_bridge._per_sample.batch.auxiliary import join_aux
 from torch_bridge._per_sample.batch.examples import Examples
 from torch_bridge._per_sample.objective import Objective
@@ -89,6 +91,54 @@ def assert_isolated(before, after, changed, share):
         others = [i for i in range(len(x)) if i != changed]
         what = f"with another example changed, the gradient of {name}"
         assert_close(after.grads[name][others], x[others], 0 if same_route else share, what)
+
+
+def check_model(model, batch, rng):
+    """Holds a model that returns its loss and aux against the loop, and returns our outcome.
+
+    It draws the precision and the size of the microbatch. Under autocast, the yardstick is the
+    error that the loop itself makes.
+    """
+    dtype, autocast = rng.choice(
+        [(torch.float64, False)] * 2 + [(torch.float32, x) for x in (False, True)]
+    )
+    size = rng.choice([None, None, None, 1])
+
+    def cast(dtype):
+        return {
+            name: x.to(dtype, copy=True) if is_inexact(x) else x.clone()
+            for name, x in batch.items()
+        }
+
+    def loss_fn(model, batch):
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            return model(batch)
+
+    try:
+        exact = by_plain_loop(loss_fn, model.double(), cast(torch.float64))
+        expected = by_plain_loop(loss_fn, model.to(dtype), batch := cast(dtype))
+    except RuntimeError as error:
+        raise InvalidTrialError(repr(error)) from error
+    try:
+        found = by_our_routes(loss_fn, model, batch, size)
+        assert not found.aux or all(x == [y[k] for y in expected.aux] for k, x in found.aux.items())
+        share = 4 * rounding_of(torch.bfloat16 if autocast else dtype)
+        for name, x in exact.grads.items():
+            own_error = (expected.grads[name] - x).abs().max() / x.abs().max().clamp(min=1)
+            assert_close(found.grads[name].double(), x, share + 2 * own_error.item(), name)
+        grads = {name: x.double() for name, x in found.grads.items()}
+        options = {"max_grad_norm": norms_of(grads).median().item() or 1, "microbatch_size": size}
+        with warnings.catch_warnings(action="ignore"):
+            clipped, _ = clipped_grad_sum(loss_fn, model, batch, has_aux=True, **options)
+        assert_clipped_like(clipped, grads, options["max_grad_norm"], 1e-4 if autocast else share)
+        for x in batch.values():
+            x[1] = torch.nan if is_inexact(x) else x[1] // 2 + 1
+        after = by_our_routes(loss_fn, model, batch, size)
+        assert_isolated(found, after, 1, share)
+    except Exception as error:
+        error.add_note(f"{model}, {dtype}, autocast={autocast}, microbatch_size={size}")
+        raise
+    return found
 
 
 def is_inexact(x):

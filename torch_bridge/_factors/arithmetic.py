@@ -161,6 +161,11 @@ def add_products(pairs: Iterable[Factors], total: torch.Tensor | None) -> torch.
     return total
 
 
+def as_factors_like(x: torch.Tensor, factor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Returns factors whose sum is `x`, to be multiplied with one in bfloat16 or a wide dtype."""
+    return _high_and_low(x) if factor.dtype == torch.bfloat16 else [x]
+
+
 def _high_and_low(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Two bfloat16 tensors whose sum has the first 16 bits of `x`."""
     high = x.bfloat16()
@@ -271,8 +276,8 @@ def gram(x: torch.Tensor) -> torch.Tensor:
 
 
 def cross_gram(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """`x @ y.mT` in chunks, for float32 or better."""
-    chunk = clipping.IEEE.chunk
+    """`x @ y.mT` in chunks, for two factors."""
+    chunk = arithmetic_of(x).chunk
     return _gram(_in_groups(x, chunk), _in_groups(y, chunk), len(x), chunk)
 
 

@@ -21,6 +21,7 @@ from torch_bridge._factors.gradients import Gradients, Lookups
 from torch_bridge._factors.head import reductions
 from torch_bridge._factors.head.factors import HeadFactors
 from torch_bridge._factors.head.tiles import Chunk
+from torch_bridge._factors.multiples import in_full_range
 from torch_bridge._factors.routed import Routed, Segments
 
 Sums = dict[str, torch.Tensor]  # By parameter. They have its number of elements, in any shape.
@@ -83,6 +84,8 @@ def make_blocks(found: dict[str, Gradients]) -> list[Block]:
             blocks.append(Table.of(name, gradients))
         elif gradients.heads:
             blocks.append(Tiled.of(name, gradients))
+        elif gradients.multiples is not None:
+            blocks.append(Normalised.of(name, gradients))
         elif gradients.products:
             left, right = gradients.products.pop()
             factored[left.shape, right.shape, left.dtype, left.device][name] = left, right
@@ -274,6 +277,41 @@ class Table(NamedTuple):
 
     def terms(self) -> list[Terms]:
         return [(self.head.terms()[0] if self.head else Terms())._replace(lookups=self.lookups)]
+
+
+class Normalised(NamedTuple):
+    """The factors of a normalised weight, and the `multiples` of its own rows or columns."""
+
+    names: list[str]  # Just one.
+    stack: Stack
+    multiples: torch.Tensor
+    parameter: torch.Tensor
+
+    @classmethod
+    def of(cls, name: str, gradients: Gradients) -> Self:
+        assert gradients.multiples is not None
+        stack = Stack([name], *in_full_range(gradients.products.pop()))
+        return cls([name], stack, gradients.multiples, gradients.parameter.detach())
+
+    @property
+    def like(self) -> torch.Tensor:
+        return self.stack.like
+
+    @property
+    def matrix(self) -> torch.Tensor:
+        return self.parameter.flatten(1)
+
+    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
+        self.stack.add_weighted_sum(sums, weights)
+        matrix, each = self.matrix, self.multiples * weights.view(-1, 1, 1)
+        sums[self.names[0]].view(matrix.shape).addcmul_(each.sum(0), matrix)
+
+    def select(self, examples: list[int]) -> Self:
+        return self._replace(stack=self.stack.select(examples), multiples=self.multiples[examples])
+
+    def terms(self) -> list[Terms]:
+        grads = arithmetic.formed_product(*self.stack[1:]).addcmul_(self.multiples, self.matrix)
+        return [Terms(dense=[grads.flatten(1)])]
 
 
 class Experts(NamedTuple):

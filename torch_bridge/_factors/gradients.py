@@ -8,6 +8,7 @@ import torch
 from torch_bridge._factors.arithmetic import Factors, formed_product, hardware_of, joined, wide
 from torch_bridge._factors.head import reductions
 from torch_bridge._factors.head.factors import HeadFactors
+from torch_bridge._factors.multiples import vary_both_ways
 from torch_bridge._factors.routed import Routed, Segments
 
 # A gradient is formed once it has at most this many times the elements of its factors. That costs
@@ -57,6 +58,7 @@ class Gradients:
         self.lookups: list[Lookups] = []
         self.routed: list[Routed] = []
         self.heads: list[HeadFactors] = []
+        self.multiples: torch.Tensor | None = None  # Of the parameter's own rows or columns.
         self.has_unrecognised_use = False
 
     @property
@@ -82,6 +84,22 @@ class Gradients:
             if not keeps_factors(rows, p, q):
                 self._form_products()
 
+    def add_multiples(self, x: torch.Tensor) -> None:
+        if vary_both_ways(self.multiples, x):
+            self.form_multiples()
+        x = x.to(wide(self.parameter.dtype))
+        self.multiples = x if self.multiples is None else self.multiples + x
+
+    def form_multiples(self) -> None:
+        if self.multiples is not None:
+            each, self.multiples = self.multiples, None
+            matrix = self.parameter.detach().reshape(self.matrix_shape)
+            if self.dense:
+                formed = joined(self.dense).unflatten(1, matrix.shape)
+                self.dense = [torch.addcmul(formed, each, matrix).flatten(1)]
+            else:
+                self.add_dense(each * matrix)
+
     def add_routed(self, routed: Routed) -> None:
         experts, p, q = self.parameter.shape
         if len(routed.segment):
@@ -93,6 +111,7 @@ class Gradients:
         """Returns the gradients as one tensor, `[examples, *shape]`."""
         self._form_products()
         self._form_routed()
+        self.form_multiples()
         if self.lookups or self.heads or not self.dense:
             dtype = wide(self.parameter.dtype)
             scattered = self.parameter.new_zeros((self.count, *self.matrix_shape), dtype=dtype)
@@ -110,9 +129,11 @@ class Gradients:
     def settle(self) -> None:
         """Merges all uses into the forms that a block can hold.
 
-        Those are a dense part alone, one `Routed` alone, or at most one pair of factors, a
-        layer's or a head's, beside lookups along one axis.
+        Those are a dense part alone, one `Routed` alone, one pair of factors beside `multiples`, or
+        at most one pair of factors, a layer's or a head's, beside lookups along one axis.
         """
+        if self.dense or self.lookups or self.routed or self.heads or not self.products:
+            self.form_multiples()
         if self.heads:
             self._settle_heads()
         if self.dense or self.products:
@@ -132,6 +153,7 @@ class Gradients:
         def own(x: torch.Tensor) -> torch.Tensor:
             return x[:1].clone().expand(x.shape) if len(x) == 1 or not x.stride(0) else x
 
+        self.form_multiples()
         self.products = [(own(left), own(right)) for left, right in self.products]
         self.dense = list(map(own, self.dense))
         self.settle()

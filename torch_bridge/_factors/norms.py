@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from jaxattn._core.clipping import SUM_ERROR, SquaredNorms
-from torch_bridge._factors import arithmetic
+from torch_bridge._factors import arithmetic, multiples
 from torch_bridge._factors.arithmetic import Item, as_factor, hardware_of, joined, sent_to
-from torch_bridge._factors.blocks import Block, Dense, Experts, Stack, Table, Tiled
+from torch_bridge._factors.blocks import Block, Dense, Experts, Normalised, Stack, Table, Tiled
 from torch_bridge._factors.head import reductions
 from torch_bridge._factors.routed import Segments
 
@@ -31,16 +31,16 @@ def squared_norms(
     """
     alike: dict[Any, list[Any]] = collections.defaultdict(list)
     for block in blocks:
-        rows = block.left.shape[1] if isinstance(block, Stack) else None
+        rows = block.like.shape[1] if isinstance(block, Stack | Normalised) else None
         alike[type(block), block.like.device, block.like.dtype, rows].append(block)
     found: list[torch.Tensor] = []
     for (kind, *_), some in alike.items():
         if kind is Dense:
             found += map(_of_each_dense, some) if by_parameter else [_of_all_dense(some)]
         elif kind is Stack:
-            found += map(
-                _of_stacks, _in_batches(some, _working_size, hardware_of(some[0].like).stack)
-            )
+            found += _of_all_stacks(some)
+        elif kind is Normalised:
+            found.append(_of_normalised(some))
         elif kind is Tiled:
             found += (reductions.squared_norms(x.factors, x.chunks)[:3, None] for x in some)
         else:
@@ -87,6 +87,18 @@ def _working_size(stack: Stack) -> int:
     size = count * min(rows, hardware_of(left).strip) * rows * _GRAM_COPIES
     is_widened = left.dtype.itemsize == 2 and not arithmetic.runs_on_tensor_cores(left)
     return size + is_widened * (left.numel() + right.numel())
+
+
+def _of_all_stacks(stacks: list[Stack]) -> list[torch.Tensor]:
+    most = hardware_of(stacks[0].like).stack
+    return list(map(_of_stacks, _in_batches(stacks, _working_size, most)))
+
+
+def _of_normalised(blocks: list[Normalised]) -> torch.Tensor:
+    added = [
+        multiples.squared_norms(x.stack.left, x.stack.right, x.multiples, x.matrix) for x in blocks
+    ]
+    return joined(_of_all_stacks([x.stack for x in blocks]), 1) + torch.stack(added, 1)
 
 
 def _of_stacks(stacks: list[Stack]) -> torch.Tensor:
@@ -136,7 +148,7 @@ def _of_segments(batch: list[_Alike], rows: int) -> SquaredNorms:
 
 
 def _unit(segments: Segments, most: int) -> int:
-    """Short segments get less padding, so the work follows the tokens, and not experts x examples."""
+    """Short segments get less padding, so that the work grows with the tokens alone."""
     enough_for_most = max(int(4 * segments.lengths.mean()), _LEAST_UNIT)
     return min(1 << (enough_for_most - 1).bit_length(), most)
 

@@ -30,7 +30,8 @@ class Groups(NamedTuple):
 
     def are_batched_for(self, x: torch.Tensor) -> bool:
         """Whether padding is faster than a product for each group, on the device of `x`."""
-        return hardware_of(x).is_gpu and len(self.lengths) > _FEW_GROUPS and self.lengths.any()
+        are_many = len(self.lengths) > _FEW_GROUPS and bool(self.lengths.any())
+        return are_many and hardware_of(x).is_gpu
 
     def first_rows(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns row numbers `[groups, rows]`, and where they only repeat a group's last."""
@@ -68,7 +69,7 @@ def add_group_products(
 ) -> torch.Tensor:
     """Returns `[groups, p, q]`: each group's `left.T @ right`, summed over `pairs`.
 
-    The factors are `[rows, p or q]`, and some group has a row. A given `total` is added to in place.
+    The factors are `[rows, p or q]`, and some group has a row. `total` is added to in place.
     """
     distinct = {id(x): x for pair in pairs for x in pair}
     for numbers, left, rows in groups.rounds():

@@ -68,6 +68,8 @@ def _add_examples(target: Gradients, source: Gradients, examples: list[int]) -> 
         target.add_product(*(x[index].reshape(target.count, -1, x.shape[2]) for x in pair))
     for use in source.heads:
         target.heads.append(use.regrouped(lambda x: x[index].view(target.count, -1, *x.shape[2:])))
+    if source.multiples is not None:
+        target.add_multiples(source.multiples[index].unflatten(0, (target.count, size)).sum(1))
     for routed in source.routed:
         owners = {example: place // size for place, example in enumerate(examples)}
         moves = sent_to([owners.get(i, -1) for i in range(source.count)], device, torch.long)
@@ -94,6 +96,7 @@ def _concatenated(parts: list[tuple[list[int], Gradients]], count: int) -> Gradi
     parameter = parts[0][1].parameter
     whole = Gradients(parameter, count)
     for _, part in parts:
+        part.form_multiples()
         part.settle()
     indices = [sent_to(rows, parameter.device, torch.long) for rows, _ in parts]
     uses = [use for _, part in parts for use in part.heads]

@@ -16,6 +16,7 @@ from torch_bridge._factors.routed import Routed
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 from torch_bridge._per_sample.layers import grouped, taps
 from torch_bridge._per_sample.layers.deferred import Deferred
+from torch_bridge._per_sample.layers.recurrent import cells, sequences
 from torch_bridge._per_sample.layers.standard import RULES as LAYER_RULES
 from torch_bridge._per_sample.layers.standard import Layers
 from torch_bridge._per_sample.layers.weight import Weight, is_autocasting, swaps_last_axes
@@ -172,7 +173,7 @@ def _route(
     layers: Layers, x: torch.Tensor, expert: torch.Tensor, matrices: _Matrices, multiply: Multiply
 ) -> torch.Tensor:
     """Returns `x[i] @ matrices[expert[i]]` for each row i, and records the parameter's factors."""
-    value, gradients, transposed, subclass = matrices.weight
+    value, gradients, transposed, subclass, _ = matrices.weight
     if subclass is not None:  # Its product might quantise all examples' tokens with one scale.
         raise NeedsLoopError("its fused experts are quantised; quantise only its linear layers")
     # peft raises the parameter's version in each forward pass, and `data` has a version of its own.
@@ -236,7 +237,10 @@ def avoid_loops_over_experts(modules: Iterable[torch.nn.Module]) -> None:
 
 
 _T: Any = torch.Tensor
-RULES: dict[Any, Callable[..., Any]] = LAYER_RULES | {
+RULES: dict[Any, Callable[..., Any]] = {
+    **LAYER_RULES,
+    **sequences.RULES,
+    **cells.RULES,
     operators.grouped_mm: _grouped_mm,
     _T.__getitem__: _choose,
     **dict.fromkeys((torch.baddbmm, _T.baddbmm), _add_update),

@@ -9,18 +9,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from torch_bridge._compat import functorch
 from torch_bridge._factors.arithmetic import hardware_of, wide
-from torch_bridge._factors.gradients import Gradients, keeps_factors
+from torch_bridge._factors.gradients import Gradients, keeps_factors, matrix_shape
 from torch_bridge._per_sample.batch import sparse
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
-from torch_bridge._per_sample.layers import quantised, taps
+from torch_bridge._per_sample.layers import patches, quantised, taps
 from torch_bridge._per_sample.layers.deferred import Deferred
 from torch_bridge._per_sample.layers.row_sums import RowSums
+from torch_bridge._per_sample.layers.uniform import UniformTensors
 from torch_bridge._per_sample.layers.weight import (
     ABSENT,
     Weight,
@@ -45,12 +45,13 @@ class Layers:
         count: int,
     ) -> None:
         """`values` has every parameter, detached, and `found` an entry for each trained one."""
-        self._values, self._found, self._count = values, found, count
+        self._values, self._found, self.count = values, found, count
         self.trained = [x.parameter for x in found.values()]
         self.row_sums = RowSums()
         self.taps = taps.Taps(self.trained[0])
         self._names = names_by_id
         self.known = set(self._names)  # The ids of the tensors that the rules recognise.
+        self.uniform = UniformTensors(self.known)
         self._views: dict[int, tuple[torch.Tensor, Weight]] = {}  # Held, to keep their ids.
         self.copies: dict[str, torch.Tensor] = {}
         self._mapped_copies: dict[str, torch.Tensor] = {}
@@ -66,13 +67,13 @@ class Layers:
             return x
         if name not in self.copies:
             level, expand = self._own_level(), self._values[name].expand
-            copy = functorch.outside_vmap(expand, self._count, *x.shape)
+            copy = functorch.outside_vmap(expand, self.count, *x.shape)
             copy.requires_grad = True
             self.copies[name], self._mapped_copies[name] = copy, functorch.wrap(copy, level)
         return self._mapped_copies[name]
 
     def start_vmap(self) -> int:
-        self._level = functorch.start_vmap(self._count)
+        self._level = functorch.start_vmap(self.count)
         return self._level
 
     def of_all_examples(self, x: torch.Tensor) -> torch.Tensor:
@@ -84,7 +85,7 @@ class Layers:
             return self.of_all_examples(x.computed())
         if x.layout != torch.strided:
             raise NeedsLoopError("a layer's input is a sparse constant; make it dense")
-        return x.expand(self._count, *x.shape)
+        return x.expand(self.count, *x.shape)
 
     def mapped(self, examples: torch.Tensor) -> torch.Tensor:
         """Steps back into the vmap: the inverse of `of_all_examples`."""
@@ -98,7 +99,7 @@ class Layers:
             x = inner
         return isinstance(x, torch.Tensor)
 
-    def follow(self, x: Deferred) -> None:
+    def follow(self, x: torch.Tensor) -> None:
         """Adds `x` to the tensors that the rules recognise, for as long as it exists."""
         self.known.add(id(x))
         weakref.finalize(x, self.known.discard, id(x))
@@ -127,6 +128,18 @@ class Layers:
         gradients = self._found.get(name) if seen.requires_grad else None
         return Weight(value, gradients, False, None if type(value) is torch.Tensor else seen)
 
+    def matrix(self, seen: Any, rank: int) -> Weight | None:
+        """Like `weight`, but also knows one that was computed from parameters alone."""
+        if weight := self.weight(seen, rank):
+            return weight
+        if not (uniform := self.uniform.find(seen)) or not uniform.matrix or seen.ndim != rank:
+            return None
+        if not uniform.transposed and matrix_shape(seen) != uniform.matrix.shape:
+            return None
+        if not (result := self.of_all_examples(seen)).requires_grad:
+            return Weight(uniform.value)
+        return Weight(uniform.value, uniform.matrix.gradients, uniform.transposed, result=result)
+
     def _bias(self, seen: Any, width: int) -> Weight | None:
         return self.weight(seen) if seen is None or seen.shape == (width,) else None
 
@@ -134,7 +147,7 @@ class Layers:
         weight = self.weight(input, 2) or self.weight(input, 3)
         if not weight or rest or not swaps_last_axes(func, axes, weight.value.ndim):
             return NotImplemented
-        return self._view(func, input, axes, weight.flipped())
+        return self.view(func, input, axes, weight.flipped())
 
     def reshape(self, func: Any, input: Any, *shape: Any, **rest: Any) -> Any:
         """Knows a reshape that changes nothing, as in `nn.LinearCrossEntropyLoss`."""
@@ -144,9 +157,10 @@ class Layers:
             return NotImplemented
         if tuple(sizes) != input.shape or weight.subclass is not None:
             return NotImplemented
-        return self._view(func, input, shape, weight)
+        return self.view(func, input, shape, weight)
 
-    def _view(self, func: Any, input: Any, args: Any, weight: Weight) -> torch.Tensor:
+    def view(self, func: Any, input: Any, args: Any, weight: Weight) -> torch.Tensor:
+        """Returns `func(input, *args)`, which the rules will know as `weight`."""
         if not torch.is_grad_enabled():
             weight = weight._replace(gradients=None)
         result = func(self.per_example(input) if weight.gradients else input, *args)
@@ -155,15 +169,15 @@ class Layers:
         return result
 
     def linear(self, func: Any, input: Any, weight: Any, bias: Any = None) -> Any:
-        matrix = self.weight(weight, 2)
+        matrix = self.matrix(weight, 2)
         return self._linear(input, matrix, bias) if matrix else NotImplemented
 
     def matmul(self, func: Any, *operands: Any, **rest: Any) -> Any:
-        matrix = None if rest else self.weight(operands[1], 2)
+        matrix = None if rest else self.matrix(operands[1], 2)
         return self._linear(operands[0], matrix.flipped(), None) if matrix else NotImplemented
 
     def addmm(self, func: Any, *operands: Any, **rest: Any) -> Any:
-        matrix = None if rest or len(operands) != 3 else self.weight(operands[2], 2)
+        matrix = None if rest or len(operands) != 3 else self.matrix(operands[2], 2)
         return (
             self._linear(operands[1], matrix.flipped(), operands[0]) if matrix else NotImplemented
         )
@@ -173,6 +187,10 @@ class Layers:
         if not bias:
             out = self._linear(x, weight, None)
             return out + self.per_example(seen_bias).to(out.dtype)
+        return self.product(x, weight, bias)
+
+    def product(self, x: torch.Tensor, weight: Weight, bias: Weight) -> torch.Tensor:
+        """Returns `F.linear(x, weight, bias)`."""
         if isinstance(x, sparse.StandIn):
             return self._sparse_linear(x.part, weight, bias)
         if not x.ndim:
@@ -263,12 +281,17 @@ class Layers:
         dilation: Any = 1,
         groups: int = 1,
     ) -> Any:
-        kernel, offset = self.weight(weight), self._bias(bias, len(weight))
+        kernel, offset = self.matrix(weight, weight.ndim), self._bias(bias, len(weight))
         inner = weight.ndim - 1  # The channels, and the axes that the kernel slides along.
-        if not kernel or not offset or groups != 1 or isinstance(padding, str):
+        if not kernel or groups != 1 or isinstance(padding, str):
             return NotImplemented
         if input.ndim not in (inner, inner + 1):
             return NotImplemented
+        if not offset:
+            if bias.shape != weight.shape[:1] or bias.dtype != weight.dtype:
+                return NotImplemented
+            out = self.convolution(func, input, weight, None, stride, padding, dilation)
+            return out + self.per_example(bias).to(out.dtype).view(-1, *[1] * (inner - 1))
 
         def forward(x: torch.Tensor) -> torch.Tensor:
             images = x.flatten(0, -inner - 1)
@@ -281,9 +304,8 @@ class Layers:
             out_grad = _as_rows(out_grad.movedim(-inner, -1))
             row_sums.add_bias(offset.gradients, out_grad)
             if kernel.gradients:
-                images = x.flatten(0, -inner - 1).to(out_grad.dtype)
-                patches = _patches(images, kernel.value.shape[2:], stride, padding, dilation)
-                kernel.add_product(out_grad, patches.reshape(len(x), -1, kernel.value[0].numel()))
+                images = x.reshape(len(x), -1, *x.shape[-inner:]).to(out_grad.dtype)
+                patches.record(kernel, images, out_grad, (stride, padding, dilation))
 
         return self._run(
             forward, record, as_autocast_would(self.per_example(input)), kernel, offset
@@ -313,8 +335,10 @@ class Layers:
             may_wait = out.numel() <= hardware_of(out).small
             if is_linear and weight.gradients and not may_wait:
                 p, q = weight.value.shape
-                may_wait = keeps_factors(out.numel() // (self._count * p), p, q)
-            out = self.taps.tap(out, examples, record, may_wait, packed)
+                may_wait = keeps_factors(out.numel() // (self.count * p), p, q)
+            before = () if weight.result is None else (weight.result,)
+            series = (weight.gradients, weight.transposed, bias.gradients) if is_linear else None
+            out = self.taps.tap(out, examples, record, may_wait, packed, before, series)
         return self.mapped(out)
 
 
@@ -323,17 +347,6 @@ def _as_rows(x: torch.Tensor) -> torch.Tensor:
     if x.ndim == 2:
         return x.unsqueeze(1)
     return x if x.ndim == 3 else x.flatten(1, -2)
-
-
-def _patches(images: torch.Tensor, kernel: torch.Size, *settings: Any) -> torch.Tensor:
-    """Returns the windows that a kernel slides over: `[images, *positions, channels, *kernel]`."""
-    rank = len(kernel)
-    stride, padding, dilation = (np.broadcast_to(x, rank).tolist() for x in settings)
-    if any(padding):
-        images = F.pad(images, [n for n in reversed(padding) for _ in range(2)])
-    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True)):
-        images = images.unfold(2 + axis, (size - 1) * gap + 1, step)[..., ::gap]
-    return images.movedim(1, 1 + rank)
 
 
 _T: Any = torch.Tensor

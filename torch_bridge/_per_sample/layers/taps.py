@@ -1,7 +1,8 @@
 """A tap hands a layer's input, and the gradient of its output, to a function that records them."""
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ class Taps:
         self.anchor = torch.zeros((), dtype=like.dtype, device=like.device, requires_grad=True)
         self.edges: list[GradientEdge] = []
         self.is_recomputing = False  # No gradient flows through a checkpoint's second run.
-        self._waiting: list[tuple[Record, torch.Tensor, Any, torch.Size]] = []
+        self._waiting: list[tuple[Record, torch.Tensor, Any, torch.Size, Hashable]] = []
 
     def tap(
         self,
@@ -63,31 +64,40 @@ class Taps:
         record: Record,
         may_wait: bool,
         packed: Unpack | None,
+        before: Sequence[torch.Tensor] = (),
+        series: Hashable = None,
     ) -> torch.Tensor:
         """Returns `out`, and arranges for `record(x, out_grad)`.
 
         `packed` is `pack(x)`. With `may_wait`, the record is made after the backward pass, which is
-        faster, but holds both tensors until then.
+        faster, but holds both tensors until then. It is always made before the backward pass goes
+        on from the tensors in `before`. The records of one `series`, such as the steps of a
+        recurrent cell, may be made as one, on tensors that are stacked along their second axis.
         """
         if packed and self.is_recomputing and out.requires_grad:
             return out
-        if may_wait and out.requires_grad and not packed:
+        if may_wait and out.requires_grad and not packed and not before:
             # A later in-place change would cut a view's own node out of the graph.
             base = base_of(out)
             if base is None or (base.is_contiguous() and out.is_contiguous()):
                 source: Any = out if base is None else base
                 self.edges.append(GradientEdge(source.grad_fn, source.output_nr))
-                self._waiting.append((record, x, stamp_of(x), out.shape))
+                self._waiting.append((record, x, stamp_of(x), out.shape, series))
                 return out
-        return functorch.outside_vmap(_apply_tap, out, self.anchor, (x, packed, record))
+        return functorch.outside_vmap(_apply_tap, out, (x, packed, record), self.anchor, *before)
 
     def finish(self, edge_grads: Sequence[torch.Tensor | None]) -> None:
-        for (record, x, stamp, shape), grad in zip(self._waiting, edge_grads, strict=True):
+        alike = collections.defaultdict(list)
+        for (record, x, stamp, shape, series), grad in zip(self._waiting, edge_grads, strict=True):
             if grad is None:
                 continue
             if stamp_of(x) != stamp:
                 raise NeedsLoopError(_INPUT_CHANGED)
-            record(x.detach(), grad if grad.shape == shape else grad.reshape(shape))
+            use = record, x.detach(), grad if grad.shape == shape else grad.reshape(shape)
+            alike[series or id(use), x.shape, shape, x.dtype, grad.dtype].append(use)
+        while alike:
+            (record, *others), *tensors = zip(*alike.pop(next(iter(alike))), strict=True)
+            record(*(torch.stack(each, 1) if others else each[0] for each in tensors))
 
 
 class _Tap(torch.autograd.Function):
@@ -97,7 +107,7 @@ class _Tap(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, out: torch.Tensor, anchor: torch.Tensor, layer: Any) -> torch.Tensor:
+    def forward(ctx: Any, out: torch.Tensor, layer: Any, *anchors: Any) -> torch.Tensor:
         x, ctx.packed, ctx.record = layer
         if not ctx.packed:
             ctx.save_for_backward(x.detach())
@@ -109,7 +119,7 @@ class _Tap(torch.autograd.Function):
         x, ctx.packed = ctx.packed() if ctx.packed else ctx.saved_tensors[0], None
         with modes.no_function_handlers():
             ctx.record(x, out_grad)
-        return out_grad, None, None
+        return out_grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 _apply_tap = graph.bare_apply(_Tap)

@@ -16,6 +16,9 @@ class Weight(NamedTuple):
     gradients: Gradients | None = None  # None for a frozen one.
     transposed: bool = False
     subclass: torch.Tensor | None = None  # The parameter, if it is of a tensor subclass.
+    # For a weight that was computed from parameters, its place in autograd's graph. Its gradients
+    # are passed on from there, so they must be recorded before the backward pass arrives.
+    result: torch.Tensor | None = None
 
     def flipped(self) -> "Weight":
         return self._replace(value=self.value.mT, transposed=not self.transposed)

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch_bridge._compat import composites, functorch, graph, operators
 from torch_bridge._convert import band
 from torch_bridge._per_sample.batch import sparse
+from torch_bridge._per_sample.computed import other_calls
+from torch_bridge._per_sample.computed.rules import RULES as COMPUTING
 from torch_bridge._per_sample.fallback import NeedsLoopError, is_fatal, runs_users_code
 from torch_bridge._per_sample.guards import escapes, pitfalls
 from torch_bridge._per_sample.guards.watch import (
@@ -22,7 +24,7 @@ from torch_bridge._per_sample.guards.watch import (
 from torch_bridge._per_sample.guards.writes import WriteGuard
 from torch_bridge._per_sample.layers import experts
 from torch_bridge._per_sample.layers.deferred import Deferred
-from torch_bridge._per_sample.vmap import calls, indexing
+from torch_bridge._per_sample.vmap import calls, indexing, packed
 from torch_bridge._per_sample.vmap.agreement import Agreement
 from torch_bridge._per_sample.vmap.aliases import Aliases
 from torch_bridge._per_sample.vmap.checkpoints import Recomputation
@@ -31,7 +33,7 @@ from torch_bridge._per_sample.vmap.head import consuming
 from torch_bridge._per_sample.vmap.head.logits import DeferredHeads, Logits, computed
 from torch_bridge._per_sample.vmap.scratch import ScratchTensors
 from torch_bridge._per_sample.vmap.slow_way import SlowWay
-from torch_bridge._per_sample.vmap.table import TABLE, Entry, Result
+from torch_bridge._per_sample.vmap.table import PURE, TABLE, Entry, Result
 
 _T: Any = torch.Tensor
 _GET_ITEM, _SET_ITEM = _T.__getitem__, _T.__setitem__
@@ -238,16 +240,25 @@ class MappedMode(Watch):
     def _run_on_parameters(
         self, func: Any, args: Any, kwargs: Any, operands: Any, is_plain: bool
     ) -> Any:
-        layers, rule = self._layers, experts.RULES.get(func)
-        if rule and (result := rule(layers, func, *args, **kwargs)) is not NotImplemented:
-            return result
+        layers, given = self._layers, operands
+        for rule in (
+            None if is_plain else packed.run,
+            COMPUTING.get(func),
+            experts.RULES.get(func),
+        ):
+            if rule and (result := rule(layers, func, *args, **kwargs)) is not NotImplemented:
+                return result
         if func in BYPASSING_THE_GUARD and self.skips(func, args):
             return None
+        if not _only_reads(func, kwargs):
+            other_calls.give_own_memory(layers, operands)
         if torch.is_grad_enabled() and func not in _ON_THE_PARAMETER and not _is_opened(func):
             args = layers.per_example(args)
             kwargs = {name: layers.per_example(x) for name, x in kwargs.items()}
             operands = operands_of(args, kwargs)
-        return self._run(func, args, kwargs, operands, is_plain)
+        result = self._run(func, args, kwargs, operands, is_plain)
+        other_calls.note_result(layers, given, result, func in PURE and "out" not in kwargs)
+        return result
 
     @runs_users_code
     def _run(self, func: Any, args: Any, kwargs: Any, operands: Any, is_plain: bool) -> Any:
@@ -280,6 +291,8 @@ class MappedMode(Watch):
     ) -> Any:
         """Runs a call that writes into an operand, or that the table lacks, and so may."""
         written = calls.written_operands(func, args, kwargs)
+        for x in written:
+            self._layers.uniform.before_a_write(x)
         if written and (operators.is_random(func) or any(map(differs_by_example, operands))):
             for x in written if functorch.transform_depth() == 1 else ():
                 if not differs_by_example(x):
@@ -338,6 +351,14 @@ class MappedMode(Watch):
                 "outside of that"
             )
         return func(*args, **kwargs)
+
+
+def _only_reads(func: Any, kwargs: Any) -> bool:
+    """Whether a call surely makes no view of an operand, and writes into none."""
+    if kwargs.get("inplace") or kwargs.get("out") is not None or func is _GET_ITEM:
+        return False
+    entry = TABLE.get(func)
+    return _is_opened(func) if entry is None else entry.result in (_NEW, Result.NEW_BUT_MAY_WRITE)
 
 
 def _is_opened(func: Any) -> bool:

@@ -7,7 +7,7 @@ the microbatch is split into groups of one shape.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, Self
 
 import torch
 
@@ -33,17 +33,22 @@ class Ragged(torch.Tensor):
 
     @staticmethod
     def __new__(cls, runner: Runner, pieces: Sequence[torch.Tensor]) -> "Ragged":
-        like = pieces[0]
+        self = cls.shaped_like(runner, pieces[0])
+        self.pieces = pieces
+        return self
+
+    @classmethod
+    def shaped_like(cls, runner: Runner, like: torch.Tensor) -> Self:
         self = tensors.without_data(cls, like.shape, like.dtype, like.device)
         # A checkpoint may hold this tensor, and a cycle through the graph is never collected.
-        self.pieces, self._runner = pieces, weakref.ref(runner)
+        self._runner = weakref.ref(runner)
         return self
 
     def split_microbatch(self) -> NoReturn:
         shapes = [x.shape for x in self.pieces]
-        self._live_runner().agreement.split(shapes, DATA_DEPENDENT_SHAPE)
+        self.runner().agreement.split(shapes, DATA_DEPENDENT_SHAPE)
 
-    def _live_runner(self) -> Runner:
+    def runner(self) -> Runner:
         if (runner := self._runner()) is None:
             raise RuntimeError(ESCAPED)
         return runner
@@ -51,7 +56,7 @@ class Ragged(torch.Tensor):
     @classmethod
     @runs_users_code
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _first_ragged((args, kwargs))._live_runner().run(func, args, kwargs or {})
+        return _first_ragged((args, kwargs)).runner().run(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]

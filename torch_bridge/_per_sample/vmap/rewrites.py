@@ -104,6 +104,15 @@ def matmul(func: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
 
 
 @runs_users_code
+def dot(func: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
+    """vmap would turn it into a matrix product, which autocast lowers."""
+    if a.ndim != 1 or a.shape != b.shape or a.dtype != b.dtype or not a.is_floating_point():
+        return NotImplemented
+    dtype = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(dtype) * b.to(dtype)).sum().to(a.dtype)
+
+
+@runs_users_code
 def activation(func: Any, input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
     """For the activations that vmap cannot run in place."""
     return input.copy_(func(input.clone())) if inplace else func(input)

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from torch_bridge._attention.entry import attention
-from torch_bridge._compat import functorch, operators
+from torch_bridge._compat import functorch, operators, packing
 from torch_bridge._per_sample.layers import grouped, quantised
-from torch_bridge._per_sample.vmap import branches, folding, indexing, rewrites
+from torch_bridge._per_sample.vmap import branches, folding, indexing, packed, rewrites
 from torch_bridge._per_sample.vmap.rewrites import have_axes, have_one_dtype, only_if
 
 _T: Any = torch.Tensor
@@ -100,6 +100,20 @@ def _repeats_alike(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -
     return type(repeats) is int and have_axes(input)
 
 
+# These give equal results for equal operands. So what they compute from parameters alone is the
+# same for all examples, and may scale a weight that the examples share.
+PURE = frozenset(
+    _named(
+        """view view_as reshape reshape_as flatten squeeze unsqueeze expand expand_as permute
+        transpose t T mT contiguous clone detach to type_as Tensor.float Tensor.double
+        Tensor.half Tensor.bfloat16 cat stack flip tril triu F.pad add sub mul multiply div
+        true_divide neg abs sign sqrt rsqrt square reciprocal pow exp log tanh sigmoid round clamp
+        clamp_min clamp_max maximum minimum where masked_fill relu F.softplus softmax __rsub__
+        __rtruediv__ __pow__ sum mean var std norm max min amax linalg.norm linalg.vector_norm
+        F.normalize dot vdot matmul __matmul__ mm einsum outer"""
+    )
+) | {operators.weight_norm}
+
 # Facts about a tensor. Those in `DESCRIBING` never reach the table.
 _add("Tensor.layout Tensor.is_sparse Tensor.is_sparse_csr Tensor.is_quantized Tensor.itemsize")
 _add("Tensor.is_mps Tensor.is_xpu Tensor.is_xla is_complex element_size nelement ndimension stride")
@@ -111,6 +125,7 @@ _add("requires_grad_", _T.requires_grad.__set__, rule=rewrites.set_requires_grad
 _add("__bool__ is_nonzero", rule=branches.truth, takes_runner=True)
 _add("item tolist __int__ __float__ __index__", rule=branches.python_value, takes_runner=True)
 _add("nonzero argwhere", rule=branches.nonzero, takes_runner=True)
+_add(packing.pack, rule=packed.pack, takes_runner=True)
 
 # New tensors.
 _add("arange tensor as_tensor zeros ones full empty eye linspace", rule=only_if(_are_shared))
@@ -181,6 +196,7 @@ _add("addmm baddbmm", rule=only_if(_adds_its_input, rewrites.lowered))
 _add("F.linear F.conv1d F.conv2d F.conv3d", rule=rewrites.lowered)
 _add("F.conv_transpose1d F.conv_transpose2d", rule=rewrites.lowered)
 _add("einsum", rule=folding.einsum)
+_add("dot vdot", rule=rewrites.dot)
 _add("outer")
 _add("linalg.solve_triangular")
 _add(operators.grouped_mm, rule=grouped.grouped_mm)

@@ -1,0 +1,58 @@
+"""Gradients that hold a multiple of each row of their own parameter, or of each column.
+
+Normalising a weight's rows takes from each row of the gradient its part along that row. The rest
+has full rank, so factors alone cannot hold it. With `multiples`, which is `[examples, p, 1]` or
+`[examples, 1, q]`, the gradient is `left.mT @ right + multiples * parameter`.
+"""
+
+import torch
+
+from torch_bridge._factors import arithmetic
+from torch_bridge._factors.arithmetic import Factors, as_factor, wide
+
+
+def vary_both_ways(*tensors: torch.Tensor | None) -> bool:
+    """Whether a product of these, each `[n, p or 1, q or 1]`, varies along rows and columns."""
+    return all(any(x is not None and x.shape[axis] > 1 for x in tensors) for axis in (1, 2))
+
+
+def in_full_range(factors: Factors) -> Factors:
+    """Widens float16, whose range may not hold a parameter's values, or a scaled factor."""
+    left, right = factors
+    return (left.float(), right.float()) if left.dtype == torch.float16 else factors
+
+
+def row_sums(left: torch.Tensor, right: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    """Returns `[examples, p]`: the row sums of `left.mT @ right`, times `weights` if given."""
+    if weights is None:
+        return (left * right.sum(2, keepdim=True, dtype=wide(right.dtype))).sum(1)
+    rows = as_factor(right).flatten(0, 1)[None]
+    images = arithmetic.multiply(rows, weights.to(rows.dtype).T[None])
+    return images.view(left.shape).mul_(left).sum(1)
+
+
+def squared_norms(
+    left: torch.Tensor, right: torch.Tensor, multiples: torch.Tensor, matrix: torch.Tensor
+) -> torch.Tensor:
+    """Returns `[3, examples]`: what the multiples add to the `SquaredNorms` of the factors.
+
+    They round like more rows of the product, whose left factors are one-hot.
+    """
+    if multiples.shape[2] > 1:
+        left, right, multiples, matrix = right, left, multiples.mT, matrix.T
+    each, rows = multiples[..., 0].double(), as_factor(right).flatten(0, 1)[None]
+    values = matrix.to(dtype := wide(rows.dtype))
+    first, *others = (
+        arithmetic.cross_gram(rows, part[None]) for part in arithmetic.as_factors_like(values, rows)
+    )
+    images = sum(others, first).view(left.shape)
+    cross = 2 * (each * images.mul_(left).sum(1)).sum(1)
+    by_row = arithmetic.sum_of_squares(arithmetic.chunk_norms(values))
+    squares = (each.square() * by_row).sum(1)
+    error = arithmetic.arithmetic_of(rows).gram_error(values.shape[1]) * (squares + cross.abs())
+    # Any product may flush to zero, and be multiplied by a large number afterwards.
+    magnitudes = left.abs().sum(1, dtype=dtype).double() + left.shape[1]
+    lost = (each.abs() * (each.abs() + 2 * magnitudes)).sum(1)
+    underflow = torch.finfo(dtype).tiny * (values.shape[1] * lost + 1)
+    # Where the factors' norm is flushed to zero, this must be too, or their sum could be negative.
+    return torch.cat([torch.stack([squares + cross, error]).to(dtype).double(), underflow[None]])

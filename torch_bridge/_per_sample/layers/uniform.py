@@ -1,0 +1,89 @@
+"""Keeps track of the mapped tensors that are equal for all examples, having no data in them."""
+
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+
+from torch_bridge._compat import graph, tensors
+from torch_bridge._factors.gradients import Gradients
+from torch_bridge._per_sample.fallback import NeedsLoopError
+
+_WRITE = (
+    "it writes in place into a weight that it computed from the parameters, after it took a view "
+    "of that or used it in a checkpoint; use the out-of-place operation, or clone() first"
+)
+
+
+@dataclasses.dataclass
+class Matrix:
+    """A parameter, or a tensor computed from one, as its first axis by all the others."""
+
+    value: torch.Tensor  # Detached, in any shape.
+    shape: tuple[int, int]
+    gradients: Gradients | None  # None if it is frozen.
+    square_of: "Matrix | None" = None
+
+    def values(self) -> torch.Tensor:
+        return self.value.reshape(self.shape)
+
+
+@dataclasses.dataclass
+class Uniform:
+    """What is known of one tensor. Without a `matrix`, autograd alone gives its gradient."""
+
+    value: torch.Tensor  # Detached, and without the examples' axis.
+    matrix: Matrix | None = None  # It has this one's elements, in their order unless `transposed`.
+    transposed: bool = False
+    may_move: bool = False  # Whether it may be given other memory, because nothing else views it.
+    hooks: Any = None  # The saved-tensor hooks under which it was made.
+    is_in_a_checkpoint: bool = False  # If so, the recomputation must find it as it is now.
+
+
+class UniformTensors:
+    def __init__(self, known: set[int]) -> None:
+        """`known` gains the ids of the tensors that are noted, for as long as those exist."""
+        self._known = known
+        self._notes: dict[int, Uniform] = {}
+        self._shared_memory: set[int | None] = set()
+
+    def note(self, x: torch.Tensor, uniform: Uniform) -> torch.Tensor:
+        if id(x) not in self._known:
+            uniform.hooks = graph.saved_tensor_hooks()
+            self._notes[id(x)] = uniform
+            self._known.add(id(x))
+            weakref.finalize(x, _forget, weakref.ref(self), id(x))
+        return x
+
+    def note_shared_memory(self, value: torch.Tensor) -> None:
+        """All examples will read this very memory, so none may write into it."""
+        self._shared_memory.add(key := tensors.storage_of(value))
+        weakref.finalize(value.untyped_storage(), self._shared_memory.discard, key)
+
+    def find(self, x: Any) -> Uniform | None:
+        uniform = self._notes.get(id(x))
+        if uniform and (hooks := graph.saved_tensor_hooks()) and hooks != uniform.hooks:
+            uniform.is_in_a_checkpoint = True
+        return uniform
+
+    def forget(self, key: int) -> None:
+        if self._notes.pop(key, None):
+            self._known.discard(key)
+
+    def before_a_write(self, x: torch.Tensor) -> None:
+        """What is written may differ by example, so the tensors in that memory are forgotten."""
+        if not self._notes and not self._shared_memory:
+            return
+        if (storage := tensors.storage_of(x)) in self._shared_memory:
+            raise NeedsLoopError(_WRITE)
+        for key, uniform in list(self._notes.items()):
+            if not uniform.matrix and tensors.storage_of(uniform.value) == storage:
+                if uniform.is_in_a_checkpoint:
+                    raise NeedsLoopError(_WRITE)
+                self.forget(key)
+
+
+def _forget(owner: weakref.ref[UniformTensors], key: int) -> None:
+    if (uniform_tensors := owner()) is not None:
+        uniform_tensors.forget(key)
