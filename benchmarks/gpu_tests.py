@@ -1,7 +1,7 @@
 """The pytest plugin with which gpu_check.py runs the tests that are marked `gpu`.
 
-A test is skipped if it needs a library that is not installed, or a dtype or a head dim that a
-Turing GPU cannot take. A run that skips everything ends with a status that says so.
+A test is skipped if it needs a library that is not installed, or a dtype that the GPU's tensor
+cores lack. A run that skips everything ends with a status that says so.
 """
 
 import importlib.util
@@ -41,7 +41,7 @@ def pytest_runtest_makereport(item: pytest.Item, call: Any) -> Generator[None, A
     report = yield
     if report.failed and call.excinfo:
         _skip_if_a_library_is_missing(report, call.excinfo.value, item)
-        if re.search("take only float16|shared memory of sm75", str(call.excinfo.value)):
+        if "take only float16" in str(call.excinfo.value):
             _skip(report, item, "needs compute capability 8.0")
     return report
 

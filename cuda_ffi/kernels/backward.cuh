@@ -33,7 +33,11 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
   };
 
   fetch(first_tile, first_tile, 0);
-  if (loads_keys) {
+  const auto reload_keys = [&](KeyPart part) {
+    const BackwardTask again(p);
+    key_tiles.load(p, band, again.example, again.key_head, first_key, part);
+  };
+  if (!kReloadsKeys && loads_keys) {
     ptx::sync_block();  // Slower warps may still be reading the last keys.
     key_tiles.load(p, band, task.example, task.key_head, first_key);
     if constexpr (kRoundsToTf32) ptx::wait_for_copies();
@@ -49,7 +53,8 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
 
     Scores weights, grads;
     differentiate_scores<GradientOf::kDotProduct>(p, warp_, logits, key_seed, current, first_key,
-                                                  tile, run.masking(tile), weights, grads);
+                                                  tile, run.masking(tile), reload_keys, weights,
+                                                  grads);
     weights.round();
     grads.round();
     if (dim_split_of(warp_) == 0) score_grads.store(grads, key_row_of(warp_));

@@ -26,6 +26,9 @@ JAXATTN_INLINE void for_each_logit_grad(const Params& p, const Pair& pair, int k
   const u32 key_seed = dropout_seed(p, pair.example, pair.head, 1);
   const OperandSource operands(p, pair.example, pair.head);
   const Range seeing = band.queries_seeing(tile_range(key_tile, kKeyTile)).tiles(kQueryTile);
+  const auto load_keys = [&](KeyPart part) {
+    KeyTiles().load(p, band, pair.example, pair.head / p.group_size(), first_key, part);
+  };
   for_each_run(seeing & query_tiles, [&](Range tiles) {
     const TileRun run = QueryTileScanner(p, operands, key_tile).scan(tiles);
     const int first_tile = run.next_visible(run.tiles.begin);
@@ -39,7 +42,7 @@ JAXATTN_INLINE void for_each_logit_grad(const Params& p, const Pair& pair, int k
     };
 
     ptx::sync_block();  // Slower warps may still be reading the last run's tiles.
-    KeyTiles().load(p, band, pair.example, pair.head / p.group_size(), first_key);
+    if constexpr (!kReloadsKeys) load_keys(KeyPart::kBoth);
     fetch(0, first_tile);
     for (int tile = first_tile, turn = 0, next; tile < run.tiles.end; tile = next, ++turn) {
       const QueryTiles current(turn % kStages);
@@ -51,7 +54,8 @@ JAXATTN_INLINE void for_each_logit_grad(const Params& p, const Pair& pair, int k
       if constexpr (kStages == 2) fetch(turn + 1, next);
       Scores weights, grads;
       const Scores capped = differentiate_scores<GradientOf::kLogit>(
-          p, warp, logits, key_seed, current, first_key, tile, run.masking(tile), weights, grads);
+          p, warp, logits, key_seed, current, first_key, tile, run.masking(tile), load_keys,
+          weights, grads);
       visit(LogitGrads{tile, grads, capped, logits, current.operands()});
       if (kStages == 1 && next < run.tiles.end) {
         ptx::sync_block();

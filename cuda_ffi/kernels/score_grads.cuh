@@ -28,21 +28,27 @@ using ValueGradSlice = ColumnSlice<kPaddedValueDim, kDimSplits>;
 using KeyGrad = Accumulator<kWarpKeys, KeyGradSlice::kWidth>;
 using ValueGrad = Accumulator<kWarpKeys, ValueGradSlice::kWidth>;
 
+enum class KeyPart { kKeys, kValues, kBoth };
+
+// With kReloadsKeys, shared memory has room for only one of the two, and they are loaded in turn
+// for each tile of queries. That is the last resort, for the widest heads in Turing's 64 KB.
 struct KeyTiles {
   using Keys = SharedTile<kKeyTile, kPaddedHeadDim>;
   using Values = SharedTile<kKeyTile, kPaddedValueDim>;
-  static constexpr int kBytes = Keys::kBytes + Values::kBytes;
+  static constexpr int kValuesOffset = kReloadsKeys ? 0 : Keys::kBytes;
+  static constexpr int kBytes = greater(Keys::kBytes, kValuesOffset + Values::kBytes);
+  static_assert(!(kReloadsKeys && kRoundsToTf32));
 
   Keys keys = {0};
-  Values values = {Keys::kBytes};
+  Values values = {kValuesOffset};
 
   JAXATTN_INLINE void load(const Params& p, const Band& band, const Example& example, int key_head,
-                           int first) const {
+                           int first, KeyPart part = KeyPart::kBoth) const {
     RowStream key(p.key.matrix(example, key_head), first);
     RowStream value(p.value.matrix(example, key_head), first);
     const u32 padded = padded_rows(p, p.mask.matrix(example, key_head).data, first);
-    keys.load<kHeadDim>(key, band.keys - first, padded);
-    values.load<kValueDim>(value, band.keys - first, padded);
+    if (part != KeyPart::kValues) keys.load<kHeadDim>(key, band.keys - first, padded);
+    if (part != KeyPart::kKeys) values.load<kValueDim>(value, band.keys - first, padded);
   }
 
   JAXATTN_INLINE void round() const {

@@ -14,12 +14,12 @@ constexpr u32 kExchangeOffset = kSharedBytes - kScanBytes - 2 * ScoreExchange::k
 
 // Recomputes this warp's attention weights, after dropout, and finds the gradient of its scores.
 // Returns the scores after softcap. The whole block must call it, with a barrier between one call
-// and the next.
-template <GradientOf kTarget>
+// and the next. With kReloadsKeys it calls load_keys(KeyPart), and leaves the keys in their tile.
+template <GradientOf kTarget, class LoadKeys>
 JAXATTN_INLINE Scores differentiate_scores(const Params& p, int warp, const KeyLogits& logits,
                                            u32 key_seed, const QueryTiles& query_tiles,
                                            int first_key, int tile, Masking masking,
-                                           Scores& weights, Scores& grads) {
+                                           LoadKeys load_keys, Scores& weights, Scores& grads) {
   const KeyTiles key_tiles;
   const int row = key_row_of(warp), slice = dim_split_of(warp);
   const auto find_weight_grads = [&] {
@@ -27,16 +27,30 @@ JAXATTN_INLINE Scores differentiate_scores(const Params& p, int warp, const KeyL
     if (scheduling_barrier<kRegistersAreTight>())
       add_dot_products(grads, key_tiles.values, row, query_tiles.out_grads, slice);
   };
+  const auto reload = [&](KeyPart part) {
+    if constexpr (kReloadsKeys) {
+      if (part == KeyPart::kKeys) ptx::sync_block();  // Slower warps may still need the values.
+      load_keys(part);
+      ptx::wait_for_copies();
+      ptx::sync_block();
+    }
+  };
+  static_assert(kDepthSplits > 1 || !kReloadsKeys);
+  [[maybe_unused]] const ScoreExchange first = {kExchangeOffset},
+                                       second = {first.base + ScoreExchange::kBytes};
+  if constexpr (kDepthSplits > 1) {  // This product comes early, so that one barrier serves both.
+    reload(KeyPart::kValues);
+    find_weight_grads();
+    first.publish(grads);
+  }
+  reload(KeyPart::kKeys);
   weights = {};
   add_dot_products<true>(weights, key_tiles.keys, row, query_tiles.queries, slice);
-  if constexpr (kDepthSplits > 1) {  // One barrier serves both products.
-    const ScoreExchange first = {kExchangeOffset}, second = {first.base + ScoreExchange::kBytes};
-    first.publish(weights);
-    find_weight_grads();
-    second.publish(grads);
+  if constexpr (kDepthSplits > 1) {
+    second.publish(weights);
     ptx::sync_block();
-    first.collect(weights);
-    second.collect(grads);
+    first.collect(grads);
+    second.collect(weights);
   }
   Scores slopes = logits.cap(weights);
   const Scores capped = weights;

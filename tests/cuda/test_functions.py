@@ -66,6 +66,7 @@ VARIANTS = {
     "sm75, float16": Variant("float16", 64, 64, functions=EVERY_KIND),
     "sm86, head dim 256": Variant("float16", 256, 256, functions=EVERY_KIND),
     "sm86, head dim 512": Variant("bfloat16", 512, 512, functions=EVERY_KIND),
+    "sm75, head dim 512": Variant("float16", 512, 512, **OPTIONS, functions=EVERY_KIND),
     "sm86, no terms": Variant(
         "bfloat16", 16, 16, functions=functions_of("", lambda op, score: op("log", score))
     ),

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from jaxattn._backends.cuda import emulator, split_k
-from jaxattn._backends.cuda.plan import Specialisation, refusal_on, schedule
+from jaxattn._backends.cuda.plan import Specialisation, schedule
 from jaxattn._backends.cuda.specs import GpuSpec
-from jaxattn._core.operands import Sizes, Variant
+from jaxattn._core.operands import Sizes
+from jaxattn._score_functions.program import MAX_TERMS
 from jaxattn._testing import cases
 from jaxattn._testing.cases import Case
 from tests.cuda.support import KERNEL_FAULT
@@ -120,7 +121,9 @@ WIDE_CASES = {
     "sm80, padded dims": {"dim": 272, "value_dim": 72},
     "sm80, wide values": {"dim": 24, "value_dim": 448},
     "sm90, unaligned": {"dim": 301, "value_dim": 511},
-    "sm75, widest": {"dim": 384, "dtype": "float16"},
+    "sm75, keys and values that fit": {"dim": 384, "dtype": "float16"},
+    "sm75, padding": {"dtype": "float16", "batch": (2,), "lengths": True, "mask": "bs"},
+    "sm75, features": FEATURES,
 }
 
 
@@ -134,7 +137,7 @@ def test_wide_heads_are_right_and_free_of_bank_conflicts(monkeypatch, fresh, on_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in WIDE_CASES if "sm75" not in name])
+@pytest.mark.parametrize("name", WIDE_CASES)
 def test_wide_heads_on_this_gpu(name):
     assert_conforms(dataclasses.replace(WIDE, **WIDE_CASES[name]), "cuda")
 
@@ -156,20 +159,19 @@ def test_the_widest_kernels_compile_without_spills(arch):
         assert cuda_counts.resources(kernel, arch, compiled).local_bytes == 0
 
 
-@pytest.mark.parametrize("arch", [80, 86, 90, 120])
-def test_every_wide_variant_has_a_tiling(arch):
-    for dims in itertools.product((1, 64, 257, 384, 512), repeat=2):
-        assert not refusal_on(GpuSpec(arch), Variant("float16", *dims, "float32", True, True))
+@pytest.mark.parametrize("arch", [75, 80, 86, 90])
+def test_the_largest_variants_have_a_tiling_that_fits(arch):
+    most_terms = cuda_counts.functions_of(
+        "diagonal:float32 " * MAX_TERMS, lambda op, score, *terms: op("add", score, terms[0])
+    )
+    dims = [("float16", *pair) for pair in itertools.product((1, 256, 257, 512), repeat=2)]
+    for backward, (dtype, *pair) in itertools.product(
+        (False, True), dims + [("float32", 256, 256)] * (arch != 75)
+    ):
+        kernel = Specialisation(backward, dtype, *pair, "float32", True, True, functions=most_terms)
+        assert kernel.tiling(GpuSpec(arch)).shared_bytes <= GpuSpec(arch).shared_per_block
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype", "words"),
-    [
-        ("sm90", "float32", "above 256 only in bfloat16 and float16, got 512 in float32"),
-        ("sm75", "float16", "head dim 512 .* need more than the 64 KB of shared memory of sm75"),
-    ],
-)
-def test_what_does_not_fit_is_refused(monkeypatch, fresh, on_cpu, arch, dtype, words):
-    monkeypatch.setenv("JAXATTN_CUDA_ARCH", arch)
-    with pytest.raises(ValueError, match=words):
-        cases.run(dataclasses.replace(WIDE, dtype=dtype).arguments(), "cuda_emulator")
+def test_wide_heads_in_float32_are_refused(on_cpu):
+    with pytest.raises(ValueError, match="above 256 only in bfloat16 and float16, got 512 in"):
+        cases.run(dataclasses.replace(WIDE, dtype="float32").arguments(), "cuda_emulator")

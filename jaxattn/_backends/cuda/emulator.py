@@ -17,13 +17,14 @@ import numpy as np
 
 from jaxattn._backends import direct, native
 from jaxattn._backends.cuda import cache, families, self_check, specs
-from jaxattn._backends.cuda.plan import LaunchPlan, Specialisation, plan, refusal_on
+from jaxattn._backends.cuda.plan import LaunchPlan, Specialisation, plan
 from jaxattn._backends.cuda.programs import NativeKernels, NativeProgram
 from jaxattn._core.call import Call
 from jaxattn._core.operands import Arrays, Variant
 
 TARGET = "jaxattn_cuda_emulator"
 PLATFORM = "cpu"
+refusal = families.refusal
 
 # sm86 has the least shared memory of the GPUs that take every dtype. With so few multiprocessors,
 # some small calls use split-K and others do not.
@@ -76,10 +77,6 @@ def probe(gpu: object = None) -> str:
     return (
         f"as sm{spec().arch}, compiled by {_compiler()[0]}, {families.requested_family()} kernels"
     )
-
-
-def refusal(variant: Variant, gpu: object = None) -> str | None:
-    return refusal_on(spec(), variant)
 
 
 def prove(variant: Variant, gpu: object = None) -> None:

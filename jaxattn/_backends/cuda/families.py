@@ -3,6 +3,7 @@
 import os
 
 from jaxattn._backends.cuda.specs import GpuSpec
+from jaxattn._backends.cuda.tiling import WIDEST_UNSPLIT_DIM
 from jaxattn._core.operands import Variant
 
 PORTABLE = "portable"  # On mma.sync, for every GPU and every call.
@@ -24,6 +25,17 @@ def check_gpu(spec: GpuSpec) -> None:
             f"JAXATTN_CUDA_KERNELS={HOPPER} is not supported on this GPU: it needs a GPU of "
             f"compute capability 9.0, such as an H100, got {spec.arch / 10}. Unset it."
         )
+
+
+def refusal(variant: Variant, gpu: object = None) -> str | None:
+    """Says why neither family has kernels for this variant, or returns None if one has."""
+    widest = max(variant.head_dim, variant.value_dim)
+    if widest <= WIDEST_UNSPLIT_DIM or variant.dtype != "float32":
+        return None
+    return (
+        f"the CUDA kernels take head dims above {WIDEST_UNSPLIT_DIM} only in bfloat16 and float16, "
+        f"got {widest} in float32"
+    )
 
 
 def family_for(variant: Variant, aligned: bool = True) -> str:

@@ -12,13 +12,14 @@ import numpy as np
 
 from jaxattn._backends import direct, native
 from jaxattn._backends.cuda import families, nvrtc, self_check, specs
-from jaxattn._backends.cuda.plan import LaunchPlan, Specialisation, plan, refusal_on
+from jaxattn._backends.cuda.plan import LaunchPlan, Specialisation, plan
 from jaxattn._backends.cuda.programs import NativeKernels, NativeProgram
 from jaxattn._core.call import Call
 from jaxattn._core.operands import Arrays, Variant
 
 TARGET = "jaxattn_cuda"
 PLATFORM = "cuda"
+refusal = families.refusal
 
 _PROGRAM = ctypes.POINTER(NativeProgram)
 _ENTRY_TYPES: dict[str, tuple[Any, ...]] = {
@@ -66,10 +67,6 @@ def probe(gpu: Gpu | None = None) -> str:
     families.check_gpu(spec)
     nvrtc.require_support(spec.arch)
     return f"sm{spec.arch}, NVRTC {nvrtc.version()}, {families.requested_family()} kernels"
-
-
-def refusal(variant: Variant, gpu: Gpu | None = None) -> str | None:
-    return refusal_on(spec_of(gpu), variant)
 
 
 def prove(variant: Variant, gpu: Gpu | None = None) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 from jaxattn._backends.cuda import families, functions, split_k, tiling
 from jaxattn._backends.cuda.functions import NO_FUNCTIONS
 from jaxattn._backends.cuda.specs import TURING_ARCH, GpuSpec
-from jaxattn._backends.native import UnavailableError
 from jaxattn._core.call import Call, Layout
 from jaxattn._core.operands import ROW_OPERANDS, Arrays, Shape, Sizes, Variant
 from jaxattn._score_functions.program import Functions
@@ -142,6 +141,7 @@ class Specialisation:
             constants |= {
                 "int kDimSplits": tiles.dim_splits,
                 "int kStages": tiles.stages,
+                "bool kReloadsKeys": int(tiles.reloads_keys),
                 "int kQueryGradTileFloats": tiles.query_grad_tile_floats,
                 "int kKeyGradsTileFloats": tiles.key_grads_tile_floats,
                 "bool kHasTermGradTile": int(bool(functions.terms_summed_over_keys(own))),
@@ -161,24 +161,6 @@ class Specialisation:
             *(f'#include "cuda_ffi/kernels/{header}"' for header in headers),
         ]
         return "\n".join(lines) + "\n"
-
-
-def refusal_on(spec: GpuSpec, variant: Variant) -> str | None:
-    """Says why this GPU has no kernels for the variant, or returns None if it has."""
-    widest, limit = max(variant.head_dim, variant.value_dim), tiling.WIDEST_UNSPLIT_DIM
-    if widest > limit and variant.dtype == "float32":
-        return (
-            f"the CUDA kernels take head dims above {limit} only in bfloat16 and float16, got "
-            f"{widest} in float32"
-        )
-    if not (variant.head_dim and variant.value_dim):  # An empty call runs no kernel.
-        return None
-    try:
-        for backward in (False, True):
-            _cached_tiling(Specialisation.of_variant(variant, backward), spec)
-    except UnavailableError as error:
-        return f"there is no CUDA kernel for {variant}: {error}"
-    return None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,9 @@ The kernels assert at compile time that they agree with the sizes computed here.
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxattn._backends.cuda.specs import GpuSpec
-from jaxattn._backends.native import UnavailableError
 
 # At up to 255 registers a thread, an SM holds eight warps, which is enough to hide latencies.
 _RESIDENT_WARPS = 8
@@ -82,6 +80,7 @@ class Tiling(NamedTuple):
     stages: int = 1  # The query tiles in shared memory at once: 2 is double buffering.
     query_grad_tile_floats: int = 0  # The scratch for one tile's partial query gradient.
     key_grads_tile_floats: int = 0  # The scratch for one tile's partial key and value gradients.
+    reloads_keys: bool = False  # Keys and values take turns in one tile, if nothing else fits.
 
     def resident_blocks(self, spec: GpuSpec) -> int:
         return min(spec.resident_blocks(self.shared_bytes), _RESIDENT_WARPS // self.warps)
@@ -103,27 +102,29 @@ def forward_tiling(budget: TileBudget, spec: GpuSpec) -> Tiling:
             # are a last resort too. A warp with 32 queries uses each key that it reads twice.
             rank = (warps > 2, key_tile > 16, blocks * warps, warp_queries, key_tile, -warps)
             ranked.append((rank, tiling))
-    return _best(ranked, spec)
+    return max(ranked)[1]
 
 
 @functools.cache
 def backward_tiling(budget: TileBudget, spec: GpuSpec) -> Tiling:
     ranked = []
     splits = (1, 2, 4) if budget.depth_splits == 1 else (budget.depth_splits,)
-    for warps, dim_splits, warp_keys, query_tile, stages in itertools.product(
-        (4, 8), splits, (32, 16), (64, 32, 16), (2, 1)
+    reloading = (False,) if budget.depth_splits == 1 else (False, True)
+    for warps, dim_splits, warp_keys, query_tile, stages, reloads in itertools.product(
+        (4, 8), splits, (32, 16), (64, 32, 16), (2, 1), reloading
     ):
         key_tile = warps // dim_splits * warp_keys
         stage = budget.tile_pair_bytes(query_tile) + 16 * query_tile
         stage += budget.operand_bytes(query_tile, key_tile, True)
-        shared = budget.tile_pair_bytes(key_tile) + stages * stage
+        keys, values = (budget.tile_bytes(key_tile, x) for x in (budget.head_dim, budget.value_dim))
+        shared = (max(keys, values) if reloads else keys + values) + stages * stage
         shared += budget.score_grad_bytes(query_tile, key_tile)
         shared += 2 * budget.exchange_bytes(query_tile, key_tile) + budget.scan_bytes(warps)
         query_slice = _slice_width(budget.head_dim, warps * 16 // query_tile)
         query_columns = math.ceil(budget.head_dim / query_slice) * query_slice
         columns = sum(_slice_width(dim, dim_splits) for dim in (budget.head_dim, budget.value_dim))
         floats = (query_tile * query_columns, warps * warp_keys * columns)
-        tiling = Tiling(warps, query_tile, key_tile, shared, dim_splits, stages, *floats)
+        tiling = Tiling(warps, query_tile, key_tile, shared, dim_splits, stages, *floats, reloads)
         scores = 2 * warp_keys * query_tile // 32  # The scores and their gradients.
         accumulators = warp_keys * columns // 32 + max(scores, query_slice // 2)
         if budget.fits(accumulators, scores) and (blocks := tiling.resident_blocks(spec)):
@@ -131,8 +132,8 @@ def backward_tiling(budget: TileBudget, spec: GpuSpec) -> Tiling:
             # passes over the partial query gradient, but past 128 they leave short sequences too
             # few blocks. A warp with 32 keys uses each query that it reads twice.
             rank = (-dim_splits, blocks * warps, key_tile <= 128, key_tile, query_tile > 16, stages)
-            ranked.append(((*rank, warp_keys, query_tile), tiling))
-    return _best(ranked, spec)
+            ranked.append(((not reloads, *rank, warp_keys, query_tile), tiling))
+    return max(ranked)[1]
 
 
 def hopper_forward_tiling(dim: int) -> Tiling:
@@ -147,15 +148,6 @@ def hopper_backward_tiling(dim: int, has_features: bool) -> Tiling:
     stage = query_tile * (4 * dim + 16)
     shared = key_tile * 4 * dim + stages * stage + 2 * key_tile * query_tile
     return Tiling(8, query_tile, key_tile, shared, 1, stages, query_tile * dim, 2 * key_tile * dim)
-
-
-def _best(ranked: Sequence[tuple[tuple[int, ...], Tiling]], spec: GpuSpec) -> Tiling:
-    if not ranked:
-        raise UnavailableError(
-            f"its smallest tiles need more than the {spec.shared_per_block // 1024} KB of shared "
-            f"memory of sm{spec.arch}"
-        )
-    return max(ranked)[1]
 
 
 def _slice_width(columns: int, slices: int) -> int:
