@@ -68,7 +68,7 @@ def test_hopper_kernels_conform(hopper, case):
     assert emulator.take_counters().bank_conflicts == 0
 
 
-@pytest.mark.parametrize("splits", [(1, 1), (2, 2)])
+@pytest.mark.parametrize("splits", [(1, 1), (2, 2), (1, 1, 2)])
 def test_hopper_kernels_with_and_without_split_k(monkeypatch, hopper, splits):
     monkeypatch.setattr(split_k, "backward_splits", lambda *_: split_k.Splits(*splits))
     window = {"local_window_size": (9, 120)}
