@@ -19,6 +19,7 @@ from jaxattn._core.call import run_pass
 from jaxattn._core.operands import Options, Pass, Sizes, Variant
 from jaxattn._score_functions import blocks, program
 from jaxattn._score_functions.evaluate import operation
+from jaxattn._testing import cases
 from tests.attention.function_cases import CASES
 from tests.cuda.support import KERNEL_FAULT
 from tests.support import assert_close, assert_conforms, assert_same_bits
@@ -98,9 +99,16 @@ def test_this_gpu_passes_the_self_check(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-def test_a_users_function_passes_the_self_check_and_conforms(monkeypatch, cuda, name):
+def test_a_users_function_passes_the_self_check_and_conforms(monkeypatch, name):
     monkeypatch.setattr(emulator, "prove", PROVE)
-    assert_conforms(dataclasses.replace(CASES[name][0], dtype="bfloat16"), cuda)
+    assert_conforms(dataclasses.replace(CASES[name][0], dtype="bfloat16"), "cuda_emulator")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["t5", "activations", "documents", "every_kind"])
+def test_a_users_function_conforms_on_this_gpu(name):
+    with jax.default_device(cases.device_for("cuda")):
+        assert_conforms(dataclasses.replace(CASES[name][0], dtype="float16"), "cuda")
 
 
 def operands_of(sizes, states):

@@ -138,7 +138,7 @@ def test_wide_heads_are_right_and_free_of_bank_conflicts(monkeypatch, fresh, on_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", WIDE_CASES)
-def test_wide_heads_on_this_gpu(name):
+def test_wide_heads_are_right_on_this_gpu(name):
     assert_conforms(dataclasses.replace(WIDE, **WIDE_CASES[name]), "cuda")
 
 
