@@ -128,7 +128,7 @@ WIDE_CASES = {
 
 
 @pytest.mark.parametrize("name", WIDE_CASES)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(6)
 def test_wide_heads_are_right_and_free_of_bank_conflicts(monkeypatch, fresh, on_cpu, name):
     monkeypatch.setenv("JAXATTN_CUDA_ARCH", name[:4])
     emulator.take_counters()
