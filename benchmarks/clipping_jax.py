@@ -24,7 +24,8 @@ import jaxattn
 MAX_GRAD_NORM = 1.0
 ORDINARY = "value_and_grad"
 CLIPPERS = ("vmap", "clipped_grad_sum", "microbatches", "jax-privacy")  # The reference is first.
-MODELS = ("unrolled", "scan", "checkpointing", "lora", "convolutions")
+NO_LOGITS = " without logits"  # Ends the name of a contender whose loss calls linear_cross_entropy.
+MODELS = ("unrolled", "scan", "checkpointing", "lora", "convolutions", "tied-head", "frozen-head")
 # Of the sum's norm. The peers round each example's gradient to the activations' dtype.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
 
@@ -66,12 +67,15 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Tokens have an embedding to which the head is tied. Images have a convolutional stem."""
+    """Tokens have an embedding to which the head is tied. Images have a convolutional stem.
+
+    It returns the head's input and weight.
+    """
 
     settings: Settings
 
     @nn.compact
-    def __call__(self, inputs: jax.Array) -> jax.Array:
+    def __call__(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
         settings, width, dtype = self.settings, self.settings.width, self.settings.dtype
         embedding = nn.Embed(settings.vocabulary, width, dtype=dtype)
         if inputs.ndim == 2:
@@ -89,7 +93,7 @@ class Transformer(nn.Module):
         else:
             for _ in range(settings.layers):
                 x, _ = block(settings)(x)
-        return embedding.attend(x if inputs.ndim == 2 else x.mean(1))
+        return x if inputs.ndim == 2 else x.mean(1), embedding.embedding.astype(dtype)
 
 
 class Case(NamedTuple):
@@ -97,6 +101,7 @@ class Case(NamedTuple):
     shape: tuple[int, ...]  # Of the batch of tokens or images.
     clippers: tuple[str, ...] = CLIPPERS[:2]
     microbatch_size: int = 1
+    without_logits: tuple[str, ...] = ()  # The contenders that also run with linear_cross_entropy.
 
 
 def cases(arguments: argparse.Namespace) -> dict[str, Case]:
@@ -104,12 +109,16 @@ def cases(arguments: argparse.Namespace) -> dict[str, Case]:
     size, shape = arguments.batch_size, (arguments.batch_size, arguments.tokens)
     narrow = Settings(2, 64, 512, arguments.dtype, scan=True, checkpointing=True)
     scanned = dataclasses.replace(base, scan=True)
+    wordy, ours = Settings(2, 64, arguments.large_vocabulary, arguments.dtype), CLIPPERS[1]
+    large_head = Case(wordy, (8, 256), (ours,), without_logits=(ORDINARY, ours))
     return {
         "unrolled": Case(base, shape, CLIPPERS, arguments.microbatch_size),
         "scan": Case(scanned, shape),
         "checkpointing": Case(narrow, (4, 4096), ("clipped_grad_sum", "microbatches")),
         "lora": Case(dataclasses.replace(scanned, lora_rank=8), shape),
         "convolutions": Case(dataclasses.replace(scanned, vocabulary=100), (size, 64, 64, 3)),
+        "tied-head": large_head,
+        "frozen-head": large_head._replace(settings=dataclasses.replace(wordy, lora_rank=8)),
     }
 
 
@@ -150,10 +159,11 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=MODELS, help="checkpointing has fixed sizes")
+    add("--models", nargs="+", choices=MODELS, default=MODELS, help="some have fixed sizes")
     add("--layers", type=int, default=3, help="transformer blocks")
     add("--width", type=int, default=256, help="a multiple of 64")
     add("--vocabulary", type=int, default=4096, help="rows of the tied embedding")
+    add("--large-vocabulary", type=int, default=100_000, help="for tied-head and frozen-head")
     add("--tokens", type=int, default=64, help="per example")
     add("--dtype", choices=TOLERANCES, default="float32", help="of the activations")
     add("--batch-size", type=int, default=16, help="examples")
@@ -168,7 +178,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def check_agreement(steps: Mapping[str, Callable[[], Any]], tolerance: float) -> None:
     """Runs every clipper once, which also warms it up."""
-    names = [name for name in CLIPPERS if name in steps]
+    names = [name for name in steps if name.removesuffix(NO_LOGITS) in CLIPPERS]
     results = [steps[name]() for name in names]
     for name, grads in zip(names[1:], results[1:], strict=True):
         if not (error := float(relative_error(grads, results[0]))) < tolerance:
@@ -176,7 +186,7 @@ def check_agreement(steps: Mapping[str, Callable[[], Any]], tolerance: float) ->
 
 
 def prepare(case: Case) -> tuple[Callable[..., jax.Array], tuple[Any, Any, Any]]:
-    """Returns `loss(frozen, trained, batch)`, and random arguments for it."""
+    """Returns `loss(has_logits, frozen, trained, batch)`, and random values for the last three."""
     model, rng, classes = (
         Transformer(case.settings),
         np.random.default_rng(0),
@@ -195,9 +205,12 @@ def prepare(case: Case) -> tuple[Callable[..., jax.Array], tuple[Any, Any, Any]]
         is_trained = "lora" in name or not case.settings.lora_rank
         (trained if is_trained else frozen)[name] = jnp.asarray(value)
 
-    def loss(frozen: Any, trained: Any, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def loss(has_logits: bool, frozen: Any, trained: Any, batch: Any) -> jax.Array:
         params = traverse_util.unflatten_dict(frozen | trained, sep="/")
-        logits = jnp.asarray(model.apply(params, batch[0]), jnp.float32)
+        hidden, weight = map(jnp.asarray, model.apply(params, batch[0]))
+        if not has_logits:
+            return jaxattn.linear_cross_entropy(hidden, weight, batch[1]).mean()
+        logits = (hidden @ weight.T).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
 
     return loss, (frozen, trained, batch)
@@ -208,7 +221,8 @@ def print_rows(model: str, case: Case, arguments: argparse.Namespace) -> None:
 
     def compiled(name: str) -> Any:
         def step(frozen: Any, *rest: Any) -> Any:
-            return contenders(functools.partial(loss, frozen), case.microbatch_size)[name](*rest)
+            bound = functools.partial(loss, not name.endswith(NO_LOGITS), frozen)
+            return contenders(bound, case.microbatch_size)[name.removesuffix(NO_LOGITS)](*rest)
 
         return jax.jit(step).lower(*inputs).compile()
 
@@ -216,9 +230,11 @@ def print_rows(model: str, case: Case, arguments: argparse.Namespace) -> None:
         return jax.block_until_ready(program(*inputs))
 
     names = [ORDINARY, *(name for name in case.clippers if name in arguments.only)]
+    names += [name + NO_LOGITS for name in case.without_logits if name in names]
     programs = {name: compiled(name) for name in names}
     steps = {name: functools.partial(run, program) for name, program in programs.items()}
-    steps[ORDINARY]()
+    for name in {ORDINARY, ORDINARY + NO_LOGITS} & steps.keys():
+        steps[name]()
     check_agreement(steps, TOLERANCES[arguments.dtype])
     times = take_turns(steps, arguments.rounds)
     analyses = {name: program.memory_analysis() for name, program in programs.items()}

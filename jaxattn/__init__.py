@@ -8,6 +8,7 @@ from jaxattn._attention.api import dot_product_attention, explain
 from jaxattn._clipping.api import ClippedGradSum, clipped_grad_sum, factored_grads
 from jaxattn._clipping.factored import FactoredGrads
 from jaxattn._core.version import __version__ as __version__
+from jaxattn._head.api import linear_cross_entropy
 
 if TYPE_CHECKING:
     from jaxattn import dp
@@ -21,6 +22,7 @@ __all__ = [
     "explain",
     "factored_grads",
     "flax",
+    "linear_cross_entropy",
 ]
 
 

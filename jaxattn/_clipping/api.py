@@ -34,19 +34,26 @@ def factored_grads(
 ) -> FactoredGrads:
     """Every example's gradient from one backward pass, as factors where those are smaller.
 
-    The result gives their norms, inner products, random projections and weighted sums. Inside
-    `shard_map` it holds the device's own examples.
+    The result gives their norms, inner products, random projections and weighted sums. There are no
+    microbatches, so call it on parts of a large batch. An eager call traces the loss every time.
+
+    On a mesh, shard the batch along its first axis, which the loss's own annotations must leave
+    whole. Inside `shard_map` the result holds the device's own examples, and a loss that
+    communicates over the mapped axes is refused.
 
     Args:
         loss_fn: `loss_fn(params, batch)` is a scalar. It is shown a batch of one example.
         params: A pytree, or an Equinox or NNX module. Its floating-point leaves are trained, but
-            not an Equinox module's Python floats, and of an NNX module only its `Param` variables.
+            not an Equinox module's Python floats, of an NNX module only its `Param` variables, and
+            of an `nnx.State` no `BatchStat`. What the loss writes into it is dropped.
         batch: A pytree of arrays that share a leading example axis, which may be empty. It may
             also hold lists with one item for each example, and lone numbers and strings, which
-            every example gets as they are.
+            every example gets as they are. Those must not be computed from the examples, as a
+            count of the batch's tokens is.
         has_aux: If true, `loss_fn` returns `(loss, aux)`, where `aux` is a pytree of arrays.
         key: If given, `loss_fn` gets a third argument: `jax.random.split(key, examples)[i]` for
-            example `i`.
+            example `i`. Inside `shard_map` a replicated key is split over all devices' examples;
+            with `check_vma=False`, give each device its own.
         wrt: What to train, if not all. For NNX, a filter such as `nnx.LoRAParam`, or an
             `nnx.DiffState`. Otherwise a filter spec as `eqx.partition` takes: a tree like
             `params`, or a prefix of it, of bools or of functions of a leaf.
@@ -114,7 +121,8 @@ def clipped_grad_sum(
             a list with a bound for each trained leaf; a prefix tree of `params`, or a dict from
             dotted prefixes of the leaves' paths, with a bound for each subtree; or a number, which
             is shared out equally. An example adds at most the root of the bounds' sum of squares,
-            or that number.
+            or that number. Of a dict's prefixes the longest wins, and "" covers the rest. Weights
+            that are stacked for `scan` are one leaf.
         is_padding: `bool[examples]`. These add nothing, whatever they hold, and their norms,
             losses and `aux` are zero.
         microbatch_size: At most this many examples are in memory at once, over all devices, but

@@ -70,7 +70,8 @@ class FactoredGrads:
 
         It keeps inner products in expectation: for gradients a and b, with a variance of at most
         `(|a|² |b|² + (a · b)²) / dim`. For one `seed`, an integer, and one set of trained
-        parameters it is one linear map, so the results of different batches can be compared.
+        parameters it is one linear map, so the results of different batches can be compared. It
+        is not the map of the torch function.
         """
         if isinstance(dim, bool) or not isinstance(dim, numbers.Integral):
             raise TypeError(f"dim must be a static integer, got {dim!r}")

@@ -23,6 +23,7 @@ from jaxattn._clipping.jaxpr.forms import from_forms
 from jaxattn._clipping.jaxpr.nodes import Node
 from jaxattn._clipping.jaxpr.operands import Operand
 from jaxattn._clipping.jaxpr.tracing import Gradient, is_concrete
+from jaxattn._head.softmax import is_head, map_tokens
 
 # The sums for the parameters; and for the examples the norms, the losses and the leaves of `aux`.
 Results = tuple[Arrays, Arrays]
@@ -99,24 +100,38 @@ class _Program:
         return place.explicit(self._examples, in_specs)
 
     def _examples(self, shared: Arrays, examples: Arrays) -> tuple[Arrays, Shared]:
-        def mapped(may_loop: bool) -> tuple[Arrays, Shared]:
-            return jax.vmap(lambda example: self._example(shared, example, may_loop))(examples)
+        def mapped(may_loop: bool) -> tuple[Arrays, Shared, Shared]:
+            run = functools.partial(self._example, shared, may_loop=may_loop)
+            return jax.vmap(run, out_axes=(0, 0, None))(examples)
 
         try:
-            results, forms = mapped(may_loop=False)
+            results, own, heads = mapped(may_loop=False)
         except Exception:  # Any fault but a missing batching rule comes again.
-            results, forms = mapped(may_loop=True)
-        return results, Shared.of(_with_example_axes(forms.tree()))
+            results, own, heads = mapped(may_loop=True)
+        forms = jax.tree.map(
+            lambda x, head: head or x,
+            _with_example_axes(own.tree()),
+            heads.tree(),
+            is_leaf=lambda x: x is None,
+        )
+        return results, Shared.of(forms)
 
-    def _example(self, shared: Arrays, example: Arrays, may_loop: bool) -> tuple[Arrays, Shared]:
+    def _example(
+        self, shared: Arrays, example: Arrays, may_loop: bool
+    ) -> tuple[Arrays, Shared, Shared]:
+        """Returns the results; and the forms in two parts, of which the heads are not mapped."""
+        inputs = [*(Node(x, is_shared=True) for x in shared), *map(Node, example)]
         # This also writes out every gradient in full. Where we take factors, that is dead code.
-        nodes = tape.record(self.gradient.jaxpr, [Node(x) for x in (*shared, *example)], may_loop)
+        nodes = tape.record(self.gradient.jaxpr, inputs, may_loop)
         count = len(self.gradient.results)
         loss, *aux = (jnp.asarray(node.value) for node in nodes[:count])
         forms = enumerate(map(uses.cheapest_form, nodes[count:]))
-        used = Shared.of({place: form for place, form in forms if form is not None})
+        used = {place: form for place, form in forms if form is not None}
+        own = jax.tree.map(lambda x: None if is_head(x) else x, used, is_leaf=is_head)
+        heads = map_tokens(lambda _: None, used)
         # XLA must not compute an array for the norm and again, rounded otherwise, for the sum.
-        return [loss.astype(sum_dtype(loss)), *aux], lax.optimization_barrier(used)
+        own, heads = (lax.optimization_barrier(Shared.of(x)) for x in (own, heads))
+        return [loss.astype(sum_dtype(loss)), *aux], own, heads
 
     def _no_results(self, like: jax.Array) -> Arrays:
         loss, *aux = self.gradient.results

@@ -1,4 +1,4 @@
-"""One parameter's gradients for a batch of examples, held whole or as factors.
+"""One parameter's gradients for a batch of examples: whole, as factors, or as a recipe for those.
 
 In the shapes, g is the group (a layer of a scan, or an expert), b the example, t the row, and p and
 q the two sides. Every array keeps the dtype in which the loss computed it.
@@ -13,9 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxattn._clipping import manual
 from jaxattn._clipping.factors import products
-from jaxattn._clipping.factors.layout import Layout
+from jaxattn._clipping.factors.layout import LEFT, RIGHT, Layout
 from jaxattn._clipping.factors.stacking import STATIC
+from jaxattn._head import tiles
+from jaxattn._head.softmax import LogitGrads, map_tokens
 
 _LOOP_BYTES = 2**17  # A group whose factors are larger than this gets its own step of a loop.
 
@@ -34,7 +37,7 @@ class Product:
 class Scatter:
     """A product whose left rows are one-hot."""
 
-    indices: jax.Array  # [g, b, t], all in bounds
+    indices: jax.Array  # [g, b, t], all in bounds. Only in a tile of `Tiled`, p stands for no row.
     right: jax.Array  # [g, b, t, q]
 
 
@@ -65,13 +68,77 @@ class Dense:
     example_axis: int = dataclasses.field(default=0, metadata=STATIC)
 
 
-Gradients = Factored | Dense
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tiled:
+    """The gradient of a head's weight, whose left factor is as large as the logits.
+
+    So each pass over it computes that factor again, a tile of the vocabulary at a time. There is
+    one group.
+    """
+
+    heads: list[tuple[LogitGrads, jax.Array]]  # Each call's left factor, and its right one.
+    product: Product | None  # The weight's other uses.
+    scatter: Scatter | None
+    layout: Layout = dataclasses.field(metadata=STATIC)
+    shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+
+    @property
+    def vocabulary(self) -> int:
+        return self.layout.size(LEFT)
+
+    @property
+    def is_formed(self) -> bool:
+        """Whether each example's tile of the gradient is cheaper than its Gram matrices."""
+        size, rows = tiles.tile_size(self.vocabulary), sum(x.shape[2] for x in self._rights())
+        looked_up = self.scatter.right.shape[2] if self.scatter else 0
+        return rows >= min(size, self.layout.size(RIGHT)) or looked_up >= size
+
+    def right(self) -> jax.Array:
+        """The products' right rows, and then the scatter's."""
+        return join_rows([*self._rights(), *([self.scatter.right] if self.scatter else [])])
+
+    def left(self, tile: tiles.Tile) -> jax.Array:
+        """The bound on an example's share needs the same bits here in every pass.
+
+        So barriers keep XLA from fusing these operations with any that differ between passes.
+        """
+        lefts = []
+        for grads, _ in self.heads:
+            left = LogitGrads.tile(*lax.optimization_barrier((grads, tile)))
+            lefts.append(lax.optimization_barrier(left.astype(grads.softmax.hidden.dtype)))
+        if self.product:
+            lefts.append(jnp.where(tile.owns(4), tile.take(self.product.left, 3), 0))
+        return join_rows(lefts)
+
+    def tile(self, tile: tiles.Tile) -> Factored | Dense:
+        """The gradient of these rows of the weight, whose shape is `[1, tile.size, q]`."""
+        left, right = self.left(tile), join_rows(self._rights())
+        scatter = self.scatter and Scatter(tile.local(self.scatter.indices), self.scatter.right)
+        if not self.is_formed:
+            shape = 1, tile.size, right.shape[3]
+            layout = Layout.of([LEFT, RIGHT], shape[1:])
+            return Factored(Product(left, right), scatter, layout, shape)
+        dtype = products.common_dtype(left, right)
+        # In the other order, XLA's CPU back end would copy the larger factor.
+        formed = products.multiply(right[0].astype(dtype), left[0].astype(dtype), 1, (0,))
+        formed = lax.optimization_barrier(formed).mT
+        if scatter:
+            rows = scatter.right[0].astype(formed.dtype)
+            formed = _add_rows(formed, scatter.indices[0], rows)
+        return Dense(lax.optimization_barrier(formed)[None], 1)
+
+    def _rights(self) -> list[jax.Array]:
+        return [*(x for _, x in self.heads), *([self.product.right] if self.product else [])]
+
+
+Gradients = Factored | Dense | Tiled
 
 
 def map_examples(function: Callable[[jax.Array, int], jax.Array], gradients: Gradients) -> Any:
     """Applies `function(array, example_axis)` to each of the arrays."""
     axis = gradients.example_axis if isinstance(gradients, Dense) else 1
-    return jax.tree.map(lambda x: function(x, axis), gradients)
+    return map_tokens(lambda x: function(x, axis), gradients)
 
 
 def keep(x: jax.Array, axis: int, is_kept: jax.Array) -> jax.Array:
@@ -113,6 +180,15 @@ def weighted_sum(
         axis = gradients.example_axis
         return products.scale(cleaned(gradients).value, weights, axis).sum(axis)
 
+    if isinstance(gradients, Tiled):
+
+        def write(total: jax.Array, tile: tiles.Tile) -> jax.Array:
+            return tile.put(total, weighted_sum(gradients.tile(tile), weights, clean), 1)
+
+        zeros = jnp.zeros(gradients.layout.shape, weights.dtype)
+        zeros = manual.vary(zeros, manual.varying_axes([gradients, weights]))
+        return tiles.fold(write, zeros, gradients.vocabulary)
+
     def add_up(part: Factored) -> jax.Array:
         part = cleaned(part)
         product, scatter, groups = part.product, part.scatter, len(jax.tree.leaves(part)[0])
@@ -122,8 +198,7 @@ def weighted_sum(
         else:
             total = jnp.zeros((groups, *part.layout.shape[1:]), weights.dtype)
         if scatter:
-            rows = products.scale(scatter.right, weights, 1)
-            total = jax.vmap(lambda x, i, rows: x.at[i].add(rows))(total, scatter.indices, rows)
+            total = _add_rows(total, scatter.indices, products.scale(scatter.right, weights, 1))
         return total
 
     return over_groups(add_up, gradients)
@@ -131,9 +206,13 @@ def weighted_sum(
 
 def arrange(gradients: Gradients, total: jax.Array) -> jax.Array:
     """Gives the result of `weighted_sum` the parameter's shape."""
-    if isinstance(gradients, Factored):
-        return gradients.layout.arrange(total, gradients.shape)
-    return total
+    if isinstance(gradients, Dense):
+        return total
+    return gradients.layout.arrange(total, gradients.shape)
+
+
+def _add_rows(tables: jax.Array, indices: jax.Array, rows: jax.Array) -> jax.Array:
+    return jax.vmap(lambda x, i, rows: x.at[i].add(rows, mode="drop"))(tables, indices, rows)
 
 
 def join_rows(arrays: Sequence[jax.Array]) -> jax.Array:

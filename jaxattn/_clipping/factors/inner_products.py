@@ -15,8 +15,10 @@ from jaxattn._clipping.factors.gradients import (
     Gradients,
     Product,
     Scatter,
+    Tiled,
     over_groups,
 )
+from jaxattn._head import tiles
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
@@ -29,6 +31,10 @@ def dot(gradients: Gradients, direction: jax.Array) -> jax.Array:
         terms = gradients.value.astype(dtype) * jnp.expand_dims(direction, gradients.example_axis)
         return terms.sum([axis for axis in range(terms.ndim) if axis != gradients.example_axis])
 
+    if isinstance(gradients, Tiled):
+        whole = gradients.layout.as_product(direction)
+        return tiles.total(lambda x: dot(gradients.tile(x), x.take(whole, 1)), gradients.vocabulary)
+
     def in_groups(part: tuple[Factored, jax.Array]) -> jax.Array:
         factored, matrix = part
         pairs = []  # One factor, and the other's product with the direction.
@@ -39,7 +45,7 @@ def dot(gradients: Gradients, direction: jax.Array) -> jax.Array:
             else:
                 pairs.append((right, _einsum("gbtp,gpq->gbtq", left, matrix)))
         if scatter := factored.scatter:
-            rows = jax.vmap(lambda table, indices: table[indices])(matrix, scatter.indices)
+            rows = jax.vmap(lambda x, i: jnp.take(x, i, 0, fill_value=0))(matrix, scatter.indices)
             pairs.append((scatter.right.astype(dtype), rows))
         return functools.reduce(jnp.add, [(x * y).sum((2, 3)) for x, y in pairs])
 
@@ -48,7 +54,7 @@ def dot(gradients: Gradients, direction: jax.Array) -> jax.Array:
 
 def prefers_ghost_gram(gradients: Gradients) -> bool:
     """Whether `ghost_gram` takes fewer operations than `gram`."""
-    if isinstance(gradients, Dense) or gradients.scatter or not gradients.product:
+    if not isinstance(gradients, Factored) or gradients.scatter or not gradients.product:
         return False
     (_, b, t, p), q = gradients.product.left.shape, gradients.product.right.shape[3]
     return b * t * t * (p + q) < (t + b) * p * q
@@ -87,6 +93,8 @@ def gram(gradients: Gradients, dtype: Any) -> jax.Array:
     """The examples' `[b, b]` inner products, from their gradients, formed a block at a time."""
     if isinstance(gradients, Dense):
         return _gram_of(jnp.moveaxis(gradients.value, gradients.example_axis, 0).astype(dtype))
+    if isinstance(gradients, Tiled):
+        return tiles.total(lambda x: gram(gradients.tile(x), dtype), gradients.vocabulary)
     product, scatter, right = gradients.product, gradients.scatter, gradients.right()
     (g, p, q), (_, b, t, _) = gradients.layout.shape, right.shape
     if scatter and not product and b * t < p:

@@ -12,13 +12,14 @@ import numpy as np
 from jax import lax
 
 from jaxattn._clipping.factors import products, rules
-from jaxattn._clipping.factors.gradients import Dense, Factored, Gradients, over_groups
+from jaxattn._clipping.factors.gradients import Dense, Factored, Gradients, Tiled, over_groups
 from jaxattn._clipping.factors.grouping import Grouping
 from jaxattn._clipping.factors.platforms import Platform
 from jaxattn._clipping.factors.rules import Rule
 from jaxattn._clipping.factors.stacking import STATIC, Shared, Stacks
 from jaxattn._core import clipping
 from jaxattn._core.clipping import Arithmetic, SquaredNorms
+from jaxattn._head import tiles
 
 
 @jax.tree_util.register_dataclass
@@ -43,8 +44,11 @@ def norms_and_weights(
     dtype, most_bytes = max_norms.dtype, platform.most_stacked_bytes
     plain: dict[int, Dense] = {}  # The norm of each is that of its elements.
     by_groups = collections.defaultdict[int, dict[int, Factored]](dict)
+    tiled: dict[int, Tiled] = {}
     for place, g in enumerate(gradients):
-        if isinstance(g, Factored) and g.product:
+        if isinstance(g, Tiled):
+            tiled[place] = g
+        elif isinstance(g, Factored) and g.product:
             by_groups[g.layout.shape[0]][place] = g
         else:
             plain[place] = Dense(g.right(), 1) if isinstance(g, Factored) else g
@@ -55,10 +59,17 @@ def norms_and_weights(
     factors = []
     for alike in by_groups.values():
         shared = Shared.of(list(alike.values()))
-        factors += [x for x in shared.arrays if jnp.issubdtype(x.dtype, jnp.floating)]
+        factors += _floats(shared)
         stacked = over_groups(lambda part: _ghost_norms(platform, part.tree(), dtype), shared)
         found.append(stacked.sum(0))
         order += alike
+    for place, head in tiled.items():
+        if head.is_formed:
+            found.append(_formed_tile_norms(head, dtype)[None])
+        else:
+            factors += _floats(head)
+            found.append(_ghost_tile_norms(platform, head).swapaxes(0, 1).astype(dtype))
+        order.append(place)
 
     # Not a chain of additions, which XLA would copy into every use of the weights.
     squares = SquaredNorms(
@@ -88,7 +99,7 @@ def _ghost_norms(platform: Platform, gradients: Sequence[Factored], dtype: Any) 
     parts = []
     for g, pair, (left, right) in zip(gradients, pairs, matrices, strict=True):
         if g.scatter:
-            left = _with_lookups(left, pair[0], g.scatter.indices)
+            left = _with_lookups(left, _columns(pair[0], g.scatter.indices), g.scatter.indices)
         widths = pair[0].shape[3], pair[1].shape[3]
         parts.append(_Grams(left, right, widths, products.arithmetic(*pair)))
     stacks = Stacks.of(_from_grams, parts, platform.most_stacked_bytes)
@@ -96,10 +107,39 @@ def _ghost_norms(platform: Platform, gradients: Sequence[Factored], dtype: Any) 
     return jnp.moveaxis(jnp.take(found, np.argsort(stacks.order), 0, mode="clip"), 2, 0)
 
 
-def _with_lookups(gram: jax.Array, left: jax.Array, indices: jax.Array) -> jax.Array:
-    """Extends the Gram matrix of the rows of `left` by the one-hot rows of these indices."""
+def _formed_tile_norms(head: Tiled, dtype: Any) -> jax.Array:
+    """`SquaredNorms`, as `[3, b]`, of the very tiles that `weighted_sum` adds."""
+    return tiles.total(lambda tile: _plain_norms(head.tile(tile), dtype), head.vocabulary)
+
+
+def _ghost_tile_norms(platform: Platform, head: Tiled) -> jax.Array:
+    """`SquaredNorms`, as `[3, 1, b]`, from the sum of the tiles' Gram matrices."""
+    right, scatter = head.right(), head.scatter
+
+    def of_tile(tile: tiles.Tile) -> list[jax.Array]:
+        left = head.left(tile)
+        cross = [_columns(left, tile.local(scatter.indices))] if scatter else []
+        return [platform.gram(left), *(x.astype(products.sum_dtype(x)) for x in cross)]
+
+    left, *cross = tiles.total(of_tile, head.vocabulary)
+    if scatter:
+        left = _with_lookups(left, cross[0], scatter.indices)
+    widths, arithmetic = (head.vocabulary, right.shape[3]), products.arithmetic(*_floats(head))
+    return _from_grams(_Grams(left, platform.gram(right), widths, arithmetic))
+
+
+def _floats(tree: Any) -> list[jax.Array]:
+    return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+
+def _columns(left: jax.Array, indices: jax.Array) -> jax.Array:
+    """The inner products of the rows of `left` with the one-hot rows of these indices."""
+    return jnp.take_along_axis(left, indices[:, :, None, :], 3, mode="fill", fill_value=0)
+
+
+def _with_lookups(gram: jax.Array, cross: jax.Array, indices: jax.Array) -> jax.Array:
+    """Extends a left factor's Gram matrix by the one-hot rows of these indices."""
     is_same = indices[..., :, None] == indices[..., None, :]
-    cross = jnp.take_along_axis(left, indices[:, :, None, :], 3, mode="promise_in_bounds")
     cross = cross.astype(gram.dtype)
     return jnp.block([[gram, cross], [cross.mT, is_same.astype(gram.dtype)]])
 

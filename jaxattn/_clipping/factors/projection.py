@@ -23,6 +23,7 @@ from jaxattn._clipping.factors.gradients import (
     map_examples,
     weighted_sum,
 )
+from jaxattn._head.softmax import is_head
 
 _WORD = 32  # The signs that one random word holds.
 
@@ -84,7 +85,8 @@ def project(gradients: Gradients, key: jax.Array, dim: int, dtype: Any, shards: 
             x = x.reshape(*x.shape[:axis], shards, examples // shards, *x.shape[axis + 1 :])
             return lax.dynamic_index_in_dim(x, index, axis + 1, keepdims=False)
 
-        return jax.vmap(of_example, axis)(map_examples(take, gradients))
+        axes = jax.tree.map(lambda x: None if is_head(x) else axis, gradients, is_leaf=is_head)
+        return jax.vmap(of_example, (axes,))(map_examples(take, gradients))
 
     return lax.map(step, jnp.arange(examples // shards)).swapaxes(0, 1).reshape(examples, dim)
 

@@ -1,5 +1,6 @@
 """Turns the forms that were read from a jaxpr into the arrays that `factors` computes with."""
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -8,10 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxattn._clipping.factors import products
-from jaxattn._clipping.factors.gradients import Factored, Gradients, Product, Scatter, join_rows
+from jaxattn._clipping.factors.gradients import (
+    Factored,
+    Gradients,
+    Product,
+    Scatter,
+    Tiled,
+    join_rows,
+)
 from jaxattn._clipping.jaxpr.operands import Operand
 from jaxattn._clipping.jaxpr.terms import Term
 from jaxattn._clipping.jaxpr.uses import Form, Uses
+from jaxattn._head.softmax import LogitGrads
 
 
 def from_forms(forms: Sequence[Form]) -> list[Gradients]:
@@ -27,12 +36,29 @@ def from_forms(forms: Sequence[Form]) -> list[Gradients]:
         """More uses are more rows, and their cross terms are entries of the Gram matrices."""
         return jax.tree.map(lambda *xs: join_rows(xs), *terms) if terms else None
 
-    def convert(form: Uses) -> Factored:
-        pairs = [(term, matrix(term.left), matrix(term.right)) for term in form.terms]
-        product = joined([Product(left, right) for x, left, right in pairs if not x.is_lookup])
-        scatter = joined([_scatter(x, left, right) for x, left, right in pairs if x.is_lookup])
-        scatter = scatter if product else _merge_repeats(scatter)
-        return Factored(product, scatter, form.terms[0].layout, form.shape)
+    def convert(form: Uses) -> Factored | Tiled:
+        heads: list[tuple[LogitGrads, jax.Array]] = []
+        stored, lookups = list[Product](), list[Scatter]()
+        for term in form.terms:
+            left, right = jax.tree.map(
+                lambda x: matrix(x) if isinstance(x, Operand) else x,
+                (term.left, term.right),
+                is_leaf=lambda x: isinstance(x, Operand),
+            )
+            if term.is_head:
+                heads.append((left, right))
+            elif term.is_lookup:
+                lookups.append(_scatter(term, left, right))
+            else:
+                stored.append(Product(left, right))
+        product, scatter, layout = joined(stored), joined(lookups), form.terms[0].layout
+        if not heads:
+            scatter = scatter if product else _merge_repeats(scatter)
+            return Factored(product, scatter, layout, form.shape)
+        tiled = Tiled(heads, product, scatter, layout, form.shape)
+        if scatter and tiled.is_formed:  # Repeated rows might be added in another order each time.
+            return dataclasses.replace(tiled, scatter=_merge_repeats(scatter))
+        return tiled
 
     return [convert(form) if isinstance(form, Uses) else form for form in forms]
 

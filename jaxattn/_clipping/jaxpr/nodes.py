@@ -30,6 +30,7 @@ class Node:
     params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     primitive: Any = None
     place: int = 0  # Which of the operation's results this is.
+    is_shared: bool = False  # Whether it is known to be the same for all examples.
     # The reshapes, transposes and casts of this value so far, so that each is computed once.
     views: dict[Hashable, list["Node"]] = dataclasses.field(default_factory=dict)
 

@@ -47,6 +47,8 @@ def record_scan(eqn: unstable.JaxprEqn, operands: list[Node], record: Record) ->
         starts, own = [Node(x) for x in carry], [Node(_slice_of(x, at_step)) for x in stacked]
         results = record(body.jaxpr, [*shared, *starts, *own])
         terms = [*map(terms_of, results[:carried], starts), *map(terms_of, results[carried:])]
+        # A head's recipe holds its weight, which the scan would stack over all steps.
+        terms = [None if any(x.is_head for x in found or ()) else found for found in terms]
         recipes[:] = residuals.recipes([*shared[len(body.consts) :], *own], results[carried:])
         values = [x.value for x in results]
         # A factor that the forward pass saved is one of `slices`, and `scan` does not copy it.

@@ -30,7 +30,8 @@ def record(jaxpr: unstable.Jaxpr, inputs: Sequence[Node], may_loop: bool = False
 
     def read(atoms: Sequence[Any]) -> list[Node]:
         return [
-            Node(x.val, "literal") if isinstance(x, unstable.Literal) else nodes[x] for x in atoms
+            Node(x.val, "literal", is_shared=True) if isinstance(x, unstable.Literal) else nodes[x]
+            for x in atoms
         ]
 
     for eqn in jaxpr.eqns:
@@ -43,20 +44,23 @@ def _apply(eqn: unstable.JaxprEqn, operands: list[Node], may_loop: bool) -> list
     primitive, params = eqn.primitive, eqn.params
     if primitive is unstable.jit_p and not _sets_shardings(params):
         inner = params["jaxpr"]
-        return record(inner.jaxpr, [*map(Node, inner.consts), *operands], may_loop)
+        consts = [Node(x, is_shared=True) for x in inner.consts]
+        return record(inner.jaxpr, [*consts, *operands], may_loop)
     if primitive is unstable.scan_p:
         return record_scan(eqn, operands, functools.partial(record, may_loop=may_loop))
     values = [operand.value for operand in operands]
     if primitive is unstable.remat_p:
         if params["differentiated"] and params["prevent_cse"]:
             # Or the compiler would keep the forward pass's values and recompute nothing.
-            operands = [Node(value) for value in lax.optimization_barrier(values)]
+            pairs = zip(lax.optimization_barrier(values), operands, strict=True)
+            operands = [Node(value, is_shared=x.is_shared) for value, x in pairs]
         return record(params["jaxpr"], operands, may_loop)
 
     def evaluate() -> list[Node]:
         bind = functools.partial(_bind, eqn)
         results = enumerate((batching.or_loop(bind) if may_loop else bind)(*values))
-        return [Node(x, primitive.name, operands, params, primitive, place) for place, x in results]
+        name, is_shared = primitive.name, all(x.is_shared for x in operands)
+        return [Node(x, name, operands, params, primitive, i, is_shared) for i, x in results]
 
     if primitive.name not in _VIEWS:
         return evaluate()

@@ -1,4 +1,4 @@
-"""The operations whose result is a product of two factors: matmuls, convolutions and lookups.
+"""The operations whose result is a product of two factors: matmuls, convolutions, lookups, heads.
 
 Each gives one term of a weight's gradient, for one use of that weight in the loss.
 """
@@ -14,6 +14,8 @@ from jaxattn._clipping.factors.layout import GROUP, LEFT, RIGHT, Layout
 from jaxattn._clipping.factors.stacking import STATIC
 from jaxattn._clipping.jaxpr.nodes import Node, is_zero
 from jaxattn._clipping.jaxpr.operands import Loop, Operand, View, Windows
+from jaxattn._head.rules import WEIGHT_GRADIENT
+from jaxattn._head.softmax import LogitGrads, map_tokens
 
 DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 _SCATTER_MODES = (
@@ -29,9 +31,10 @@ class Term:
     """The product `left.mT @ right` in each group, which `layout` arranges.
 
     A lookup's left factor is one-hot, and `left` holds its indices: column i is below `extents[i]`.
+    The left factor of `linear_cross_entropy` is a recipe, with an `Operand` for each token array.
     """
 
-    left: Operand
+    left: Operand | LogitGrads
     right: Operand
     layout: Layout = dataclasses.field(metadata=STATIC)
     extents: tuple[int, ...] = dataclasses.field(default=(), metadata=STATIC)
@@ -41,11 +44,19 @@ class Term:
     def is_lookup(self) -> bool:
         return bool(self.extents)
 
+    @property
+    def is_head(self) -> bool:
+        return isinstance(self.left, LogitGrads)
+
     def swapped(self) -> "Term":
+        """Only a left factor can be one-hot or a recipe, so such a term stays as it is."""
+        if self.is_lookup or isinstance(self.left, LogitGrads):
+            return self
         return Term(self.right, self.left, self.layout.swapped())
 
     def looped(self, loop: Loop) -> "Term":
         """The term for all steps of a scan, whose values have been stacked."""
+        assert isinstance(self.left, Operand)
         left, right = (
             dataclasses.replace(x, loops=(loop, *x.loops)) for x in (self.left, self.right)
         )
@@ -62,10 +73,10 @@ class Term:
         if (found := self.layout.sliced(shape, axis, kept)) is None:
             return None
         layout, cut = found
-        if self.is_lookup and cut.digit.side == LEFT:
+        if (self.is_lookup or self.is_head) and cut.digit.side == LEFT:
             return None
-        left, right = self.left.cut(cut, LEFT), self.right.cut(cut, RIGHT)
-        return dataclasses.replace(self, left=left, right=right, layout=layout)
+        left = self.left.cut(cut, LEFT) if isinstance(self.left, Operand) else self.left
+        return dataclasses.replace(self, left=left, right=self.right.cut(cut, RIGHT), layout=layout)
 
 
 def term_of(node: Node) -> Term | None:
@@ -73,6 +84,8 @@ def term_of(node: Node) -> Term | None:
         return _lookup(node)
     if node.operation == "dynamic_update_slice":
         return _single_lookup(node)
+    if node.operation == WEIGHT_GRADIENT:
+        return _head(node)
     read = {"dot_general": _matmul, "conv_general_dilated": _convolution}.get(node.operation)
     if read is None or any(x.dtype not in DTYPES or 0 in x.shape for x in (node, *node.operands)):
         return None
@@ -88,6 +101,18 @@ def _matmul(node: Node) -> Term:
     sides = [GROUP] * len(group_axes[0])
     sides += [LEFT] * len(left.view.columns) + [RIGHT] * len(right.view.columns)
     return Term(left, right, Layout.of(sides, node.shape))
+
+
+def _head(node: Node) -> Term | None:
+    """All examples must have one head, or keeping it would take as much memory as the gradients."""
+    grads = node.params["structure"].unflatten(node.operands[1:])
+    if not all(x.is_shared for x in jax.tree.leaves(grads.head)) or 0 in grads.cotangents.shape:
+        return None
+    grads = dataclasses.replace(grads, head=jax.tree.map(lambda x: x.value, grads.head))
+    left = map_tokens(
+        lambda x: Operand(x.value, View.of(x.shape, (), range(len(x.shape) - 1))), grads
+    )
+    return Term(left, left.softmax.hidden, Layout.of([LEFT, RIGHT], node.shape))
 
 
 def _convolution(node: Node) -> Term:

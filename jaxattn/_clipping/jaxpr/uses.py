@@ -84,6 +84,8 @@ def terms_of(gradient: Node, start: Node | None = None) -> list[Term] | None:
 
 
 def _is_cheaper(terms: Sequence[Term]) -> bool:
+    if any(term.is_head for term in terms):  # Its left factor takes no memory.
+        return True
     # For T rows, Gram matrices take T * T * (left + right) operations and the product takes
     # T * left * right. So the form that is smaller is also the faster one.
     left, right = terms[0].layout.size(LEFT), terms[0].layout.size(RIGHT)
@@ -132,6 +134,6 @@ def _kept_indices(move: Node) -> dict[int, range]:
 
 def _aligned(terms: Sequence[Term]) -> list[Term] | None:
     """None unless all terms split the parameter into the same left and right."""
-    common = next((term for term in terms if term.is_lookup), terms[0]).layout
-    aligned = [x if x.is_lookup or x.layout == common else x.swapped() for x in terms]
+    common = next((x for x in terms if x.is_lookup or x.is_head), terms[0]).layout
+    aligned = [x if x.layout == common else x.swapped() for x in terms]
     return aligned if all(term.layout == common for term in aligned) else None
