@@ -4,6 +4,7 @@ import copy
 
 import accelerate
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -47,6 +48,10 @@ def with_reference():
     return {"model": llama(), "ref_model": moved(llama())}
 
 
+def adapted(**options):
+    return lambda: {"model": llama(), "peft_config": peft.LoraConfig(**options)}
+
+
 def scorer():
     config = llama().config
     config.num_labels = 1
@@ -85,7 +90,8 @@ def assert_matches_loop(
     folder, kind=PrivateDPO, models=with_reference, private=None, share=1e-4, **changes
 ):
     """Trains, and compares each parameter's change with that of SGD on the clipped gradients."""
-    ordinary = stock(folder, kind, models, **changes | {"bf16": False})
+    eager = {"bf16": False, "torch_compile_backend": None}
+    ordinary = stock(folder, kind, models, **changes | eager)
     trained = [p for p in ordinary.model.parameters() if p.requires_grad]
     # It clips some pairs and not others, so a loss that is off by a factor would show.
     bound = torch.stack([gradient(ordinary, i).norm() for i in range(5)]).median().item()

@@ -15,6 +15,7 @@ from tests.frameworks import preferences
 from tests.frameworks.preferences import (
     PrivateDPO,
     PrivateReward,
+    adapted,
     assert_matches_loop,
     moved,
     pairs,
@@ -32,10 +33,6 @@ LOSSES = [
     *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair"),
     *("sppo_hard", "apo_zero", "apo_down", "discopop", "sft", "udpo"),
 ]
-
-
-def adapted(**options):
-    return lambda: {"model": llama(), "peft_config": peft.LoraConfig(**options)}
 
 
 def test_dpo_with_its_defaults_and_a_new_adapter(tmp_path):

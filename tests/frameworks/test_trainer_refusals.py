@@ -35,7 +35,6 @@ def assert_refused(run, words):
         ("debug", "underflow_overflow"),
         ("include_num_input_tokens_seen", "all"),
         ("skip_memory_metrics", False),
-        ("torch_compile", True),
     ],
 )
 def test_a_setting(tmp_path, name, value):

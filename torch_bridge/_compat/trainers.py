@@ -11,6 +11,7 @@ from torch_bridge._compat.probes import unsupported
 
 # The methods that the private trainer overrides or calls, and their parameters.
 _TRAINER_METHODS = {
+    "create_accelerator_and_postprocess": "",
     "set_initial_training_values": "args dataloader",
     "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
     "_load_from_checkpoint": "resume_from_checkpoint model",

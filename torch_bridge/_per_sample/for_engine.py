@@ -4,6 +4,7 @@ from torch_bridge._per_sample.api import Bounds, ClippedBatch, Tensors, clip_and
 from torch_bridge._per_sample.batch.example_axis import ExampleAxis
 from torch_bridge._per_sample.batch.nests import opened
 from torch_bridge._per_sample.batch_of_one.ordinary import attempt
+from torch_bridge._per_sample.compiled_loss import compile as compile_loss
 from torch_bridge._per_sample.fallback import is_out_of_memory
 from torch_bridge._per_sample.guards.state import ModelState
 from torch_bridge._per_sample.guards.watch import operands_of
@@ -26,6 +27,7 @@ __all__ = [
     "check_batch",
     "check_model",
     "clip_and_sum",
+    "compile_loss",
     "is_out_of_memory",
     "opened",
     "operands_of",

@@ -7,7 +7,7 @@ import transformers
 
 from torch_bridge._compat import trainers
 from torch_bridge._compat.hooks import replacing
-from torch_bridge._per_sample.for_engine import LossFn
+from torch_bridge._per_sample.for_engine import LossFn, compile_loss
 from torch_bridge.dp._trainer import pairs, reference, trl_losses
 
 
@@ -30,3 +30,10 @@ def example_loss(trainer: Any) -> LossFn:
                 return trainer.compute_loss(model, inputs, num_items_in_batch=count)
 
     return loss_fn
+
+
+def compiled_if_asked(loss_fn: LossFn, args: transformers.TrainingArguments) -> LossFn:
+    if not args.torch_compile:
+        return loss_fn
+    backend = args.torch_compile_backend or "inductor"
+    return compile_loss(loss_fn, backend=backend, mode=args.torch_compile_mode)

@@ -24,7 +24,7 @@ from torch_bridge.dp._trainer.arguments import PrivacyArguments
 from torch_bridge.dp._trainer.batches import for_each_stack
 from torch_bridge.dp._trainer.generators import SecretGenerators
 from torch_bridge.dp._trainer.hook_calls import HookCalls
-from torch_bridge.dp._trainer.losses import example_loss
+from torch_bridge.dp._trainer.losses import compiled_if_asked, example_loss
 from torch_bridge.dp._trainer.noisy_loss import NoisyLoss
 from torch_bridge.dp._trainer.plan import Plan
 from torch_bridge.dp._trainer.records import BUDGET_FILE, Records
@@ -77,6 +77,12 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         if trl_losses.is_dpo(self) and self.args.precompute_ref_log_probs:
             self._hook_calls.require("_precompute_ref_logps", caller=("trl", "DPOTrainer"))
 
+    def create_accelerator_and_postprocess(self) -> None:
+        """With `torch_compile` we compile the loss, so Accelerate must not compile the models."""
+        hidden = ((self.args, f"torch_compile_{x}", None) for x in ("backend", "mode"))
+        with replacing("transformers", *hidden):
+            super().create_accelerator_and_postprocess()
+
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """In a batch, one pair's length could change the reference values of the others."""
         if dataset is not self.train_dataset:
@@ -127,7 +133,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         self._records.warn_of_uncounted_budgets(self.model, self.args.output_dir)
         self.model_wrapped = self.accelerator.prepare_model(self.model, evaluation_mode=True)
         self.create_optimizer()
-        self._example_loss = example_loss(self)
+        self._example_loss = compiled_if_asked(example_loss(self), self.args)
         key = (self.args.process_index, self.state.global_step)
         with self._generators.as_global(*key), warnings.catch_warnings():
             if resume_from_checkpoint:  # The restored steps are among those of the target.

@@ -19,7 +19,6 @@ _REFUSED_IF_SET = {
     ),
     "deepspeed": f"it sums gradients before they can be clipped; {_USE_PROCESSES}",
     "fsdp": f"it sums gradients before they can be clipped; {_USE_PROCESSES}",
-    "torch_compile": "per-sample gradients run the model eagerly; set it to False",
     "activation_offloading": "it cannot move vmap's tensors; use activation checkpointing",
 }
 _ASK_FOR_IT = "leave it at its default, or set PrivacyArguments.log_training_loss"
