@@ -40,7 +40,7 @@ def assert_as_exact_as_plain(transform, arrays=ARRAYS, labels=LABELS, **options)
         assert norm(widen(found) - true) <= 2 * norm(widen(ordinary) - true) + floor
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(
     "options", [{}, *({k: x} for k, x in ALL_OPTIONS.items()), ALL_OPTIONS], ids="+".join
@@ -102,7 +102,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_transform(name):
     with jax.enable_x64(True):
@@ -114,7 +114,7 @@ def test_a_transform(name):
             assert norm(x - true) <= 1e-12 * norm(true) > 0
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("vocabulary", [1, 2, 1024, 1025, 2048])
 def test_a_vocabulary(vocabulary):
     arrays = ARRAYS[0], ARRAYS[1][:vocabulary], ARRAYS[2][:vocabulary]
@@ -154,7 +154,7 @@ def test_no_tokens_and_two_dtypes():
 SAVING_PRODUCTS = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(
     "transform",
     [

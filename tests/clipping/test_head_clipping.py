@@ -38,7 +38,7 @@ def assert_each_parameter_equals_loop(loop, result, share=1e-4):
         assert norm(widen(result.grads[name]) - expected) <= share * norm(expected)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(8)
 @LENGTHS
 @pytest.mark.parametrize(
     ("kind", "microbatch_size"), [("frozen", None), ("trained", 2), ("tied", None), ("tied", 1)]
@@ -49,7 +49,7 @@ def test_a_clipped_sum(kind, microbatch_size, tokens):
     assert_each_parameter_equals_loop(loop, program(params, batch, loop.median))
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 @LENGTHS
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("machine", [contextlib.nullcontext, gpu_models.gpu_branch])
@@ -103,7 +103,7 @@ USES = {
 }
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 @pytest.mark.usefixtures("lenient_promotion")
 @pytest.mark.parametrize("tokens", [3, 13])
 @pytest.mark.parametrize("name", USES)
@@ -141,7 +141,7 @@ def test_factored_gradients(tokens):
     np.testing.assert_allclose(projected, expected, atol=1e-4 * loop.norms.max())
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 @LENGTHS
 @pytest.mark.parametrize("machine", ["cpu float32", "gpu float32", "gpu bfloat16"])
 def test_no_example_adds_more_than_the_clip_norm(machine, tokens):
@@ -182,7 +182,7 @@ def test_no_example_adds_more_than_the_clip_norm(machine, tokens):
     np.testing.assert_array_equal(everyone.grads, finite.grads)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("kind", ["frozen", "trained", "tied"])
 @pytest.mark.parametrize(("size", "tokens"), [(32, 1024), (512, 48)])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "checkpoint"])
@@ -205,7 +205,7 @@ def test_neither_the_logits_nor_the_examples_gradients_exist(kind, size, tokens,
     assert memory < min(0.06 * logits, 0.9 * gradients)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 @LENGTHS
 @pytest.mark.parametrize("kind", ["auto", "explicit", "explicit vocabulary", "shard_map"])
 def test_on_a_mesh(kind, tokens):

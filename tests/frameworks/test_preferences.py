@@ -54,7 +54,7 @@ def test_each_loss(tmp_path, name):
     assert_matches_loop(tmp_path, loss_type=name, label_smoothing=0.1, discopop_tau=0.2)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(10)
 @pytest.mark.filterwarnings("ignore:The `'keep_end'` truncation mode is deprecated")
 @pytest.mark.parametrize(
     "changes",
@@ -95,7 +95,7 @@ def prompt_tuned():
     return {"model": llama(), "peft_config": config}
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("models", "changes"),
     [
@@ -162,7 +162,7 @@ def with_rope(kind):
     return config
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     ("kind", "rope", "changes"),
     [
@@ -236,6 +236,7 @@ def test_a_resumed_run_continues_bit_for_bit(tmp_path):
     assert torch.equal(weights(resumed.model), weights(run.model))
 
 
+@pytest.mark.slow
 def test_a_subclass_reads_the_heads_statistics_and_its_own_fields(tmp_path):
     class Confident(trl.DPOTrainer):
         def _compute_loss(self, model, inputs, return_outputs):
@@ -257,6 +258,7 @@ def test_a_subclass_reads_the_heads_statistics_and_its_own_fields(tmp_path):
         assert_matches_loop(tmp_path, kind, lambda: with_reference() | {"data_collator": collate})
 
 
+@pytest.mark.slow
 def test_a_subclass_whose_loss_compares_pairs_is_told_so(tmp_path):
     class InBatch(PrivateReward):
         def compute_loss(self, model, inputs, **options):
