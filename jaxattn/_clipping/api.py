@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxattn._clipping import manual, program
+from jaxattn._clipping import program
 from jaxattn._clipping.factored import FactoredGrads
 from jaxattn._clipping.factors.grouping import Grouping
 from jaxattn._clipping.factors.stacking import Shared
@@ -15,6 +15,7 @@ from jaxattn._clipping.inputs import arguments
 from jaxattn._clipping.inputs.objective import Objective
 from jaxattn._core.clipping import check_microbatch_size
 from jaxattn._core.clipping_rules import Rule
+from jaxattn._core.varying import vary, varying_axes
 
 
 class ClippedGradSum(NamedTuple):
@@ -140,7 +141,7 @@ def clipped_grad_sum(
     options = program.Options(policy.rule, grouping, check_microbatch_size(microbatch_size))
     others = arguments.is_real(is_padding, objective.batch.size), jnp.asarray(policy.bounds, float)
     traced = objective.trace(*others)
-    others = manual.vary(others, manual.varying_axes(traced.examples))
+    others = vary(others, varying_axes(traced.examples))
     sums, (norms, losses, *aux) = program.clipped_sum(traced, options, *others)
     result = ClippedGradSum(objective.skeleton.fill(sums), norms, losses)
     return (result, traced.gradient.aux.unflatten(aux)) if has_aux else result

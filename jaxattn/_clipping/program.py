@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping import manual
 from jaxattn._clipping.factors import clip, gradients
 from jaxattn._clipping.factors.grouping import Grouping
 from jaxattn._clipping.factors.products import sum_dtype
@@ -23,6 +22,7 @@ from jaxattn._clipping.jaxpr.forms import from_forms
 from jaxattn._clipping.jaxpr.nodes import Node
 from jaxattn._clipping.jaxpr.operands import Operand
 from jaxattn._clipping.jaxpr.tracing import Gradient, is_concrete
+from jaxattn._core.varying import vary, varying_axes
 from jaxattn._head.softmax import is_head, map_tokens
 
 # The sums for the parameters; and for the examples the norms, the losses and the leaves of `aux`.
@@ -77,7 +77,7 @@ class _Program:
 
         def run(shared: Arrays, examples: Arrays, is_real: jax.Array, bounds: jax.Array) -> Results:
             zeros = [jnp.zeros(x.shape, sum_dtype(x)) for x in params]
-            zeros = manual.vary(zeros, manual.varying_axes(is_real))
+            zeros = vary(zeros, varying_axes(is_real))
 
             def step(examples: Arrays, is_real: jax.Array, totals: Arrays | None = None) -> Results:
                 results, forms = factor(shared, examples)
@@ -137,7 +137,7 @@ class _Program:
         loss, *aux = self.gradient.results
         types = [((), sum_dtype(loss)), *((x.shape, x.dtype) for x in aux)]
         empty = [jnp.zeros((0, *shape), dtype) for shape, dtype in types]
-        return manual.vary(empty, manual.varying_axes(like))
+        return vary(empty, varying_axes(like))
 
     def _clip(
         self,

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxattn._attention.sharding import vary_alike
 from jaxattn._core import unstable
 from jaxattn._core.options import check_positive
+from jaxattn._core.varying import vary, varying_axes
 from jaxattn._head import rules
 from jaxattn._head.softmax import Head, Options, sum_dtype
 
@@ -105,7 +105,7 @@ def _on_any_mesh(
 
 
 def _losses(options: Options, ignored: int | None, operands: dict[str, jax.Array]) -> jax.Array:
-    operands = vary_alike(operands)
+    operands = vary(operands, varying_axes(operands))
     hidden, weight, bias = operands["hidden"], operands["weight"], operands.get("bias")
     if hidden.dtype != weight.dtype:
         dtype = jnp.promote_types(sum_dtype(hidden), sum_dtype(weight))

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping import manual
 from jaxattn._clipping.factors import products
 from jaxattn._clipping.factors.layout import LEFT, RIGHT, Layout
 from jaxattn._clipping.factors.stacking import STATIC
+from jaxattn._core.varying import vary, varying_axes
 from jaxattn._head import tiles
 from jaxattn._head.softmax import LogitGrads, map_tokens
 
@@ -186,7 +186,7 @@ def weighted_sum(
             return tile.put(total, weighted_sum(gradients.tile(tile), weights, clean), 1)
 
         zeros = jnp.zeros(gradients.layout.shape, weights.dtype)
-        zeros = manual.vary(zeros, manual.varying_axes([gradients, weights]))
+        zeros = vary(zeros, varying_axes([gradients, weights]))
         return tiles.fold(write, zeros, gradients.vocabulary)
 
     def add_up(part: Factored) -> jax.Array:

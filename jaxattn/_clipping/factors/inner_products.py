@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping import manual
 from jaxattn._clipping.factors.gradients import (
     Dense,
     Factored,
@@ -18,6 +17,7 @@ from jaxattn._clipping.factors.gradients import (
     Tiled,
     over_groups,
 )
+from jaxattn._core.varying import vary, varying_axes
 from jaxattn._head import tiles
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -153,5 +153,5 @@ def _without_overlap(x: jax.Array, axis: int, start: jax.Array, first: jax.Array
 def _add_up(
     term: Callable[[jax.Array], jax.Array], count: int, size: int, like: jax.Array
 ) -> jax.Array:
-    zeros = manual.vary(jnp.zeros((size, size), like.dtype), manual.varying_axes(like))
+    zeros = vary(jnp.zeros((size, size), like.dtype), varying_axes(like))
     return lax.scan(lambda total, step: (total + term(step), None), zeros, jnp.arange(count))[0]

@@ -16,6 +16,7 @@ from jaxattn._clipping.inputs.batches import Batch
 from jaxattn._clipping.inputs.placement import Placement
 from jaxattn._clipping.jaxpr import tracing
 from jaxattn._clipping.jaxpr.tracing import Gradient
+from jaxattn._core.varying import vary, varying_axes
 
 Arrays = list[jax.Array]
 
@@ -47,7 +48,7 @@ class Objective:
         self._keys, self._messages = [], list[str]()
         if key is not None:
             arguments.check_key(key)
-            axes = manual.varying_axes(self.batch.arrays)
+            axes = varying_axes(self.batch.arrays)
             self._keys.append(manual.example_keys(key, self.batch.size, axes))
 
     def trace(self, *others: Any, data: Sequence[Any] = (), stacklevel: int = 2) -> Traced:
@@ -98,7 +99,7 @@ class Objective:
 
     def _trace(self, loss: Callable[..., Any], first: Arrays, others: Any) -> Traced:
         inputs = self._weights, [*first, *self.batch.arrays, *self._keys]
-        weights, examples = manual.vary(inputs, manual.varying_axes([inputs, others]))
+        weights, examples = vary(inputs, varying_axes([inputs, others]))
         place = Placement.of(weights, examples)
         with place.context():
             gradient, consts = tracing.trace(
