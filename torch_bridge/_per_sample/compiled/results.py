@@ -1,23 +1,20 @@
 """Takes the tensors out of a microbatch's result, and builds such a result from other tensors."""
 
-import functools
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from torch_bridge._compat import pytree
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample.batch.auxiliary import Aux
 from torch_bridge._per_sample.compiled.python.objects import is_value
 
 Result = tuple[torch.Tensor, dict[str, Gradients], Aux]
-# It takes a graph's outputs, followed by the trained parameters.
-_Build = Callable[[Sequence[Any]], Any]
 
 
 class Template:
-    """It goes by no field's name, so it also covers what `Gradients` gains later.
+    """One Python expression. It goes by no field's name, so it covers what `Gradients` may gain.
 
     Attributes:
         refusal: Describes a part that is neither a tensor nor a plain value, if there is one.
@@ -28,52 +25,44 @@ class Template:
     ) -> None:
         """Appends the result's tensors to `tensors`, and keeps none of them."""
         self.refusal: str | None = None
-        places = {id(p): i - len(parameters) for i, p in enumerate(parameters.values())}
-        self._build = self._builder(places, tensors, result)
+        self._constants: dict[str, Any] = {}
+        places = {id(p): f"parameters[{name!r}]" for name, p in parameters.items()}
+        expression = self._written(result, places, tensors)
+        self._build = eval(f"lambda tensors, parameters: {expression}", self._constants)
 
-    def build(self, outputs: Sequence[torch.Tensor], parameters: Mapping[str, Any]) -> Result:
-        return self._build([*outputs, *parameters.values()])
+    def build(self, tensors: Sequence[torch.Tensor], parameters: Mapping[str, Any]) -> Result:
+        return self._build(tensors, parameters)
 
-    def _builder(self, places: dict[int, int], tensors: list[torch.Tensor], x: Any) -> _Build:
-        kind, builder = type(x), functools.partial(self._builder, places, tensors)
+    def _written(self, x: Any, places: dict[int, str], tensors: list[torch.Tensor]) -> str:
+        kind = type(x)
         if isinstance(x, torch.Tensor):
             if id(x) not in places:
-                places[id(x)] = len(tensors)
+                places[id(x)] = f"tensors[{len(tensors)}]"
                 tensors.append(x)
-            return operator.itemgetter(places[id(x)])
-        if kind is Aux:
-            return _for_aux(x._replace(leaves=[]), builder(x.leaves))
+            return places[id(x)]
         if kind is Gradients:
-            return _for_gradients(builder(vars(x)))
+            return f"{self._constant(_gradients_with)}({self._written(vars(x), places, tensors)})"
         if kind is dict:
-            return _for_dict(list(x), list(map(builder, x.values())))
+            items = (f"{key!r}: {self._written(y, places, tensors)}" for key, y in x.items())
+            return f"{{{', '.join(items)}}}"
         if isinstance(x, list | tuple):
-            return _for_sequence(getattr(kind, "_make", kind), list(map(builder, x)))
-        if not is_value(kind):
-            self.refusal = f"its gradients hold an object of type {kind.__name__}"
-        return _for_constant(x if is_value(kind) else None)
+            listed = f"[{', '.join(self._written(y, places, tensors) for y in x)}]"
+            return listed if kind is list else f"{self._constant(_maker_of(kind))}({listed})"
+        if is_value(kind) or isinstance(x, pytree.TreeSpec):
+            return self._constant(x)
+        self.refusal = f"its gradients hold an object of type {kind.__name__}"
+        return "None"
+
+    def _constant(self, x: Any) -> str:
+        self._constants[name := f"c{id(x)}"] = x
+        return name
 
 
-def _for_constant(x: Any) -> _Build:
-    return lambda _: x
+def _maker_of(kind: type) -> Any:
+    return getattr(kind, "_make", kind)  # A named tuple takes its fields one by one otherwise.
 
 
-def _for_sequence(make: Callable[[Any], Any], items: list[_Build]) -> _Build:
-    return lambda tensors: make([build(tensors) for build in items] if items else ())
-
-
-def _for_dict(keys: list[Any], values: list[_Build]) -> _Build:
-    return lambda tensors: dict(zip(keys, [build(tensors) for build in values], strict=True))
-
-
-def _for_aux(aux: Aux, leaves: _Build) -> _Build:
-    return lambda tensors: aux._replace(leaves=leaves(tensors))
-
-
-def _for_gradients(fields: _Build) -> _Build:
-    def build(tensors: Sequence[Any]) -> Gradients:
-        gradients = object.__new__(Gradients)
-        gradients.__dict__ = fields(tensors)
-        return gradients
-
-    return build
+def _gradients_with(fields: dict[str, Any]) -> Gradients:
+    gradients = object.__new__(Gradients)
+    gradients.__dict__ = fields
+    return gradients
