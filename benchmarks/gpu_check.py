@@ -24,6 +24,7 @@ MINUTES = 9
 # Other versions' warnings are not what this run is about, but a fallback of ours fails a test.
 FALLBACK_WARNINGS = ".*(falls back to|one example at a time)"
 
+_CLIPPING_TESTS = ["tests/per_sample", "tests/proofs", "tests/compiled/test_replay.py"]
 _ENGINE_TESTS = ["tests/engine/test_devices.py", "tests/engine/test_distributed.py"]
 _GOALS = "replayed"  # Begins the names of the attention benchmark's cases that have goals.
 _FUNCTIONS = "flex"  # And of those with score and mask functions.
@@ -90,7 +91,7 @@ def tests(flags: list[str]) -> list[Step]:
         step("JAX attention", 0.4, ["tests/attention", "tests/cuda", "tests/native"]),
         step("torch attention, direct", 0.25, ["tests/bridge"], "torch"),
         step("torch attention, through JAX", 0.2, through_jax, "torch", JAXATTN_BRIDGE="jax"),
-        step("torch clipping", 0.2, ["tests/per_sample", "tests/proofs"], "torch"),
+        step("torch clipping", 0.2, _CLIPPING_TESTS, "torch"),
         step("JAX clipping", 0.15, ["tests/clipping"]),
         step("engine", 0, _ENGINE_TESTS, "torch", "opacus"),
     ]

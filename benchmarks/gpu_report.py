@@ -82,12 +82,18 @@ def goals(folder: Path) -> list[Goal]:
         {shape: 1 / x for shape, x in speed_ups(f"flex {kind}_mod").items()}
         for kind in ("score", "mask")
     )
-    private = {shape: x["clipped_grad_sum"]["ratio"]["median"] for shape, x in steps.items()}
+    private, compiled = (
+        {shape: x[name]["ratio"]["median"] for shape, x in steps.items()}
+        for name in ("clipped_grad_sum", "compiled")
+    )
+    large = {x: private.pop(x) for x in steps if x.endswith("large vocabulary")}
     return [
         Goal("Speed of bfloat16 attention, over torch's FlashAttention-2", 0.9, True, flash),
         Goal("The same, over cuDNN", 0.5, True, cudnn),
         Goal("The same under `vmap(grad)`, over the faster of the two", 1.5, True, mapped),
         Goal("Time of a private bfloat16 GPT-2 step, over an ordinary one", 1.4, False, private),
+        Goal("The same with a large vocabulary", 1.1, False, large),
+        Goal("The same with a compiled loss", 1.1, False, compiled),
         Goal("Speed of the Hopper kernels, over the portable ones", 1.0, True, families),
         Goal("Time with a `score_mod`, over our plain attention", 1.6, False, scores),
         Goal("Time with a `mask_mod`, over our built-in option", 1.4, False, masks),

@@ -68,6 +68,46 @@ def test_a_head_whose_logits_never_exist(kind, tokens, backend, monkeypatch, pyt
     assert torch.ops.jaxattn.token_values.default in [x.operator for x in steps]
 
 
+def recurrent(kind):
+    return Function(lambda m, x: m.layer(x)[0], layer=kind(4, 24, 2, batch_first=True))
+
+
+def with_a_score_function():
+    def forward(m, x):
+        x = m.layer(x)[:, None]
+        return torch_bridge.flex_attention(x, x, x, lambda s, b, h, q, k: s + m.table[q - k + 4])
+
+    return Function(forward, layer=nn.Linear(4, 8), table=(9,))
+
+
+SPECIAL_RULES = {
+    "GRU": lambda: recurrent(nn.GRU),
+    "LSTM": lambda: recurrent(nn.LSTM),
+    "normalised": lambda: nn.Sequential(
+        nn.Linear(4, 40), nn.utils.parametrizations.weight_norm(nn.Linear(40, 40))
+    ),
+    "score function": with_a_score_function,
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", SPECIAL_RULES)
+def test_layers_with_rules_of_their_own(name, backend, python_runs, monkeypatch):
+    if backend != "eager":  # torch cannot compile oneDNN's LSTM, so that would be replayed eagerly.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    model, loss_fn = SPECIAL_RULES[name](), torch_bridge.compile(loss, backend, fullgraph=True)
+    for _ in range(2):
+        clipped_grad_sum(loss_fn, model, fresh_batch(3), max_grad_norm=1)
+    for p in model.parameters():
+        p.data.mul_(0.9)
+    python_runs.clear()
+    found = clipped_grad_sum(loss_fn, model, batch := fresh_batch(3), max_grad_norm=1)
+    assert python_runs == []
+    assert_clipped_like(
+        found, {n: x.double() for n, x in plain_loop(loss, model, batch).items()}, 1
+    )
+
+
 def checkpointed_lora():
     (model := lora()).activation_checkpointing_enable()
     return model

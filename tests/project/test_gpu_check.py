@@ -65,7 +65,7 @@ def test_a_rehearsal_without_the_optional_libraries(tmp_path):
     )
     measured = [cells[-1] != "not measured" for cells in table(report, "## Speed goals").values()]
     # A CPU has no cuDNN, and FlexAttention has no backward pass there.
-    assert measured == [True, False, True, False, True, True, True, False]
+    assert measured == [True, False, True, False, False, False, True, True, True, False]
     assert {x.name for x in tmp_path.glob("report*")} == {"report.md", "report-files.zip"}
     with zipfile.ZipFile(tmp_path / "report-files.zip") as archive:
         assert archive.read("report.md").decode() == report
@@ -231,7 +231,10 @@ def test_the_goals_stand_beside_what_was_measured(tmp_path):
         row("replayed vmap", "a", "torch cuDNN", 1),
         row("replayed vmap", "a", "torch flash", 9),
     ]
-    private = {s: {"clipped_grad_sum": {"ratio": {"median": x}}} for s, x in [("a", 1), ("b", 4)]}
+    private = {
+        shape: {"clipped_grad_sum": {"ratio": {"median": x}}, "compiled": {"ratio": {"median": y}}}
+        for shape, x, y in [("a", 1, 0.5), ("b", 4, 2), ("c, large vocabulary", 1.2, 1)]
+    }
     functions = [row("flex score_mod", "a", "plain", 0.5), row("flex", "b", "FlexAttention", 3)]
     records = [{"rows": rows}, private, {"a": 2}, {"rows": functions}]
     (tmp_path / "flex").mkdir()
@@ -242,6 +245,8 @@ def test_the_goals_stand_beside_what_was_measured(tmp_path):
         ["at least 0.5", "0.25", "1", "0.25 on a", "MISSED"],
         ["at least 1.5", "1.00", "1", "1.00 on a", "MISSED"],
         ["at most 1.4", "2.00", "2", "4.00 on b", "MISSED"],
+        ["at most 1.1", "1.20", "1", "1.20 on c, large vocabulary", "MISSED"],
+        ["at most 1.1", "1.00", "3", "2.00 on b", "met"],
         ["at least 1.0", "2.00", "1", "2.00 on a", "met"],
         ["at most 1.6", "2.00", "1", "2.00 on a", "MISSED"],
         ["at most 1.4", "-", "0", "-", "not measured"],

@@ -62,6 +62,7 @@ class Step:
     results: Any  # None stands for each one that is no new value.
     written: tuple[Value, ...] = ()
     is_view: bool = False
+    in_grad_mode: bool = False  # A few kernels save what their backward pass needs only then.
     # Whether Python has read the results, so that a replay is right only if it gets the same.
     is_check: bool = False
     has_effect: bool = False  # It draws random numbers, or exists only to raise an error.

@@ -1,5 +1,6 @@
 """Writes a graph as a Python function, either to run as it is or for torch.compile to read."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ def eager(graph: Graph) -> Program:
         "draw_again": generators.draw_again,
     }
     lines: list[_Line] = []
+    in_grad_mode = False
     made, used = {*graph.inputs, *graph.constants}, graph.used_values()
     repeated = {step.repeats for step in graph.steps}
     numbers = {step: number for number, step in enumerate(graph.steps)}
@@ -61,6 +63,9 @@ def eager(graph: Graph) -> Program:
             continue
         make_views(operands := step.operands())
         names[function := f"f{number}"] = tracing.fastest_binding(step.operator)
+        if step.in_grad_mode != in_grad_mode and not (step.is_check or _is_predictable(step)):
+            in_grad_mode = step.in_grad_mode
+            lines.append(_Line(f"torch.set_grad_enabled({in_grad_mode})", []))
         if step in repeated:
             lines.append(_Line(f"s{number} = states_of()", []))
         call = f"{function}({_arguments(step)})"
@@ -90,9 +95,7 @@ def source_for_a_compiler(graph: Graph) -> str | None:
     numbers = {step: number for number, step in enumerate(graph.steps)}
     kept = {step.repeats: f"k{numbers[step.repeats]}" for step in graph.steps if step.repeats}
     for step in graph.steps:
-        # This one is a view that does not say so.
-        operator = _aten.view.default if step.operator is tracing.unsafe_view() else step.operator
-        text: str | None = _assignment(step, f"torch.ops.{operator}({_arguments(step)})")
+        text: str | None = _call_for_a_compiler(step)
         if step in kept:
             text = _keeping_the_draw(step, text, kept[step])
         elif step.repeats:
@@ -101,6 +104,21 @@ def source_for_a_compiler(graph: Graph) -> str | None:
             return None
         lines.append(_Line(text, [*step.operands(), *values_in(step.results)]))
     return _source(graph, lines)
+
+
+def _call_for_a_compiler(step: Step) -> str:
+    outs = [name for name, x in step.kwargs.items() if x in step.written]
+    if (
+        len(outs) == len(step.written) == 1
+        and len({x.layout.reading for x in step.operands()}) == 1
+    ):
+        # Dynamo refuses an `out` that is not contiguous.
+        others = {name: x for name, x in step.kwargs.items() if name not in outs}
+        arguments = _arguments(dataclasses.replace(step, kwargs=others))
+        return f"{step.written[0]}.copy_(torch.ops.{step.operator.overloadpacket}({arguments}))"
+    # This one is a view that does not say so.
+    operator = _aten.view.default if step.operator is tracing.unsafe_view() else step.operator
+    return _assignment(step, f"torch.ops.{operator}({_arguments(step)})")
 
 
 def _keeping_the_draw(step: Step, text: str | None, kept: str) -> str | None:

@@ -107,7 +107,7 @@ class Recorder(modes.DispatchMode):
             return func(*args, **kwargs)
         with modes.no_function_handlers():
             given, named = pytree.tree_map(self._argument, (args, kwargs))
-            step = Step(func, given, named, None)
+            step = Step(func, given, named, None, in_grad_mode=torch.is_grad_enabled())
             may_draw = torch.Tag.nondeterministic_seeded in func.tags
             start = self._draws.position() if may_draw or func.namespace != "aten" else None
             try:

@@ -103,5 +103,5 @@ class Replay:
 
 
 def _run_eagerly(program: Program, *inputs: torch.Tensor) -> Outcome:
-    with tracing.below_autograd():
+    with tracing.below_autograd(), torch.no_grad():  # The program switches grad mode.
         return program(*inputs)
