@@ -156,6 +156,32 @@ def test_captured_parameters_get_per_example_gradients_and_are_clipped(loss, cal
     assert_clipped_like(found, expected, 0.5)
 
 
+class ContinuousBias(nn.Module):
+    """A small network maps each distance to a bias, as in Swin V2."""
+
+    def __init__(self):
+        super().__init__()
+        self.network = nn.Sequential(nn.Linear(1, 5), nn.Tanh(), nn.Linear(5, HEADS))
+
+    def forward(self, query, key, value):
+        score_mod = lambda s, b, h, q, k: s + self.network((q - k).float()[None])[h]  # noqa: E731
+        return flex.loss_of(*flex.ours(query, key, value, score_mod))
+
+
+def test_layers_within_a_score_function_stay_vectorised(calls):
+    model, batch = ContinuousBias(), inputs(queries=6, keys=7)
+    found = torch_bridge.per_sample_grads(LOSSES["plain"], model, batch)
+    assert calls == ["cpu"] * 2
+
+    def densely(model, batch):
+        def score_mod(s, b, h, q, k):
+            return s + model.network((q - k)[..., None].to(s.dtype)).movedim(-1, 0)
+
+        return flex.loss_of(*flex.plain(**batch, score_mod=score_mod))
+
+    assert_same_grads(found, loop_grads(densely, model, batch))
+
+
 def test_a_compiled_loss_replays_them_on_new_examples():
     (ours, plain, batch), loss = layers_and_batch(), LOSSES["plain"]
     compiled_loss = torch_bridge.compile(loss, backend="eager")

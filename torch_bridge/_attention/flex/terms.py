@@ -121,24 +121,22 @@ class Evaluator:
             table = look_up(args[0])
             leading = [_positions_along(table, axis) for axis in range(AXES)]
             return _look_up(table, [*leading, *indices], AXES)
-        if func is F.embedding and args[0] >= 0 > args[1]:  # The weight stays the model's own.
-            (_, weight, *others), kwargs = tape.arguments_of(call, self._as_captured)
-            return func(look_up(args[0]), weight, *others, **kwargs)
-        if number in self._lowered.broadcasts:
-            operands, kwargs = tape.arguments_of(call, look_up)
-            return func(*operands, **kwargs)
         # The captured tensors stay as they are, so that the per-sample rules know them.
         mapped = sorted({x for x in tape.references(call) if x >= 0})
 
-        def at_one_score(*values: torch.Tensor) -> torch.Tensor:
+        def with_values(*values: torch.Tensor) -> Any:
             given = dict(zip(mapped, values, strict=True))
-            operands, kwargs = tape.arguments_of(call, lambda x: given.get(x, self._as_captured(x)))
+            operands, kwargs = tape.arguments_of(
+                call, lambda x: given[x] if x >= 0 else self._captured[~x]
+            )
             return call_at_one_score(func, operands, kwargs)
 
-        return over_all_scores(at_one_score, [look_up(x) for x in mapped])
-
-    def _as_captured(self, number: int) -> Any:
-        return self._captured[~number] if number < 0 else None
+        if func in (F.embedding, F.linear) and mapped == [*args[:1]]:  # They take any leading axes.
+            return with_values(look_up(args[0]))
+        if number in self._lowered.broadcasts:
+            operands, kwargs = tape.arguments_of(call, look_up)
+            return func(*operands, **kwargs)
+        return over_all_scores(with_values, [look_up(x) for x in mapped])
 
 
 def _positions_along(x: torch.Tensor, axis: int) -> Any:
