@@ -64,6 +64,12 @@ def test_it_takes_torchs_arguments_in_torchs_order():
     assert described[0][: len(theirs)] == described[1]
 
 
+def test_int64_ids_are_compared_in_full():
+    ids = torch.tensor([1, 2**32 + 1, -(2**32) + 1, -1, 2**31, 1, 2**40])
+    variant = lambda _: (None, lambda b, h, q, k: ids[q] <= ids[k])  # noqa: E731
+    flex.assert_right(variant, inputs(queries=6, keys=7))
+
+
 def test_float64_keeps_its_precision():
     tensors = flex.widened(inputs(queries=9, keys=11) | captured())
     variant = lambda x: (VARIANTS["t5"](x)[0], causal)  # noqa: E731

@@ -57,7 +57,10 @@ class Evaluator:
         """Returns a term as the kernels read it."""
         if self.keeps(part.value, part.kind):
             return self.keep(part, lambda evaluator: evaluator.operand(part, term))
-        x = hoisting.as_operand(self.value(part.value, part.kind), part, term, torch)
+        x = self.value(part.value, part.kind)
+        if part.half == "high":  # In per-sample gradients, a shift would run once for each example.
+            x, part = x // 2**32, part._replace(half=None)
+        x = hoisting.as_operand(x, part, term, torch)
         return x if part.kind == "dense" else x.flatten(2)
 
     def keep(self, name: Any, compute: Callable[["Evaluator"], Any]) -> Any:
