@@ -99,12 +99,25 @@ def _bound(op: str, bounds: list[int | None]) -> int | None:
     return known[0] * known[1] if op == "mul" else sum(known)
 
 
+def _may_wrap(dtype: str | None, bound: int | None) -> bool:
+    """An int64 offset of unknown size is taken to be far from 2**63."""
+    if dtype == "int32":
+        return bound is None or bound >= 2**31
+    return dtype == "int64" and (bound or 0) >= 2**63
+
+
 def _drift(graph: Graph, value: Value, inputs: list[Dependence], bound: int | None) -> int | None:
     drifts = [x.drift for x in inputs if x.drift is not None]
     if len(drifts) < len(inputs):
         return None
     if not any(drifts):
         return 0
+    # A difference is right even if its sides wrap around, but their order and a wider copy are not.
+    if value.op not in ("add", "sub", "mul", "neg", "where") and any(
+        _may_wrap(graph.values[x].dtype, found.bound)
+        for x, found in zip(value.args, inputs, strict=True)
+    ):
+        return None
     if value.op in _COMPARISONS:
         return 0 if drifts[0] == drifts[1] else None
     # Narrow integers wrap, and floats round unless they are small whole numbers.

@@ -79,7 +79,7 @@ CASES = {
         table=T5_TABLE.astype(jnp.bfloat16),
     ),
     "offset_per_example": score(
-        lambda s, b, h, q, k, table, offset: s + table[jnp.where(q + offset[b] >= k, q - k, 0)],
+        lambda s, b, h, q, k, table, offset: s + table[jnp.where(q + offset[b] - k >= 0, q - k, 0)],
         "diagonal",
         table="r",
         offset=np.array([3, -20], np.int32),
@@ -128,6 +128,10 @@ CASES = {
         lambda b, h, q, k: (jnp.abs(q - k) <= 20 * h) & ((q - k) % (h + 1) == 0), "diagonal"
     ),
     "neighbourhood": mask(neighbourhood, "query key query key"),
+    "hashes_that_wrap": mask(lambda b, h, q, k: q * 1103515245 < k * 1103515245, "query key"),
+    "offsets_that_wrap": mask(
+        lambda b, h, q, k, x: k <= q + x[b], "query key", x=np.int32([100, 2**31 - 50])
+    ),
     "checkerboard": mask(lambda b, h, q, k: ~((q - 3 * k) // 7 % 3 == 1), "query key"),
     "by_float_distance": mask(
         lambda b, h, q, k, x: (x[b, q] - x[b, k]) ** 2 < 0.5, "query key", x="bs"

@@ -40,7 +40,7 @@ class RandomMask:
             return graph.apply(op, dtype, *[self.truth(0)] * (op == "where"), *args)
         position, leaf = self.pick([graph.query, graph.key]), self.random.random()
         if leaf < 0.2:
-            return graph.constant(self.pick([-1, 0, 2, 128, 200]), dtype)
+            return graph.constant(self.pick([-1, 0, 2, 128, 200, 2**30]), dtype)
         if leaf < 0.8:
             return graph.apply("cast", dtype, position)
         table = np.sort(self.random.integers(-2, 3, KEYS)).astype(dtype)
