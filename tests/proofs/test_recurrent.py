@@ -104,7 +104,7 @@ class Recurrent(nn.Module):
             )
         packed, last = self.layer(packed, given)
         out, lengths = pad_packed_sequence(packed, is_first, 0.5, self.settings["total_length"])
-        scaled = self.head(F.relu(out)) * lengths[0]
+        scaled = self.head(F.silu(out)) * lengths[0]
         return [scaled, packed.data, *pytree.tree_leaves(last)]
 
 
@@ -124,7 +124,8 @@ def test_a_recurrent_layer_equals_the_loop_and_keeps_the_examples_apart(
     for _ in range(3 * wanted):
         model = Recurrent(rng, kind, form)
         try:
-            found = check_model(model, model.batch(rng.choice([2, 3, STEPS])), rng)
+            batch = model.batch(rng.choice([2, 3, STEPS]))
+            found = check_model(model, batch, rng, is_smooth="relu" not in kind)
         except InvalidTrialError:  # Not every CPU has kernels for 16 bits.
             continue
         assert not found.why_loop, (model, found.why_loop)

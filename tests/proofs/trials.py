@@ -93,14 +93,15 @@ def assert_isolated(before, after, changed, share):
         assert_close(after.grads[name][others], x[others], 0 if same_route else share, what)
 
 
-def check_model(model, batch, rng):
+def check_model(model, batch, rng, is_smooth=True):
     """Holds a model that returns its loss and aux against the loop, and returns our outcome.
 
     It draws the precision and the size of the microbatch. Under autocast, the yardstick is the
-    error that the loop itself makes.
+    error that the loop itself makes. That needs a smooth model: rounding to 16 bits can move a
+    value across a kink, in the loop or in ours, and so change the gradient by any amount.
     """
     dtype, autocast = rng.choice(
-        [(torch.float64, False)] * 2 + [(torch.float32, x) for x in (False, True)]
+        [(torch.float64, False)] * 2 + [(torch.float32, x) for x in (False, is_smooth)]
     )
     size = rng.choice([None, None, None, 1])
 
