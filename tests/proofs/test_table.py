@@ -151,6 +151,12 @@ def test_a_norm_of_sixteen_bits_keeps_float32_statistics_beside_a_float32_bias()
     assert Trial(call, ["parameter", "constant", "activation"]).run().ran_under_vmap
 
 
+@pytest.mark.parametrize("func", [torch.max, torch.Tensor.max, torch.min, torch.Tensor.min])
+def test_ties_share_the_gradient_of_an_extremum(func):
+    call = samples.Call(func, (torch.tensor([[2.0, -1.0], [-1.0, 2.0]]),), {})
+    assert Trial(call, ["activation"], shuffles_integers=False).run().ran_under_vmap
+
+
 def test_a_search_for_a_python_number_takes_the_slow_way():
     call = samples.Call(torch.searchsorted, (torch.linspace(-1, 1, 9), 0.3), {})
     assert Trial(call, ["data"], shuffles_integers=False).run().slow_calls

@@ -74,6 +74,17 @@ def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
 
 
 @runs_users_code
+def extremum(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """torch shares the gradient of a whole tensor's `max` among ties, and vmap gives it to one."""
+    if args or kwargs or not x.is_floating_point() or not x.numel():
+        return promoted(func, x, *args, **kwargs)
+    flat, is_max = x.flatten(), func in (torch.max, _T.max)
+    numbers = flat.masked_fill(flat.isnan(), 0)  # At a NaN, all of amax's gradient would be NaN.
+    first = func(flat, 0).values
+    return first.where(first.isnan(), numbers.amax(0) if is_max else numbers.amin(0))
+
+
+@runs_users_code
 def where(func: Any, *args: Any) -> Any:
     if len(args) != 3:
         return NotImplemented

@@ -178,7 +178,7 @@ _add(
     flip roll tril triu repeat tile norm linalg.norm linalg.vector_norm F.normalize""",
     rule=only_if(have_axes),
 )
-_add("max min", rule=only_if(_reduces_an_axis_or_compares_two, rewrites.promoted))
+_add("max min", rule=only_if(_reduces_an_axis_or_compares_two, rewrites.extremum))
 _add("softmax log_softmax F.glu", rule=folding.along_an_axis)
 _add("cat concat concatenate stack", is_simple=False)
 _add("repeat_interleave", rule=only_if(_repeats_alike))
