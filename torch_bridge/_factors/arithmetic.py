@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from jaxattn._core import clipping
 from jaxattn._core.clipping import Arithmetic, SquaredNorms
+from torch_bridge._compat.tensors import storage_of
 
 Item = TypeVar("Item")
 Factors = tuple[torch.Tensor, torch.Tensor]  # `left.mT @ right`; both are [examples, rows, width].
@@ -254,7 +255,8 @@ def gram_of_rows(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 
 def _place_of(x: torch.Tensor) -> Hashable:
     """Returns a key that is equal for tensors that view the same memory in the same way."""
-    return x.data_ptr(), x.shape, x.stride()
+    # Not the address, which is zero for all the weights that a sharded model has released.
+    return storage_of(x), x.storage_offset(), x.shape, x.stride()
 
 
 def batches(items: list[Item], most: int) -> list[list[Item]]:
