@@ -40,6 +40,7 @@ def test_a_loss_scale_is_compiled_with_the_loss(python_runs):
     assert python_runs == []
 
 
+@pytest.mark.slow
 def test_a_sharded_model(shard, python_runs):
     def last_weights(loss_fn):
         run = runs.Run(model=shard(), microbatch_size=1)
