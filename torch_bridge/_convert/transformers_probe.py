@@ -59,13 +59,16 @@ class _Recorder(TorchFunctionMode):
         return args[0]
 
 
-def _visible(attn_mask: Any, is_causal: bool, local_window_size: Any = None, **_: Any) -> Any:
+def _visible(
+    attn_mask: Any, is_causal: bool = False, local_window_size: Any = None, **_: Any
+) -> Any:
     """Returns which keys each query sees under these options."""
     visible = torch.ones(_TOKENS, _TOKENS, dtype=torch.bool)
     if is_causal:
         visible = visible.tril()
-    if local_window_size is not None:
-        visible = visible.triu(-local_window_size)
+    if (size := local_window_size) is not None:
+        left, right = size if isinstance(size, tuple) else (size, size)
+        visible = visible.triu(-left).tril(right)
     if attn_mask is not None:
         visible = visible & (attn_mask == 0 if attn_mask.is_floating_point() else attn_mask)
     return visible.view(_TOKENS, _TOKENS)
