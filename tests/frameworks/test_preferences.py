@@ -113,6 +113,25 @@ def test_a_kind_of_reference(tmp_path, models, changes):
     assert_matches_loop(tmp_path, models=lambda: models(tmp_path), **changes)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_dpo_never_forms_a_large_heads_logits(tmp_path, has_adapter):
+    def models():
+        config = llama().config
+        config.vocab_size, config.tie_word_embeddings = 20_000, True
+        model = transformers.LlamaForCausalLM(config)
+        other = {"peft_config": peft.LoraConfig()} if has_adapter else {"ref_model": moved(model)}
+        return {"model": model} | other
+
+    options = {"models": models, "use_weighting": True, "max_steps": 1}
+    assert_matches_loop(tmp_path, **options)
+    run = preferences.trainer(tmp_path, pad_to_multiple_of=256, **options)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run.train()
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest < 4 * 256 * 20_000  # The logits of one text.
+
+
 def test_a_reward_model_with_margins_and_centring(tmp_path):
     def models():
         return scorer() | {"train_dataset": pairs(margin=lambda i: i / 4)}
@@ -263,12 +282,22 @@ def test_a_subclass_whose_loss_compares_pairs_is_told_so(tmp_path):
     class InBatch(PrivateReward):
         def compute_loss(self, model, inputs, **options):
             chosen, _ = model(**inputs).logits[:, 0].chunk(2)
-            return -chosen.log_softmax(0).mean()
+            return (self.accelerator.gather(chosen.detach()).mean() - chosen).square().mean()
 
     run = preferences.trainer(tmp_path, InBatch, scorer, {"verify": True}, pad_to_multiple_of=16)
     with pytest.raises(RuntimeError, match="compares the examples of a batch"):
         run.train()
     assert not run.privacy_engine.accountant.history
+
+
+@pytest.mark.slow
+def test_a_subclass_that_calls_trls_loss_stays_vectorised_and_may_gather(tmp_path):
+    class Centred(trl.RewardTrainer):
+        def compute_loss(self, model, inputs, **options):
+            loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+            return loss * self.accelerator.gather(outputs.logits).exp().mean()
+
+    assert_matches_loop(tmp_path, type("Mine", (dp.PrivateTrainerMixin, Centred), {}), scorer)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ and stores on the trainer.
 """
 
 import contextlib
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -84,8 +85,11 @@ def on_one_example(trainer: Any) -> Iterator[None]:
         return noted
 
     def gathering_nothing(name: str) -> Forward:
-        def gather(*_: Any, **__: Any) -> torch.Tensor:
+        def gather(tensor: Any = None, *_: Any, **__: Any) -> Any:
             unused.discard(name)
+            # A user's loss may compute with what it gathers, and the example is its whole batch.
+            if name == "gather" and not has_trls_loss(trainer) and not _is_called_by_trl():
+                return tensor
             return torch.tensor([math.nan], device="cpu")
 
         unused.add(name)
@@ -102,6 +106,12 @@ def on_one_example(trainer: Any) -> Iterator[None]:
     if has_trls_loss(trainer) and (unused or not metrics):
         detail = f"it does not use {min(unused)}" if unused else "it keeps its metrics elsewhere"
         raise unsupported("trl", f"{kind.__name__}.compute_loss", detail)
+
+
+def _is_called_by_trl() -> bool:
+    """Whether the function that asks was called from TRL's own code."""
+    frame: Any = inspect.currentframe()
+    return str(frame.f_back.f_back.f_globals.get("__name__")).startswith("trl.")
 
 
 def _plain_forwards(trainer: Any, recipe: Recipe) -> Iterator[tuple[torch.nn.Module, Forward]]:
