@@ -282,6 +282,29 @@ def test_a_write_into_a_computed_weight_stays_in_its_example():
         )
 
 
+def test_running_statistics_that_scale_a_weight_are_each_examples_own():
+    def forward(m, x):
+        means = (m.gain * 2).detach()
+        F.batch_norm(x[0], means, torch.ones_like(means), training=True)
+        return F.linear(x, m.w * means)
+
+    assert_like_the_loop(loss, Function(forward, w=(P, Q), gain=(Q,)), {"x": torch.randn(3, 2, Q)})
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda w: w.view(-1).view(Q, Q)], ids=["t", "view"])
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.t_, lambda w: setattr(w, "data", w.sign())], ids=["t_", "data"]
+)
+def test_a_view_of_a_frozen_weight_that_gets_another_layout_or_memory(view, change):
+    def forward(m, x):
+        change(weight := view(m.w))
+        return F.linear(x, weight * m.gain) + F.linear(x, weight)
+
+    model = Function(forward, w=(Q, Q), gain=(Q, 1))
+    model.w.requires_grad = False
+    assert_like_the_loop(loss, model, {"x": torch.randn(3, 1, Q)})
+
+
 @pytest.mark.parametrize("name", ["NF-ResNet", "spectral norm"])
 def test_nothing_waits_for_the_garbage_collector(monkeypatch, name):
     model, made, start = CASES[name](), [], Layers.start_vmap

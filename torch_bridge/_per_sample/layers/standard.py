@@ -104,6 +104,12 @@ class Layers:
         self.known.add(id(x))
         weakref.finalize(x, self.known.discard, id(x))
 
+    def before_a_write(self, x: torch.Tensor) -> None:
+        """Forgets what a change to the values, the layout or the memory of `x` could outdate."""
+        self.uniform.before_a_write(x)
+        if self._views.pop(id(x), None):
+            self.known.discard(id(x))
+
     def _own_level(self) -> int:
         if functorch.transform_depth() != 1:
             raise NeedsLoopError(

@@ -72,13 +72,17 @@ class UniformTensors:
             self._known.discard(key)
 
     def before_a_write(self, x: torch.Tensor) -> None:
-        """What is written may differ by example, so the tensors in that memory are forgotten."""
+        """What is written may differ by example, so the tensors in that memory are forgotten.
+
+        So is `x` itself if it views a frozen parameter, since it may get another layout or memory.
+        """
         if not self._notes and not self._shared_memory:
             return
         if (storage := tensors.storage_of(x)) in self._shared_memory:
             raise NeedsLoopError(_WRITE)
         for key, uniform in list(self._notes.items()):
-            if not uniform.matrix and tensors.storage_of(uniform.value) == storage:
+            is_in_it = not uniform.matrix and tensors.storage_of(uniform.value) == storage
+            if is_in_it or key == id(x):
                 if uniform.is_in_a_checkpoint:
                     raise NeedsLoopError(_WRITE)
                 self.forget(key)

@@ -291,8 +291,8 @@ class MappedMode(Watch):
     ) -> Any:
         """Runs a call that writes into an operand, or that the table lacks, and so may."""
         written = calls.written_operands(func, args, kwargs)
-        for x in written:
-            self._layers.uniform.before_a_write(x)
+        for x in (*written, *_changed_unannounced(func, operands)):
+            self._layers.before_a_write(x)
         if written and (operators.is_random(func) or any(map(differs_by_example, operands))):
             for x in written if functorch.transform_depth() == 1 else ():
                 if not differs_by_example(x):
@@ -359,6 +359,14 @@ def _only_reads(func: Any, kwargs: Any) -> bool:
         return False
     entry = TABLE.get(func)
     return _is_opened(func) if entry is None else entry.result in (_NEW, Result.NEW_BUT_MAY_WRITE)
+
+
+def _changed_unannounced(func: Any, operands: Any) -> list[torch.Tensor]:
+    """Returns the tensors that a call may change, although `written_operands` lacks them."""
+    if func == _T.data.__set__:
+        return [operands[0]]
+    given = [x for x in operands if type(x) is _T] if calls.hides_writes(func) else []
+    return [x for x in given if x.ndim == 1 and not torch.func.debug_unwrap(x).requires_grad]
 
 
 def _is_opened(func: Any) -> bool:
