@@ -48,6 +48,9 @@ _CHECKS = {
         segments=True,
         options={"dropout_rate": 0.2, "softcap": 5.0},
     ),
+    "float16, head dim 512": Case(
+        batch=(), queries=70, keys=83, heads=2, key_heads=1, dim=512, dtype="float16"
+    ),
     "bfloat16, a learned position table and a prefix mask": Case(
         queries=140,
         keys=270,

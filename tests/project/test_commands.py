@@ -35,7 +35,7 @@ def test_info_says_what_is_missing_and_why():
 @pytest.mark.slow
 def test_check_passes_on_each_back_end_that_is_here(capsys):
     assert commands.main(["check"]) == 0
-    assert capsys.readouterr().out.endswith("18 passed, 0 failed\n")
+    assert capsys.readouterr().out.endswith("21 passed, 0 failed\n")
     assert commands.main(["check", "--implementation", "cuda"]) == 1
 
 
