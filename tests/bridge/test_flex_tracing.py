@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -275,3 +276,37 @@ def test_what_depends_on_positions_alone_is_computed_once():
     names = {event.name for event in profile.events()}
     assert "aten::index" in names
     assert not names & {"aten::abs", "aten::amin", "aten::floor_divide"}
+
+
+# torch's eager code and create_block_mask have int64 indices.
+BEYOND_INT32 = {
+    "no limit": lambda q, k: (q - k <= sys.maxsize) & (k <= q),
+    "clamped to no limit": lambda q, k: (q - k).clamp(max=2**40) >= 0,
+    "the largest int32": lambda q, k: k <= q + (2**31 - 1),
+    "a hash": lambda q, k: (q * 1103515245 + k * 12345) % 7 > 2,
+    "a power": lambda q, k: (q * k) ** 3 > 10**9,
+    "a shift": lambda q, k: (q << 28) > k,
+    "wrapped on purpose": lambda q, k: q.int() * 1103515245 > k.int() * 1103515245,
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_INT32)
+def test_arithmetic_on_indices_does_not_overflow(name):
+    def mask_mod(b, h, q, k):
+        return BEYOND_INT32[name](q, k)
+
+    flex.assert_right(lambda _: (None, mask_mod), inputs(1, 37, 150))
+
+
+def test_the_dense_fallback_has_wide_indices():
+    def score_mod(x, s, b, h, q, k):
+        return (s + (q * 1103515245 + k) % 7).sin()
+
+    assert_right(score_mod, implementation="xla")
+
+
+def test_a_function_that_cannot_be_traced_has_wide_indices():
+    def score_mod(s, b, h, q, k):
+        return s + torch.stack([(q * 1103515245 + k) % 7, k]).max(0).values
+
+    assert_right(lambda x, *args: score_mod(*args), implementation="xla")

@@ -36,7 +36,8 @@ def flex_attention(
         key: `[batch, key_heads, S, dim]`.
         value: `[batch, key_heads, S, value_dim]`.
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns the new score. It gets scalars:
-            the scaled score in float32 or better, and indices in int32.
+            the scaled score in float32 or better, and indices in int32, or in int64 if its
+            constants could overflow that.
         block_mask: As in a compiled FlexAttention, both its lists of blocks and its function count.
         kernel_options: Tuning for torch's own kernels, which has no effect here.
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)` returns whether the query sees the key. Use it in

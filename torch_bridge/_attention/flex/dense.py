@@ -50,9 +50,7 @@ def _warn_once(reason: str) -> None:
 def apply(function: Callable[..., Any], grid: Grid, *scores: torch.Tensor) -> torch.Tensor:
     """Maps a function that cannot be traced over all positions, as torch's eager code does."""
     positions = [
-        torch.arange(count, dtype=torch.int32, device=grid.device).view(
-            [-1 if other == axis else 1 for other in range(AXES)]
-        )
+        torch.arange(count, device=grid.device).view([-1 if n == axis else 1 for n in range(AXES)])
         for axis, count in enumerate(grid.shape)
     ]
 

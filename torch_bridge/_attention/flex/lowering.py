@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from jaxattn._score_functions import hoisting
 from jaxattn._score_functions.graph import Graph, dependences
 from jaxattn._score_functions.hoisting import Unfusable
-from torch_bridge._attention.flex import pointwise, tape
+from torch_bridge._attention.flex import overflow, pointwise, tape
 from torch_bridge._attention.flex.pointwise import Scalar
 from torch_bridge._attention.flex.tape import Argument, Call, Signature, Tape, Type
 
@@ -30,12 +31,19 @@ class Lowered:
     """A tape as a graph, with the way in which torch computes each of its values."""
 
     def __init__(
-        self, traced: Tape, signature: Signature, dtype: torch.dtype, longest: int
+        self,
+        traced: Tape,
+        signature: Signature,
+        dtype: torch.dtype,
+        longest: int,
+        indices: torch.dtype,
     ) -> None:
-        self.types = tape.Types(traced.calls, signature, dtype)
+        self.types = tape.Types(traced.calls, signature, dtype, indices)
         self.graph, self._longest = Graph(_name(dtype)), longest
         # The graph's value for each value of the tape, and for each captured tensor.
-        self.numbers = {n: n for n in range(tape.ARGUMENTS)}
+        self.numbers = {tape.SCORE: Graph.score}
+        for n in range(tape.BATCH, tape.ARGUMENTS):
+            self.numbers[n] = self.graph.apply("cast", _name(indices), n)
         # Where a graph's value is one of those, its call or the place of its captured tensor.
         self.sources: dict[int, Call | int] = {}
         self.broadcasts: set[int] = set()  # The values whose calls need no vmap.
@@ -50,6 +58,9 @@ class Lowered:
         if self.score == Graph.score:
             self.score = None
         self.dependences = dependences(self.graph, longest)
+        self.longest_in_int32 = overflow.longest_without_overflow(
+            self.graph, self.dependences, longest
+        )
         self.is_static: list[bool] = []  # Whether a value is made of positions and numbers alone.
         for n, value in enumerate(self.graph.values):
             is_given = n == Graph.score or type(self.sources.get(n)) is int
@@ -153,6 +164,18 @@ class Lowered:
 
 
 lowered = functools.lru_cache(256)(Lowered)
+
+
+def for_lengths(
+    traced: Tape, signature: Signature, dtype: torch.dtype, longest: int, lengths: Sequence[int]
+) -> Lowered:
+    """torch's eager code has int64 indices. The kernels' int32 serves where it gives the same."""
+    if all(kind is not int or abs(x) < 2**31 for kind, x in signature):
+        narrow = lowered(traced, signature, dtype, longest, torch.int32)
+        limit = narrow.longest_in_int32
+        if limit == longest or all(n <= limit for n in lengths):
+            return narrow
+    return lowered(traced, signature, dtype, longest, torch.int64)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -16,6 +16,7 @@ from torch_bridge._compat.isolation import runs_for_real
 from torch_bridge._compat.native import current_stream
 
 _USUAL_LONGEST = 2**20  # All lengths up to this share a plan.
+_LONGEST = 2**30 - 1024  # It is kMaxLength in common_ffi/call.cc.
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -29,9 +30,9 @@ class Functions:
             captured = _without_symbols(traced, captured, grid)
         signature = tape.signature_of(captured, tape.needs_sizes(traced.calls))
         is_usual = grid.queries <= _USUAL_LONGEST and grid.keys <= _USUAL_LONGEST
-        longest = _USUAL_LONGEST if is_usual else 2**31
-        self.lowered, self.grid = lowering.lowered(traced, signature, dtype, longest), grid
-        self._rows, kept = slice(None), None
+        longest = _USUAL_LONGEST if is_usual else _LONGEST
+        self.lowered = lowering.for_lengths(traced, signature, dtype, longest, grid[2:4])
+        self.grid, self._rows, kept = grid, slice(None), None
         self._is_real = runs_for_real(like)
         if self._is_real:
             stream = current_stream(like.get_device()) if like.is_cuda else None

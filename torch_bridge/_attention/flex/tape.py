@@ -99,9 +99,15 @@ def signature_of(captured: Sequence[Any], with_sizes: bool) -> Signature:
 class Types:
     """Finds the dtype and the shape of each value of a tape."""
 
-    def __init__(self, calls: Sequence[Call], signature: Signature, score: torch.dtype) -> None:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        signature: Signature,
+        score: torch.dtype,
+        indices: torch.dtype = torch.int32,
+    ) -> None:
         self._signature = signature
-        self._values = [Type(score), *[Type(torch.int32)] * (ARGUMENTS - 1)]
+        self._values = [Type(score), *[Type(indices)] * (ARGUMENTS - 1)]
         for call in calls:
             self._values.append(self._result_of(call))
 

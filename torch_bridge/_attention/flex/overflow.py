@@ -1,0 +1,39 @@
+"""Tells whether int32 indices give a function what torch's eager code gives it with int64 ones."""
+
+from collections.abc import Sequence
+
+from jaxattn._score_functions.graph import Dependence, Graph
+
+_SMALL = 256  # The size assumed for an example's or a head's number, and for a captured integer.
+_FAST_GROWING = ("pow", "__pow__", "lshift", "__lshift__", "bitwise_left_shift")
+
+
+def longest_without_overflow(graph: Graph, found: Sequence[Dependence], longest: int) -> int:
+    """Returns a length, at most `longest`, up to which positions and constants fit in int32."""
+    for value, dependence in zip(graph.values, found, strict=True):
+        grows = value.op == "opaque" and value.detail in _FAST_GROWING
+        if grows and value.dtype == "int32" and dependence.on & {"query", "key"}:
+            return 0
+    while longest and _overflows(graph, longest):
+        longest //= 2
+    return longest
+
+
+def _overflows(graph: Graph, length: int) -> bool:
+    sizes: list[int] = []
+    for op, dtype, args, detail in graph.values:
+        inputs = [sizes[x] for x in args]
+        if dtype != "int32" or op in ("opaque", "batch", "head"):
+            size = 1 if dtype == "bool" else _SMALL
+        elif op in ("query", "key", "constant"):
+            size = abs(detail) if op == "constant" else length
+        elif op in ("add", "sub", "mul"):
+            size = inputs[0] * inputs[1] if op == "mul" else sum(inputs)
+        elif op == "div" and graph.values[args[1]].op == "constant":
+            size = inputs[0] // max(inputs[1], 1)
+        else:
+            size = min(inputs) if op == "rem" else max(inputs)
+        if size >= 2**31:
+            return True
+        sizes.append(size)
+    return False
