@@ -38,7 +38,7 @@ def assert_each_parameter_equals_loop(loop, result, share=1e-4):
         assert norm(widen(result.grads[name]) - expected) <= share * norm(expected)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.slow
 @LENGTHS
 @pytest.mark.parametrize(
     ("kind", "microbatch_size"), [("frozen", None), ("trained", 2), ("tied", None), ("tied", 1)]
@@ -121,7 +121,7 @@ def test_a_use_of_the_head(name, tokens):
     assert is_held_whole or "table" not in held_whole(program, params, SIZE)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.slow
 @LENGTHS
 def test_factored_gradients(tokens):
     loss, params, batch, loop = case("tied", tokens)

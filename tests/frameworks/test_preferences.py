@@ -54,7 +54,7 @@ def test_each_loss(tmp_path, name):
     assert_matches_loop(tmp_path, loss_type=name, label_smoothing=0.1, discopop_tau=0.2)
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The `'keep_end'` truncation mode is deprecated")
 @pytest.mark.parametrize(
     "changes",

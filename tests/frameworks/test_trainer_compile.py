@@ -38,7 +38,7 @@ def test_sft_with_its_defaults_and_the_first_batchs_check(tmp_path):
     assert_matches_loop(run, llama(lora=True), 0.05)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "models", "changes"),
     [
