@@ -6,6 +6,7 @@ import contextvars
 import copy
 import dataclasses
 import functools
+import importlib
 import operator
 import os
 import sys
@@ -161,15 +162,42 @@ def own_global(monkeypatch):
     return lambda: SCALE, lambda: monkeypatch.setitem(globals(), "SCALE", 2.5)
 
 
-def imported_within(monkeypatch):
-    def read():
-        import some_settings
+def through_globals(monkeypatch):
+    return lambda: globals()["SCALE"], own_global(monkeypatch)[1]
 
-        return some_settings.scale
 
-    monkeypatch.setitem(sys.modules, "some_settings", module := types.ModuleType("some_settings"))
-    module.scale = 1.5
-    return read, lambda: setattr(module, "scale", 2.5)
+def imported_scale():
+    import some_settings
+
+    return some_settings.scale
+
+
+def module_read_by(read):
+    def case(monkeypatch):
+        monkeypatch.setitem(
+            sys.modules, "some_settings", module := types.ModuleType("some_settings")
+        )
+        module.scale = 1.5
+        return read, lambda: setattr(module, "scale", 2.5)
+
+    return case
+
+
+def attribute_of_a_tensors_class(monkeypatch):
+    held = torch.ones(()).as_subclass(kind := type("Scaled", (torch.Tensor,), {"scale": 1.5}))
+    return lambda: held.scale, lambda: setattr(kind, "scale", 2.5)
+
+
+def cleared_cache(monkeypatch):
+    scale = [1.5]
+    (get := functools.cache(lambda: (scale[0],)))()
+
+    def change():
+        scale[0] = 2.5
+        get.cache_clear()
+        get()
+
+    return lambda: get()[0], change
 
 
 def class_attribute(monkeypatch):
@@ -291,6 +319,13 @@ READS = {
     "namespace": attribute_of(namespace),
     "thread-local": attribute_of(threading.local, lambda x: getattr(x, "scale", 1.5)),
     "another module": attribute_of(nn.Module, lambda x: getattr(x, "scale", 1.5)),
+    "new in a class": attribute_of(lambda: type("Derived", (Settings,), {})),
+    "new in a module": attribute_of(
+        lambda: types.ModuleType("some_settings"), lambda x: getattr(x, "scale", 1.5)
+    ),
+    "import": module_read_by(imported_scale),
+    "import_module": module_read_by(lambda: importlib.import_module("some_settings").scale),
+    "sys.modules": module_read_by(lambda: sys.modules["some_settings"].scale),
     "of a tensor": attribute_of(lambda: torch.ones(()), lambda x: getattr(x, "scale", 1.5)),
     "dict": item_of(lambda: {"scale": 1.5}, "scale"),
     "user dict": item_of(lambda: collections.UserDict({3: 1.5}), 3),
@@ -303,9 +338,14 @@ READS = {
     **{
         x.__name__: x
         for x in (
-            *(closure, own_global, imported_within, class_attribute, default, function_attribute),
+            *(closure, own_global, through_globals, class_attribute, default, function_attribute),
             *(environment, context_variable, singleton, longer_list, sign_of_zero),
-            *(view_that_parts, decorated_special_method),
+            *(
+                view_that_parts,
+                decorated_special_method,
+                attribute_of_a_tensors_class,
+                cleared_cache,
+            ),
             *(tensor_read_by_python, tensor_read_as_a_list, tensors_that_part, objects_that_join),
         )
     },
@@ -316,6 +356,17 @@ READS = {
 def test_a_changed_value(name, monkeypatch, python_runs):
     read, change = READS[name](monkeypatch)
     assert_follows(scaled_by(read), mlp(), change, python_runs)
+
+
+def test_a_module_that_the_loss_is_the_first_to_import(tmp_path, monkeypatch, request, python_runs):
+    (tmp_path / "some_settings.py").write_text("scale = 1.5")
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: sys.modules.pop("some_settings"))
+
+    def change():
+        sys.modules["some_settings"].scale = 2.5
+
+    assert_follows(scaled_by(imported_scale), mlp(), change, python_runs)
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -2,10 +2,13 @@
 
 import cProfile
 import itertools
+import os
+import pathlib
 import random
 import sys
 import time
 import types
+from random import Random
 
 import numpy as np
 import pytest
@@ -88,6 +91,11 @@ CAUSES = {
     "Python's generator": (just(lambda _: random.random()), "random"),
     "NumPy's generator": (just(lambda _: np.random.rand()), "NumPy's global generator|RandomState"),
     "clock": (just(lambda _: 1 + (time.time() < 0)), "it calls time, whose result could change"),
+    "new generator": (just(lambda _: 1 + (np.random.default_rng().random() < 0)), "getrandbits"),
+    "Python's new generator": (just(lambda _: 1 + (Random().random() < 0)), "it calls Random"),
+    "file": (just(lambda _: len(pathlib.Path(__file__).read_bytes()) % 7), "Path.read_bytes"),
+    "folder": (just(lambda _: 1 + os.path.exists(__file__)), "it calls exists"),
+    "environment": (just(lambda _: 1 + ("A_SCALE" in dict(os.environ))), "__iter__"),
     "seed": (just(seeding), "seeds or rewinds a random generator"),
     "fork": (just(forking), "seeds or rewinds a random generator"),
     "random branch": (just(lambda _: 2 if torch.rand(()) < 0.5 else 3), "may be random"),
@@ -103,6 +111,18 @@ CAUSES = {
     "constructor": (
         holding(lambda: torch.ones(()), lambda x: torch.tensor([x, x]).sum()),
         "tensor reads a tensor's values without an operator",
+    ),
+    "legacy constructor": (
+        holding(lambda: torch.ones(()), lambda x: torch.FloatTensor([x, x]).sum()),
+        "__float__ reads a tensor's values without an operator",
+    ),
+    "new": (
+        holding(lambda: torch.ones(()), lambda x: x.new([x, x]).sum()),
+        "new reads a tensor's values without an operator",
+    ),
+    "legacy constructor on an example": (
+        just(lambda b: torch.LongTensor([(b["x"] > 0).sum()]).sum()),
+        "a value of an example|no operator",
     ),
     "numpy": (holding(lambda: torch.ones(2), lambda x: x.numpy().sum()), "it calls numpy"),
     "unseen tensor": (
@@ -212,6 +232,7 @@ def test_a_kernel_that_no_mode_sees_is_found_by_the_first_replay():
         assert_right(torch_bridge.compile(times(unseen), backend="eager"), mlp())
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method`")  # While Inductor is imported.
 def test_a_backend_that_fails_leaves_the_eager_replay(python_runs):
     def backend(graph, inputs):
         raise OSError("no compiler")

@@ -19,8 +19,10 @@ _T: Any = torch.Tensor
 _EXPOSING = {"numpy", "__array__", "__dlpack__", "apply_", "map_", "map2_", "__repr__"}
 # Ours and torch's code use these only to tell tensors apart.
 _EXPOSING_TO_USERS = {"data_ptr", "const_data_ptr", "untyped_storage"}
-_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor}
-_TAKING_A_MODEL = {_T.to, _T.new, torch.broadcast_tensors}  # And all that end in `_as`.
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor, _T.new}
+# `torch.FloatTensor` and the like call these on a list's items, where no operator is recorded.
+_TO_A_NUMBER = {"__float__", "__int__", "__index__", "__bool__", "__complex__", "item"}
+_TAKING_A_MODEL = {_T.to, torch.broadcast_tensors}  # And all that end in `_as`.
 
 
 class HostReads(TorchFunctionMode):
@@ -64,16 +66,17 @@ class HostReads(TorchFunctionMode):
         """Some of torch's C++ reads a tensor directly, as `tensor_split` does its indices."""
         name, recorder = getattr(func, "__name__", ""), self._recorder
         results = [x for x in pytree.tree_leaves(result) if isinstance(x, _T)]
-        if not results or func in _TAKING_A_MODEL or name.endswith("_as"):
+        if not (results or name in _TO_A_NUMBER) or func in _TAKING_A_MODEL or name.endswith("_as"):
             return
-        if name.startswith("new_") or name.endswith("_like"):
+        if name.partition("_")[0] == "new" or name.endswith("_like"):
             arguments = arguments[0][1:], arguments[1]
         with modes.no_function_handlers():
             seen = {*recorder.storages_read[start:], *map(storage_of, results)}
             for x in pytree.tree_leaves(arguments):
                 if type(x) not in (_T, torch.nn.Parameter) or storage_of(x) in seen:
                     continue
-                is_suspect = func in _CONSTRUCTORS or not (x.is_floating_point() or x.is_complex())
+                is_whole = not (x.is_floating_point() or x.is_complex())
+                is_suspect = is_whole or func in _CONSTRUCTORS or name in _TO_A_NUMBER
                 if is_suspect and recorder.sources_of(x):
                     recorder.refuse(
                         f"{name} reads a tensor's values without an operator; pass it numbers, or "

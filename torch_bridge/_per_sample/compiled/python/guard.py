@@ -90,7 +90,11 @@ class _Writer:
         self._write_pending()
         for entry in self._entries.values():
             if entry.namespace is not None:
-                self._write_attributes(self._constant(entry.namespace), entry)
+                namespace = self._constant(entry.namespace)
+                if entry.is_users_namespace:
+                    count = len(self.constants["mentioned"].intersection(entry.attributes))
+                    self.require(f"len(mentioned.intersection({namespace})) == {count}", entry.path)
+                self._write_attributes(namespace, entry)
                 self._write_pending()
         count, listed = len(self._distinct), ", ".join(self._distinct)
         self.require(f"len(set(map(id, [{listed}]))) == {count}", "which objects are the same")

@@ -115,13 +115,20 @@ def _owner_of(function: Any) -> Sequence[Any]:
 
 
 def _cached_by(function: Any) -> Sequence[Any]:
-    """Returns what `functools.lru_cache` wraps, and those of its results that can change."""
+    """Returns what `functools.lru_cache` wraps, its plain values as one text, and its objects."""
     own = function.__wrapped__, vars(function)
     held = [x for x in gc.get_referents(function) if not any(x is y for y in own)]
     held = [y for x in held for y in (x.values() if type(x) is dict else (x,))]
     unchanging = (type, tuple, *_VALUES, *_FIXED)
     results = [x for x in held if not isinstance(x, unchanging) and not _is_a_link(x)]
-    return function.__wrapped__, *results
+    # Each use may reorder them, which changes nothing.
+    return function.__wrapped__, "".join(sorted(map(_text_of, held))), *results
+
+
+def _text_of(x: Any) -> str:
+    if issubclass(type(x), tuple):
+        return f"({''.join(map(_text_of, tuple.__iter__(x)))})"
+    return f"{x!r}," if is_value(type(x)) else ""
 
 
 def _is_a_link(x: Any) -> bool:

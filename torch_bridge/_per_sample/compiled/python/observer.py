@@ -17,12 +17,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from torch_bridge._cleanup import Result, with_cleanup
-from torch_bridge._per_sample.compiled.python import objects
+from torch_bridge._per_sample.compiled.python import objects, outside
 from torch_bridge._per_sample.compiled.python.snapshot import Snapshot
 
 # What these run has no bearing on a loss, though it may be the user's code.
 _UNOBSERVED_MODULES = ("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings")
-_FROM_OUTSIDE = {"open", "input", "urandom", "datetime.now", "datetime.utcnow", "date.today"}
 _HOOK = "__getattribute__"
 _READ_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
 # These use an object's `__dict__` only to find a module's tables, or to put it back as it was.
@@ -120,14 +119,18 @@ class Observer:
     def _note_read(self, entry: Any, name: str, hook_frame: Any) -> None:
         if threading.get_ident() != self._thread:
             return
-        reader = hook_frame.f_back.f_globals.get("__name__") or ""
+        reader = outside.module_of(hook_frame.f_back)
         if name != "__dict__" or not reader.startswith(_KEEPING_OBJECTS):
             self.snapshot.note_read(entry, name)
 
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
+        """For the event "return", `function` is the returned value."""
         if self._ignored_frame is not None:
             if frame is self._ignored_frame and event == "return":
                 self._ignored_frame = None
+                is_import = issubclass(type(function), types.ModuleType)
+                if is_import and not objects.is_library(outside.module_of(frame.f_back or frame)):
+                    self._note_import(vars(function).get("__name__", ""))
         elif event == "call":
             key = id(frame.f_code), id(frame.f_globals)
             if (is_observed := self._is_observed.get(key)) is None:
@@ -136,19 +139,22 @@ class Observer:
                 self._ignored_frame = frame
             elif frame.f_code is _READ_THE_ENVIRONMENT and type(frame.f_locals["key"]) is str:
                 self.snapshot.note_variables(os.environ, [frame.f_locals["key"]])
+            elif frame.f_code is outside.LISTING_THE_ENVIRONMENT:
+                self._check_outside_call(frame, "")
             elif _HOOK in frame.f_code.co_names:  # It may go round our hook, as a config does.
                 for x in list(frame.f_locals.values()):
                     if (entry := self.snapshot.entries.get(id(x))) and entry.is_watched:
                         self.snapshot.note_read(entry, "__dict__")
         elif event == "c_call":
-            if is_users := not objects.is_library(frame.f_globals.get("__name__")):
+            if outside.reads_from_outside(function):
+                self._check_outside_call(frame, function.__qualname__)
+            if is_users := not objects.is_library(outside.module_of(frame)):
                 self._check_native_call(function)
             self._on_native_call(function, is_users)
 
     def _note_code(self, frame: types.FrameType) -> bool:
         """Notes code that runs for the first time, and returns whether to observe it."""
-        code, namespace = frame.f_code, frame.f_globals
-        module = namespace.get("__name__") or ""
+        code, namespace, module = frame.f_code, frame.f_globals, outside.module_of(frame)
         self.snapshot.note_run(code)  # This also keeps it alive, and so its id.
         if code in self._unobserved or module.partition(".")[0] in _UNOBSERVED_MODULES:
             return False
@@ -156,23 +162,30 @@ class Observer:
             names = _names_in(code)
             self.snapshot.note_variables(namespace, names.of_globals)
             for relative in names.of_imports:
-                absolute = importlib.util.resolve_name(relative, namespace.get("__package__"))
-                for name in {absolute, absolute.partition(".")[0]}:
-                    self.snapshot.add(sys.modules.get(name), name)
+                package = namespace.get("__package__")
+                self._note_import(importlib.util.resolve_name(relative, package))
+            if {"sys", "modules"}.issubset(code.co_names):
+                for name in (module, *(x for x in code.co_consts if type(x) is str)):
+                    self._note_import(name)
             self.snapshot.note_mentions(names.of_any_kind)
         return True
+
+    def _note_import(self, absolute: str) -> None:
+        for name in {absolute, absolute.partition(".")[0]}:
+            self.snapshot.add(sys.modules.get(name), name)
+
+    def _check_outside_call(self, frame: types.FrameType, name: str) -> None:
+        if called := outside.call_by_the_user(frame, name):
+            self._refuse(
+                f"it calls {called}, whose result could change; call that outside the loss"
+            )
 
     def _check_native_call(self, function: Any) -> None:
         owner = function.__self__
         kind = owner if isinstance(owner, type) else type(owner)
         defining = (x for x in reversed(kind.__mro__) if function.__name__ in vars(x))
         module = function.__module__ or next(defining, kind).__module__
-        if module == "time" or function.__qualname__ in _FROM_OUTSIDE:
-            self._refuse(
-                f"it calls {function.__qualname__}, whose result could change; call that outside "
-                "the loss"
-            )
-        elif not objects.is_library(module):
+        if not objects.is_library(module):
             self._refuse(
                 f"it calls {module}.{function.__name__}, which is compiled code; register that "
                 "with torch.library"
@@ -188,7 +201,8 @@ class _Names(NamedTuple):
 @functools.lru_cache(4096)
 def _names_in(code: types.CodeType) -> _Names:
     strings = [x for x in code.co_consts if type(x) is str and x.isidentifier()]
-    names = _Names([], [], [code.co_name, *code.co_names, *strings])
+    of_globals = [*strings] if "globals" in code.co_names else []
+    names = _Names(of_globals, [], [code.co_name, *code.co_names, *strings])
     instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
     for i, x in enumerate(instructions):
         if x.opname.endswith(("_GLOBAL", "_GLOBALS")) or x.opname == "LOAD_NAME":

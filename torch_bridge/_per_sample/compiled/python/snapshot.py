@@ -33,6 +33,7 @@ class Entry:
     read: dict[str, None] = dataclasses.field(default_factory=dict)  # Some may be absent.
     is_watched: bool = False  # Whether each read of an attribute is reported.
     is_read_whole: bool = False  # As by `vars`, so that a new attribute matters too.
+    is_users_namespace: bool = False  # Then it also matters that a mentioned name is absent.
     # The live attributes of a class or a module, or a function's globals.
     namespace: Mapping[str, Any] | None = None
 
@@ -133,6 +134,8 @@ class Snapshot:
             if now is None:
                 now = objects.attributes_of(x) if objects.has_attributes(type(x)) else {}
                 names = (before | now).keys()
+            elif entry.is_users_namespace:
+                names = (entry.read | dict.fromkeys(self.mentioned.intersection(now))).keys()
             for name in names:
                 if not objects.same_value(now.get(name, _MISSING), before.get(name, _MISSING)):
                     return entry.path_of(name)
@@ -163,15 +166,16 @@ class Snapshot:
             return
         entry = Entry(x, vars(x).get("__name__", "") if not is_class else x.__name__)
         entry.namespace, entry.attributes = vars(x), dict(vars(x))
+        entry.is_users_namespace = not objects.is_library(x.__module__ if is_class else entry.path)
         self.entries[id(x)] = entry
         if is_class:
             self._pending += ((base, "") for base in x.__mro__[1:])
             # Python looks up a special method without asking the instance.
-            own = () if objects.is_library(x.__module__) else entry.attributes.items()
+            own = entry.attributes.items() if entry.is_users_namespace else ()
             self._read(entry, ["__call__", *(n for n, y in own if _is_special_method(n, y))])
-        elif objects.is_library(entry.path):
+        elif not entry.is_users_namespace:
             entry.attributes = {n: y for n, y in entry.attributes.items() if _is_of_a_library(y)}
-        if not (is_class and objects.is_library(x.__module__)):
+        if entry.is_users_namespace or not is_class:
             self._read_by_name.append(entry)
             self._read_mentioned(entry, self.mentioned)
 
@@ -187,6 +191,8 @@ class Snapshot:
                 self._take_parts(entry, objects.variables_of)
             elif kind is types.FunctionType:
                 self._functions_by_code[id(x.__code__)].append(entry)
+            elif not objects.is_library(kind.__module__):
+                self._pending.append((kind, ""))
             return
         if not objects.can_be_inspected(kind):
             self._note_opaque(x, path)
