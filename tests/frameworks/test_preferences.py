@@ -132,6 +132,28 @@ def test_dpo_never_forms_a_large_heads_logits(tmp_path, has_adapter):
     assert 0 < largest < 4 * 256 * 20_000  # The logits of one text.
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    "changes", [{}, {"precompute_ref_log_probs": True}, {"activation_checkpointing": True}]
+)
+def test_half_of_an_adapter_stays_frozen(tmp_path, changes):
+    model = llama(lora=True)
+    frozen = [p.requires_grad_(False) for name, p in model.named_parameters() if "lora_A" in name]
+
+    def models():
+        return {"model": model, "eval_dataset": pairs(2)}
+
+    changes = changes | {"eval_strategy": "steps", "eval_steps": 1}
+    run = preferences.trainer(tmp_path, PrivateDPO, models, {"verify": True}, **changes)
+    before = [p.clone() for p in model.parameters()]
+    run.train()
+    assert not any(p.requires_grad for p in frozen)
+    now = zip(model.named_parameters(), before, strict=True)
+    assert {name.split(".", 7)[-1] for (name, p), x in now if not p.equal(x)} == {
+        "lora_B.default.weight"
+    }
+
+
 def test_a_reward_model_with_margins_and_centring(tmp_path):
     def models():
         return scorer() | {"train_dataset": pairs(margin=lambda i: i / 4)}

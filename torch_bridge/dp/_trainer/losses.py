@@ -21,6 +21,7 @@ def example_loss(trainer: Any) -> LossFn:
             replacing("torch_bridge", (trainer, "_computing_losses", True)),
             trainers.as_the_only_part(trainer),
             reference.forgetting(trl_losses.reference_model(trainer)),
+            reference.keeping_frozen(trainer),
             trl_losses.on_one_example(trainer),
         ):
             _, count = transformers.Trainer.get_batch_samples(trainer, iter([inputs]), 1, device)

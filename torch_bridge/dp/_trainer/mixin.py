@@ -85,12 +85,18 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         """In a batch, one pair's length could change the reference values of the others."""
-        if dataset is not self.train_dataset:
-            return super()._precompute_ref_logps(dataset, name, batch_size)
-        self._hook_calls.note("_precompute_ref_logps")
-        secret_dropout = self._generators.as_global(self.args.process_index)
-        with secret_dropout, reference.precomputing_alone(self):
-            return super()._precompute_ref_logps(dataset, name, 1)
+        with reference.keeping_frozen(self):
+            if dataset is not self.train_dataset:
+                return super()._precompute_ref_logps(dataset, name, batch_size)
+            self._hook_calls.note("_precompute_ref_logps")
+            secret_dropout = self._generators.as_global(self.args.process_index)
+            with secret_dropout, reference.precomputing_alone(self):
+                return super()._precompute_ref_logps(dataset, name, 1)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Trainer's own. What is frozen stays so, even if the loss switches between adapters."""
+        with reference.keeping_frozen(self):
+            return super().prediction_step(*args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Trainer's `train`. The result's `training_loss` is NaN unless the loss is logged."""

@@ -1,4 +1,4 @@
-"""Keeps the reference log-probabilities of one DPO pair independent of the other pairs."""
+"""Keeps DPO's pass through the reference from affecting the other pairs, or what is trained."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import torch
 from torch_bridge._compat import trainers
 from torch_bridge._compat.hooks import replacing
 from torch_bridge._per_sample.for_engine import ModelState
+from torch_bridge.dp._trainer import trl_losses
 
 
 @contextlib.contextmanager
@@ -23,6 +24,19 @@ def forgetting(model: torch.nn.Module | None) -> Iterator[None]:
         yield
     finally:
         state.restore()
+
+
+@contextlib.contextmanager
+def keeping_frozen(trainer: Any) -> Iterator[None]:
+    """When PEFT switches back from the reference, it makes the whole adapter trainable."""
+    switches = trl_losses.is_dpo(trainer) and trl_losses.reference_model(trainer) is None
+    frozen = [p for p in trainer.model.parameters() if not p.requires_grad] if switches else []
+    try:
+        yield
+    finally:
+        for p in frozen:
+            if p.requires_grad:
+                p.requires_grad = False
 
 
 @contextlib.contextmanager
