@@ -14,6 +14,8 @@ import trl
 from tests.frameworks import sft, trainers
 from tests.frameworks.trainers import assert_matches_loop, llama
 from torch_bridge import dp
+from torch_bridge._compat.functorch import transform_depth
+from torch_bridge.dp._trainer import fused_head
 
 
 def dft_loss(logits, labels):
@@ -25,6 +27,17 @@ def test_its_defaults_of_bfloat16_and_checkpointing(tmp_path):
     (run := sft.trainer(tmp_path, lora=True, private={"verify": True})).train()
     assert run.args.bf16
     assert run.model.is_activation_checkpointing
+    assert_matches_loop(run, llama(lora=True), 0.05)
+
+
+def test_the_first_batchs_check_leaves_large_logits_to_trls_head(tmp_path, monkeypatch):
+    monkeypatch.setattr(fused_head, "_MOST_LOGITS", 0)
+    run, outside_vmap = sft.trainer(tmp_path, lora=True, private={"verify": True}), []
+    head = run.model.get_output_embeddings()
+    hook = head.register_forward_hook(lambda *_: outside_vmap.append(not transform_depth()))
+    run.train()
+    hook.remove()
+    assert set(outside_vmap) == {False}
     assert_matches_loop(run, llama(lora=True), 0.05)
 
 

@@ -157,6 +157,13 @@ def test_ties_share_the_gradient_of_an_extremum(func):
     assert Trial(call, ["activation"], shuffles_integers=False).run().ran_under_vmap
 
 
+@pytest.mark.parametrize("func", [F.conv2d, F.conv_transpose2d])
+def test_a_strided_depthwise_convolution_keeps_a_nan_to_its_example(func):
+    operands = torch.randn(2, 4, 6, 6), torch.randn(4, 1, 3, 3)
+    call = samples.Call(func, operands, {"groups": 4, "stride": 2})
+    assert Trial(call, ["activation", "parameter"], autocast=torch.bfloat16).run().ran_under_vmap
+
+
 def test_a_search_for_a_python_number_takes_the_slow_way():
     call = samples.Call(torch.searchsorted, (torch.linspace(-1, 1, 9), 0.3), {})
     assert Trial(call, ["data"], shuffles_integers=False).run().slow_calls

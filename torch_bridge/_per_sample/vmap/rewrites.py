@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge._compat import functorch
+from torch_bridge._compat import functorch, pytree
 from torch_bridge._per_sample.fallback import runs_users_code
 from torch_bridge._per_sample.layers.weight import as_autocast_would, is_autocasting
 
@@ -99,6 +99,29 @@ def lowered(func: Any, *args: Any, **kwargs: Any) -> Any:
     kwargs = {name: as_autocast_would(x) for name, x in kwargs.items()}
     is_proved = have_axes(*args, **kwargs) and have_one_dtype(*args, **kwargs)
     return func(*args, **kwargs) if is_proved else NotImplemented
+
+
+@runs_users_code
+def convolution(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """vmap turns the examples' own kernels into groups of channels.
+
+    oneDNN's strided, depthwise kernel for bfloat16 multiplies a neighbouring channel by zero, which
+    would pass one example's NaN to the next. So that case runs in float32.
+    """
+    given = dict(zip(("input", "weight", "bias", "stride"), args, strict=False)) | kwargs
+    weight, stride = given["weight"], given.get("stride", 1)
+    is_strided = set(stride if isinstance(stride, tuple | list) else [stride]) != {1}
+    if not (is_strided and functorch.is_mapped(weight) and weight.shape[1:2] == (1,)):
+        return lowered(func, *args, **kwargs)
+
+    def in_float32(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if tensors_in(args, kwargs)[0].dtype != torch.bfloat16:
+            return func(*args, **kwargs)
+        args, kwargs = pytree.tree_map_only(_T, _T.float, (args, kwargs))
+        with torch.autocast(weight.device.type, enabled=False):
+            return func(*args, **kwargs).bfloat16()
+
+    return lowered(in_float32, *args, **kwargs)
 
 
 @runs_users_code

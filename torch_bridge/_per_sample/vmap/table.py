@@ -80,7 +80,8 @@ def _takes_shared_values(target: Any, *args: Any, **kwargs: Any) -> bool:
 
 
 def _adds_its_input(*args: Any, beta: Any = 1, **kwargs: Any) -> bool:
-    return beta != 0  # At zero, torch ignores a NaN in the input.
+    # At zero, torch ignores a NaN in the input. For integers, it rounds the factors.
+    return beta != 0 and all(map(torch.is_floating_point, rewrites.tensors_in(args, kwargs)))
 
 
 def _reduces_an_axis_or_compares_two(*args: Any, **kwargs: Any) -> bool:
@@ -194,8 +195,8 @@ _add("histc", rule=grouped.histc)
 # Products.
 _add("matmul __matmul__ mm bmm", rule=rewrites.matmul)
 _add("addmm baddbmm", rule=only_if(_adds_its_input, rewrites.lowered))
-_add("F.linear F.conv1d F.conv2d F.conv3d", rule=rewrites.lowered)
-_add("F.conv_transpose1d F.conv_transpose2d", rule=rewrites.lowered)
+_add("F.linear", rule=rewrites.lowered)
+_add("F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d", rule=rewrites.convolution)
 _add("einsum", rule=folding.einsum)
 _add("dot vdot", rule=rewrites.dot)
 _add("outer")

@@ -6,11 +6,13 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 
-from torch_bridge._compat import trainers
+from torch_bridge._compat import functorch, trainers
 from torch_bridge._compat.probes import unsupported
 from torch_bridge.dp._trainer.padding import IGNORED_LABEL
 
 Forward = Callable[..., Any]
+
+_MOST_LOGITS = 1 << 25  # That one example may form outside vmap.
 
 
 def _entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -47,16 +49,21 @@ class _Skipped:
         return [self] * chunks
 
 
-def with_plain_head(forward: Forward, aux_weight: float, statistics: Collection[str]) -> Forward:
+def with_plain_head(model: Any, aux_weight: float, statistics: Collection[str]) -> Forward:
     """Answers `fused_lm_head=True` from the model's own logits.
 
     Each statistic costs passes over the logits, so only those in `statistics` are computed.
     """
-    output_class = trainers.FusedCausalLMOutput
+    output_class, forward = trainers.FusedCausalLMOutput, model.forward
+    vocabulary = model.config.get_text_config().vocab_size
 
     def plain_forward(*inputs: Any, fused_lm_head: bool = False, **options: Any) -> Any:
         if not fused_lm_head:
             return forward(*inputs, **options)
+        tokens = options.get("labels", options.get("shift_labels"))
+        if not functorch.transform_depth() and tokens.numel() * vocabulary > _MOST_LOGITS:
+            # Outside vmap, as in the first batch's check, only TRL's head does without the logits.
+            return forward(*inputs, fused_lm_head=True, **options)
         labels, targets = options.pop("labels", None), options.pop("shift_labels", None)
         count = options.pop("num_items_in_batch", None)
         outputs = forward(*inputs, **options)

@@ -123,6 +123,6 @@ def _plain_forwards(trainer: Any, recipe: Recipe) -> Iterator[tuple[torch.nn.Mod
         statistics.append("log_sum_sq_probs")
     model = trainers.unwrap_peft_model(trainer.model)
     aux_weight = member("trl", trainer, "router_aux_loss_coef")
-    yield model, with_plain_head(model.forward, aux_weight, statistics)
+    yield model, with_plain_head(model, aux_weight, statistics)
     if (reference := reference_model(trainer)) is not None:
-        yield reference, with_plain_head(reference.forward, aux_weight, ())
+        yield reference, with_plain_head(reference, aux_weight, ())
