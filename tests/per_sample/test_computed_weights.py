@@ -266,20 +266,21 @@ def test_selective_checkpoints_that_compute_a_weight_or_are_given_one():
     assert_like_the_loop(loss_fn, model, batch, expected)
 
 
-def test_a_write_into_a_computed_weight_stays_in_its_example():
-    def forward(m, x, is_viewed=False):
+@pytest.mark.parametrize("use", ["none", "view", "checkpoint", "compiled view"])
+def test_a_write_into_a_computed_weight_stays_in_its_example_and_vectorised(use):
+    def forward(m, x):
         weight = m.w * 2
-        view = weight.view(-1) if is_viewed else weight
+        view = weight.view(-1) if "view" in use else weight
+        if use == "checkpoint":
+            checkpoint(F.linear, x, weight, use_reentrant=False)
         weight.index_fill_(0, (x[0, 0, :1] > 0).long(), 0)
         return F.linear(x, view.view(P, Q))
 
-    batch = {"x": torch.randn(4, 1, Q)}
+    model, batch = Function(forward, w=(P, Q)), {"x": torch.randn(4, 1, Q)}
     batch["x"][:, 0, 0] = torch.tensor([1, -1, -1, 1])
-    assert_like_the_loop(loss, Function(forward, w=(P, Q)), batch)
-    with pytest.warns(UserWarning, match="writes in place into a weight that it computed"):
-        assert_like_the_loop(
-            loss, Function(functools.partial(forward, is_viewed=True), w=(P, Q)), batch
-        )
+    run = torch_bridge.compile(loss, backend="eager", fullgraph=True) if "compiled" in use else loss
+    assert_like_the_loop(run, model, batch, in_the_loop(loss, model, batch))
+    assert verify(loss, model, batch).vectorised
 
 
 def test_running_statistics_that_scale_a_weight_are_each_examples_own():

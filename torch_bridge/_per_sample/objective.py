@@ -61,6 +61,7 @@ class Objective:
         # The calls that vmap was not trusted with, and that ran once for each example, by name.
         self.slow_calls: dict[str, None] = {}
         self.remarks: dict[str, None] = {}  # What the user should know about the loss.
+        self.shares_computed_weights = True  # Until the loss writes into one that cannot move.
 
     # A replay runs none of the loss's code, and so needs neither of these two.
     @functools.cached_property

@@ -16,6 +16,7 @@ from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
 from torch_bridge._per_sample.batch_of_one import lone_example
 from torch_bridge._per_sample.compiled.route import CompiledRoute
 from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.layers.uniform import SharedWeightError
 from torch_bridge._per_sample.objective import Objective
 
 Take = Callable[[Rows, torch.Tensor, dict[str, Gradients], Aux], None]
@@ -167,8 +168,10 @@ class Routes:
                 self._explain(error, indices_of(rows)[0])  # A layer's rule may have met the fault.
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
-            # A draw that all examples have shared may have decided the groups.
-            if (
+            if isinstance(error, SharedWeightError):
+                self._objective.shares_computed_weights = False
+                groups = [list(range(len(indices_of(rows))))]
+            elif (  # A draw that all examples have shared may have decided the groups.
                 may_split
                 and isinstance(error, fallback.DisagreementError)
                 and not generators.used()

@@ -53,6 +53,7 @@ def run(
     def passes() -> tuple[torch.Tensor, Aux]:
         inputs, depth = examples.tensors(rows), functorch.transform_depth()
         layers = Layers(objective.guard.values, objective.names_by_id, found, count)
+        layers.uniform.is_enabled = objective.shares_computed_weights
         experts.avoid_loops_over_experts(objective.modules.values())
         level = layers.start_vmap()
         tensors = [

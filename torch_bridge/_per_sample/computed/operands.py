@@ -19,7 +19,7 @@ Pullback = Callable[[Gradients], _Tensors]
 
 def uniform_of(layers: Layers, x: Any) -> Uniform | None:
     """Returns None unless `x` is a tensor that is known to be equal for all examples."""
-    if type(x) not in (torch.Tensor, torch.nn.Parameter):
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or not layers.uniform.is_enabled:
         return None
     if uniform := layers.uniform.find(x):
         return uniform

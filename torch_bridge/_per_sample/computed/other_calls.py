@@ -15,7 +15,7 @@ def give_own_memory(layers: Layers, operands: Sequence[Any]) -> None:
     """Copies computed weights for each example, before a call that may view or change them.
 
     The Python object gets the copy as its contents, so every variable that refers to it sees that.
-    A weight that cannot move stays shared, and a write into it then takes the loop.
+    A weight that cannot move stays shared, and a write into it raises `SharedWeightError`.
     """
     for x in operands:
         uniform = layers.uniform.find(x)

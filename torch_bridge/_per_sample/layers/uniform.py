@@ -10,10 +10,12 @@ from torch_bridge._compat import graph, tensors
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample.fallback import NeedsLoopError
 
-_WRITE = (
-    "it writes in place into a weight that it computed from the parameters, after it took a view "
-    "of that or used it in a checkpoint; use the out-of-place operation, or clone() first"
-)
+
+class SharedWeightError(NeedsLoopError):
+    """The loss can still be vectorised, if each example computes its own weights."""
+
+    def __init__(self) -> None:
+        super().__init__("it writes in place into a weight that it computed; clone() that first")
 
 
 @dataclasses.dataclass
@@ -45,6 +47,7 @@ class UniformTensors:
     def __init__(self, known: set[int]) -> None:
         """`known` gains the ids of the tensors that are noted, for as long as those exist."""
         self._known = known
+        self.is_enabled = True  # Or nothing is noted, and each example computes its own weights.
         self._notes: dict[int, Uniform] = {}
         self._shared_memory: set[int | None] = set()
 
@@ -79,12 +82,12 @@ class UniformTensors:
         if not self._notes and not self._shared_memory:
             return
         if (storage := tensors.storage_of(x)) in self._shared_memory:
-            raise NeedsLoopError(_WRITE)
+            raise SharedWeightError
         for key, uniform in list(self._notes.items()):
             is_in_it = not uniform.matrix and tensors.storage_of(uniform.value) == storage
             if is_in_it or key == id(x):
                 if uniform.is_in_a_checkpoint:
-                    raise NeedsLoopError(_WRITE)
+                    raise SharedWeightError
                 self.forget(key)
 
 
