@@ -98,7 +98,7 @@ Outcome outcome_of(Body body) {
   } catch (const std::invalid_argument& error) {
     return {Status::kInvalidArgument, prefix + error.what()};
   } catch (const std::bad_alloc&) {
-    return {Status::kOutOfMemory, prefix + "out of host memory"};
+    return {Status::kOutOfMemory, prefix + "out of host memory; use fewer threads or examples"};
   } catch (const OutOfMemory& error) {
     return {Status::kOutOfMemory, prefix + error.what()};
   } catch (const std::exception& error) {

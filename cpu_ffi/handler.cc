@@ -47,7 +47,8 @@ const Kernels& kernels_named(std::string_view name) {
   for (const InstructionSet& set : instruction_sets()) {
     if (name.empty() || name == set.name) return *set.kernels;
   }
-  throw std::invalid_argument("this processor has no instruction set '" + std::string(name) + "'");
+  throw std::invalid_argument("this processor has no instruction set '" + std::string(name) +
+                              "'; export the program again, without JAXATTN_CPU_ISA");
 }
 
 using Allocation = std::unique_ptr<float, decltype(&std::free)>;

@@ -108,7 +108,7 @@ void parallel_for(CallersPool& pool, int workers, i64 tasks, const Run& run) {
       (*static_cast<decltype(work)*>(context))(begin);
     };
     if (pool.parallel_for(0, useful, 1, range, &work))
-      throw std::runtime_error("the caller's thread pool failed");
+      throw std::runtime_error("the caller's thread pool failed; try torch.set_num_threads(1)");
     return;
   }
   std::vector<std::future<void>> others;  // Their destructors wait.

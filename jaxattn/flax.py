@@ -50,7 +50,7 @@ def attention_fn(
         if given is not None:
             raise ValueError(
                 f"jaxattn.flax.attention_fn cannot honour {name}: "
-                "fused attention never forms the attention weights"
+                "fused attention never forms the attention weights; use Flax's own for this layer"
             )
     rate = 0.0 if deterministic else dropout_rate
     if rate and dropout_rng is None:

@@ -24,7 +24,7 @@ class Module {
     // The driver takes no size, and trusts what it is given.
     const std::string_view image = program.image;
     require(image.substr(0, 4) == "\177ELF" && crc32(image) == program.checksum,
-            "the kernels' image is damaged");
+            "the kernels' image is damaged; export the program again");
     image_.resize(image.size() / sizeof(i64) + 1);
     std::memcpy(image_.data(), image.data(), image.size());
     CUmod_st* loaded = nullptr;

@@ -34,7 +34,10 @@ def as_array(name: str, value: Any) -> jax.Array:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}: {error}") from None
     # JAX silently wraps what does not fit, and two segments could become one.
     if on_host and x.dtype.kind in "iu" and (wrapped := x[x != x.astype(array.dtype)]).size:
-        raise ValueError(f"{name} must fit in {array.dtype}, got {wrapped[0]}")
+        raise ValueError(
+            f"{name} must fit in {array.dtype}, got {wrapped[0]}; use smaller numbers, or enable "
+            "jax_enable_x64"
+        )
     return array
 
 
@@ -48,7 +51,10 @@ def check_attention_inputs(query: jax.Array, key: jax.Array, value: jax.Array) -
         if x.dtype != query.dtype:
             raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {x.dtype}")
         if not all(isinstance(n, int) for n in x.shape):
-            raise ValueError(f"{name} must have a static shape, got the symbolic {x.shape}")
+            raise ValueError(
+                f"{name} must have a static shape, got the symbolic {x.shape}; export each "
+                "shape separately"
+            )
         check_element_count(x.size)
     if not jnp.issubdtype(query.dtype, jnp.floating):
         raise TypeError(f"query must have a floating dtype, got {query.dtype}")
@@ -100,7 +106,8 @@ def make_operands(arguments: Arrays, shared_dropout: bool = False) -> Arrays:
     if ids := [operands[name] for name in _SEGMENTS if name in operands]:
         if len(ids) == 1:
             raise ValueError(
-                "query_segment_ids and key_segment_ids must be given together, got one"
+                "query_segment_ids and key_segment_ids must be given together, got one; for "
+                "self-attention, pass the same ids as both"
             )
         operands.update(zip(_SEGMENTS, _int32_segments(*ids), strict=True))
     if "dropout_key" in arguments:

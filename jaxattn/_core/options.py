@@ -102,7 +102,10 @@ def allows_tf32(precision: Any) -> bool:
 def _static(name: str, value: Any) -> Any:
     """A Python value for a NumPy or JAX scalar."""
     if isinstance(value, jax.Array) and isinstance(value, unstable.Tracer):
-        raise TypeError(f"{name} must be known when the call is traced, got a traced {value.aval}")
+        raise TypeError(
+            f"{name} must be known when the call is traced, got a traced {value.aval}; make it a "
+            "static argument of jit"
+        )
     is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
     return value.item() if is_scalar else value
 

@@ -25,8 +25,8 @@ def test_info_says_what_is_missing_and_why():
     assert "cpu:0 cpu" in lines
     assert f"cpu available: {cpu.instruction_sets()[0]} kernels" in lines
     assert (
-        "cuda_emulator missing: it needs a C++ compiler, and no-such-compiler was not found"
-        in lines
+        "cuda_emulator missing: it needs a C++ compiler, and no-such-compiler was not found; "
+        "install one, or set CXX" in lines
     )
     assert any(line.startswith("cuda missing: JAX sees no CUDA device") for line in lines)
 

@@ -40,7 +40,10 @@ def make_operands(tensors: Tensors, enable_gqa: bool) -> Tensors:
         operands["sinks"] = _fit("sinks", tensors["sinks"].to(wide), (*batch, heads))
 
     if ("query_segment_ids" in tensors) != ("key_segment_ids" in tensors):
-        raise ValueError("query_segment_ids and key_segment_ids must be given together, got one")
+        raise ValueError(
+            "query_segment_ids and key_segment_ids must be given together, got one; for "
+            "self-attention, pass the same ids as both"
+        )
     integer_arguments: dict[str, tuple[Any, ...]] = {
         "query_seq_lengths": ("query_lengths",),
         "key_value_seq_lengths": ("key_lengths",),
@@ -109,7 +112,10 @@ def _broadcast(inputs: Tensors, enable_gqa: bool) -> Tensors:
             expected = (
                 f"a divisor of {heads}" if enable_gqa else f"1 or {heads} (without enable_gqa)"
             )
-            raise ValueError(f"{name}'s number of heads must be {expected}, got {n}")
+            raise ValueError(
+                f"{name}'s number of heads must be {expected}, got {n}; check that the heads and "
+                "length axes are not swapped"
+            )
     try:
         batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (query, key, value)))
     except RuntimeError:

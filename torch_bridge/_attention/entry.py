@@ -143,7 +143,10 @@ def _static(name: str, value: Any) -> Any:
     if isinstance(value, torch.Tensor) and (
         value.requires_grad or forward_ad.unpack_dual(value).tangent is not None
     ):
-        raise TypeError(f"{name} must be a constant, got a tensor that is being differentiated")
+        cure = "; to learn it, multiply the query by it and pass scale=1" * (name == "scale")
+        raise TypeError(
+            f"{name} must be a constant, got a tensor that is being differentiated{cure}"
+        )
     for symbol, plain in _PLAIN_TYPES.items():
         if isinstance(value, symbol):
             return plain(value)

@@ -156,5 +156,8 @@ def _reporting_lack_of_memory() -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         # XLA has no exception class for it, and relabels its status when it is found late.
         if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
-            raise torch.OutOfMemoryError(f"XLA ran out of memory: {error}") from error
+            raise torch.OutOfMemoryError(
+                f"XLA ran out of memory: {error}\nJAX cannot use the memory that torch has cached, "
+                "so call torch.cuda.empty_cache(), or use a smaller batch"
+            ) from error
         raise

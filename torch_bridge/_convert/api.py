@@ -24,6 +24,8 @@ from torch_bridge._convert.transformers_models import Part
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_STILL_RIGHT = "Per-sample gradients are right without fused attention too"
+
 
 class _NoAttentionError(ValueError):
     pass
@@ -53,10 +55,13 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
     converted.update(callers)
     remarks = _describe_what_is_left(model, converted, obstacles)
     if not converted:
-        message = f"found no attention to convert in {type(model).__name__}. {remarks}".strip()
+        sentences = f"found no attention to convert in {type(model).__name__}", remarks
+        message = ". ".join([*filter(None, sentences), _STILL_RIGHT])
         raise ValueError(message) if remarks else _NoAttentionError(message)
     if remarks:
-        warnings.warn(f"convert leaves some attention as it is: {remarks}", stacklevel=2)
+        warnings.warn(
+            f"convert leaves some attention as it is: {remarks}. {_STILL_RIGHT}", stacklevel=2
+        )
 
     with contextlib.ExitStack() as undo:
         for module in callers:
@@ -183,7 +188,7 @@ def _calls_torch(module: nn.Module) -> bool:
 
 def _obstacle(module: nn.Module) -> str | None:
     if "forward" in vars(module):
-        return "its forward was replaced on the instance"
+        return "its forward was replaced on the instance; call convert before replacing it"
     selected = attention_configs.selected(getattr(module, "config", None))
     if selected == "eager" and detection.mentions(module, attention_configs.SELECTOR):
         return "its config selects eager attention; load it with attn_implementation='sdpa'"

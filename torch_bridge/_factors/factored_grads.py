@@ -222,7 +222,9 @@ def _check_direction(direction: Any, parameters: Mapping[str, torch.Tensor]) -> 
     if unknown := [name for name in direction if name not in parameters] or missing:
         fault = f"lacks {missing[0]!r}" if missing else f"also has {unknown[0]!r}"
         raise ValueError(
-            f"direction must have the names of the trainable parameters, and no others, but {fault}"
+            f"direction must have the names of the trainable parameters, and no others, but "
+            f"{fault}; use the names from named_parameters() that require grad, with zeros for any "
+            "to leave out"
         )
     for name, p in parameters.items():
         if not isinstance(x := direction[name], torch.Tensor):

@@ -118,7 +118,9 @@ def _add_kernels(digest: str, entries: list[str]) -> None:
 def _compiler() -> tuple[str, ...]:
     name, *flags = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     if not shutil.which(name):
-        raise native.UnavailableError(f"it needs a C++ compiler, and {name} was not found")
+        raise native.UnavailableError(
+            f"it needs a C++ compiler, and {name} was not found; install one, or set CXX"
+        )
     return (os.path.abspath(name) if os.sep in name else name, *flags)
 
 

@@ -132,7 +132,10 @@ def _size(batch: Any) -> int:
         raise ValueError(f"batch holds no arrays with a leading example axis, got {batch!r}")
     if len({len(x) for _, x in arrays}) > 1:
         shapes = ", ".join(f"{name} {x.shape}" for name, x in arrays)
-        raise ValueError(f"the arrays of batch must share their leading axis, got {shapes}")
+        raise ValueError(
+            f"the arrays of batch must share their leading axis, got {shapes}; pad ragged "
+            "arrays to one length, and let loss_fn close over constants"
+        )
     return len(arrays[0][1])
 
 
