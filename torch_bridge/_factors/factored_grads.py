@@ -26,7 +26,11 @@ class FactoredGrads:
 
     Its methods may be called any number of times, in any order, and also after the model has
     changed. Their results are in float32 or better. An example whose gradient is not finite spoils
-    only the results that depend on it.
+    only the results that depend on it. A tied parameter counts once, with the sum of its uses.
+
+    `dot` and `weighted_sum` each cost one matrix product per layer. An example whose terms cancel
+    has its norm, inner products and projection computed again in float64. To find such examples,
+    the first call of `dot`, `gram` or `project` also computes the norms.
 
     Attributes:
         losses: `[examples]`.
@@ -113,6 +117,10 @@ class FactoredGrads:
 
         For one `dim` and `seed` it is one linear map of the gradient, on any batch and device, so
         the results of different calls can be compared if the parameters have the same names.
+
+        Relative to the product of two norms, an inner product's standard error is about
+        `1 / sqrt(dim)`, or `sqrt(2 / dim)` for parallel gradients. Its variance can be a few times
+        larger if most of the gradient lies in one low-rank matrix that is much wider than `dim`.
         """
         for name, x in {"dim": dim, "seed": seed}.items():
             if isinstance(x, bool) or not isinstance(x, numbers.Integral):

@@ -55,8 +55,8 @@ class PrivacyEngine:
     Args:
         accountant: Opacus' "prv" or "rdp", or dp_accounting's "pld", which is the tightest.
             Opacus' "gdp" is accepted too, but it gives an estimate and no bound.
-        seed: Repeats the sampling and the noise, and so removes privacy from whoever knows it. By
-            default the operating system seeds them. No checkpoint holds it.
+        seed: Makes the sampling and the noise repeatable. Whoever knows it can subtract the noise,
+            so leave it out for a real release. No checkpoint holds it.
         secure_mode: Takes the sampling and the noise from a cryptographic generator, and guards the
             noise against floating-point attacks as Opacus does. It cannot have a seed.
     """
@@ -110,21 +110,34 @@ class PrivacyEngine:
     ) -> Private:
         """Returns the converted module, and a private optimizer and data loader.
 
-        In the training loop, `optimizer.backward(loss_fn, batch)` replaces `loss.backward()`. With
-        `loss_reduction="mean"` the noisy sum is divided by the expected batch size. With
-        `convert=False` the module keeps its own attention. Unless `verify=False`, the first batch
-        that is not empty also goes through `torch_bridge.verify`, and the engine checks that
-        `collate_fn` does not let one example change another's gradient.
+        In the training loop, `optimizer.backward(loss_fn, batch)` replaces `loss.backward()`.
+        Calling this again keeps the budget, and retires the earlier optimizer and data loader.
 
         Args:
-            max_grad_norm: The bound on one example's gradient. With `clipping="per_layer"`, also a
-                list in the optimizer's order, or a mapping from name prefixes to bounds.
-            sample_rate: The exact Poisson rate, in place of `1 / len(data_loader)`. The loader's
-                `batch_size` is then the divisor, so neither depends on the data.
+            module: The model. It is never wrapped, and a DDP wrapper is taken off. With several
+                ranks, all start from rank 0's weights.
+            optimizer: Any torch optimizer over the module's parameters.
+            data_loader: A `DataLoader` over the whole data set, with the global batch size, or
+                Opacus' `DPDataLoader`, whose rate is kept but whose generator is not. Sparse
+                examples are collated to COO; a CSR example has the shape `[1, width]`.
+            noise_multiplier: The noise's standard deviation, as a multiple of `max_grad_norm`.
+            max_grad_norm: The bound on one example's gradient. With `clipping="per_layer"`, one
+                number is shared out evenly; or give a list in the optimizer's order, or a mapping
+                from name prefixes to bounds, in which a prefix's parameters are clipped together.
+            loss_reduction: "mean" divides the noisy sum by the expected batch size; "sum" does not.
+            microbatch_size: How many examples to run at once, to bound the memory.
+            convert: Whether to switch the module to fused attention, by `torch_bridge.convert`.
+            verify: Whether to run `torch_bridge.verify` on the first batch, and to test that
+                `collate_fn` does not let one example change another's gradient.
+            sample_rate: The exact Poisson rate, in place of `1 / len(data_loader)`. An epoch then
+                has `round(1 / sample_rate)` batches, and the noisy sum is divided by the loader's
+                `batch_size`, so that no setting depends on the size of the data set.
             group_by: One id for each item of the data set. Groups are then sampled and protected in
                 place of examples, and a group's mean gradient is clipped as one.
-            clipping: "flat", "per_layer", "automatic", "adaptive" with Opacus' five arguments, or
-                a function from one example's norm to its weight.
+            clipping: "flat", "per_layer", "automatic", "adaptive", or a function from one example's
+                norm to its weight, which runs under `torch.vmap`. "adaptive" needs Opacus'
+                `target_unclipped_quantile`, `clipbound_learning_rate`, `min_clipbound`,
+                `max_clipbound` and `unclipped_num_std`.
             noise: None for independent Gaussian noise, `BandMF`, or a function that makes noise
                 from its argument `normal()`, for an accountant of your own.
             grad_sample_mode: Any of Opacus' modes; all compute the same here. As in Opacus, the
@@ -216,7 +229,8 @@ class PrivacyEngine:
     ) -> Private:
         """`make_private`, with the least noise that keeps `epochs` or `steps` within the target.
 
-        The step that passes the target warns.
+        The engine warns at the step that exceeds the target. Unlike Opacus, it takes no keywords
+        for the accountant, such as `alphas`.
         """
         if "noise_multiplier" in arguments:
             raise TypeError("give target_epsilon or noise_multiplier, got both")
@@ -308,7 +322,9 @@ class PrivacyEngine:
     ) -> dict[str, Any]:
         """Resumes from a checkpoint of ours or of Opacus', and returns its contents.
 
-        Going back to an earlier checkpoint restores the weights, but refunds no budget.
+        Call it after `make_private`. Going back to an earlier checkpoint restores the weights, but
+        refunds no budget. A file that is damaged or does not fit is refused, and changes nothing.
+        It is loaded with `weights_only`, unless `torch_load_kwargs` says otherwise.
         """
         contents = files.read(path, torch_load_kwargs or {})
         parts = _parts(module, optimizer, noise_scheduler, grad_clip_scheduler)

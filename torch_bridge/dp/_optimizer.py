@@ -54,7 +54,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
 
     @property
     def max_grad_norm(self) -> Any:
-        """The bound on the whole gradient. Adaptive clipping changes it at each step."""
+        """The whole gradient's bound. Setting it scales any per-layer bounds in proportion."""
         return self._noisy_step.bound
 
     @max_grad_norm.setter
@@ -172,6 +172,9 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
     ) -> float:
         """Returns a private mean of the last step's examples, and charges it with that step.
 
+        Its error is about `noise_multiplier * (high - low) / batch size`. NaNs are left out, and a
+        group counts once, with its mean. The "gdp" accountant and custom ones refuse releases.
+
         Args:
             values: One number for each example of the step, such as its loss. With several ranks,
                 each passes its own examples' numbers, and all get the same result.
@@ -186,14 +189,20 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
     def release_quantile(
         self, values: Any, q: float, *, bounds: tuple[float, float], noise_multiplier: float
     ) -> float:
-        """`release_mean` for the quantile `q`, from a noisy histogram of 32 bins over `bounds`."""
+        """Like `release_mean`, but returns the quantile `q`.
+
+        It is read from a noisy histogram of 32 equal bins, so for a wide range pass logarithms.
+        """
         releases = self._noisy_step.current_releases()
         quantile = releases.quantile(values, q, bounds, noise_multiplier)
         self._watch_target()
         return quantile
 
     def state_dict(self) -> dict[str, Any]:
-        """Holds the budget too, because frameworks save the optimizer and not the engine."""
+        """Returns the optimizer's state with the budget, since frameworks do not save the engine.
+
+        Loading it resumes epsilon, before or after `make_private`. The next epoch is a whole one.
+        """
         state = self.original_optimizer.state_dict()
         # A distributed checkpoint loads only the keys that a new run has, but a tuple whole.
         state["param_groups"][0][BUDGET] = (self._ledger.state_dict(),)
