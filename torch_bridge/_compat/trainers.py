@@ -84,6 +84,12 @@ def discarding_metrics(trl_trainer: Any) -> Iterator[dict[str, Any]]:
         yield metrics
 
 
+def with_narrow_head_tiles() -> contextlib.AbstractContextManager[None]:
+    """Makes TRL's fused head take fewer logits at once. If it cannot, that only costs memory."""
+    utils, name = importlib.import_module("trl.trainer.utils"), "_CHUNKED_LOGPROB_CHUNK_SIZE"
+    return replacing("trl", *([(utils, name, 4096)] if hasattr(utils, name) else []))
+
+
 def with_own_cache(dpo_trainer: Any, tag: str) -> contextlib.AbstractContextManager[None]:
     """Changes the key under which DPOTrainer caches the reference log-probabilities."""
     name = "_precompute_model_hash"

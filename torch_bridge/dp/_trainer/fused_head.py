@@ -63,7 +63,8 @@ def with_plain_head(model: Any, aux_weight: float, statistics: Collection[str]) 
         tokens = options.get("labels", options.get("shift_labels"))
         if not functorch.transform_depth() and tokens.numel() * vocabulary > _MOST_LOGITS:
             # Outside vmap, as in the first batch's check, only TRL's head does without the logits.
-            return forward(*inputs, fused_lm_head=True, **options)
+            with trainers.with_narrow_head_tiles():
+                return forward(*inputs, fused_lm_head=True, **options)
         labels, targets = options.pop("labels", None), options.pop("shift_labels", None)
         count = options.pop("num_items_in_batch", None)
         outputs = forward(*inputs, **options)
