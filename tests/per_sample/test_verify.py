@@ -15,7 +15,7 @@ from tests.bridge.models import MODELS, model_loss
 from tests.per_sample.faults import scale_our_gradient
 from tests.per_sample.support import Function, loss, plain, text, two_layers
 from torch_bridge import Verification, convert, verify
-from torch_bridge._convert import transformers_attention
+from torch_bridge._convert import band
 from torch_bridge._per_sample import vectorised
 
 BATCH = {"x": torch.linspace(-2, 1, 24).sin().view(6, 4)}
@@ -44,10 +44,10 @@ def test_the_tolerance_follows_autocast_within_the_loss():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_that_sees_the_future_is_found(monkeypatch, dtype):
-    def unmasked(query, key, value, attend=transformers_attention.attention, **options):
+    def unmasked(query, key, value, attend=band.attention, **options):
         return attend(query, key, value, scale=options["scale"], enable_gqa=True)
 
-    monkeypatch.setattr(transformers_attention, "attention", unmasked)
+    monkeypatch.setattr(band, "attention", unmasked)
     with pytest.raises(RuntimeError, match=r"differ from those of a plain loop.*convert=False"):
         verify(model_loss, convert(MODELS["gpt2"]().to(dtype).train()), text())
 

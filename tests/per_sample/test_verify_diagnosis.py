@@ -13,7 +13,7 @@ from tests.per_sample.faults import scale_our_gradient, spoil_the_loop
 from tests.per_sample.support import Function, loss, plain, text, two_layers
 from tests.per_sample.test_quantised import METHODS, quantised
 from torch_bridge import convert, verify
-from torch_bridge._convert import transformers_attention
+from torch_bridge._convert import band
 from torch_bridge._factors import norms
 from torch_bridge._factors.clipping import Total
 from torch_bridge._factors.gradients import Gradients
@@ -191,11 +191,11 @@ def test_a_fault_in_a_converted_models_layer_does_not_blame_attention(monkeypatc
 
 
 def test_attention_that_leaves_its_gradient_uninitialised_is_named(monkeypatch):
-    def spoilt(query, *arguments, attend=transformers_attention.attention, **options):
+    def spoilt(query, *arguments, attend=band.attention, **options):
         nothing = (query - query.detach()).abs().sqrt()  # Zero, with a gradient of NaN.
         return attend(query + nothing, *arguments, **options)
 
-    monkeypatch.setattr(transformers_attention, "attention", spoilt)
+    monkeypatch.setattr(band, "attention", spoilt)
     with pytest.raises(RuntimeError, match=r"not finite.*q_proj.*fused attention.*convert=False"):
         verify(model_loss, convert(MODELS["llama"]()), text())
 
