@@ -26,7 +26,7 @@ def vary(case, **changes):
     [Case(), vary(LONG, options=CAUSAL), EVERYTHING],
     ids=["plain", "long_causal", "everything"],
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_dtypes(implementation, case, dtype):
     assert_conforms(vary(case, dtype=dtype), implementation)
 
@@ -64,13 +64,13 @@ FEATURES = {
 
 
 @pytest.mark.parametrize("case", FEATURES.values(), ids=FEATURES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_features(implementation, case):
     assert_conforms(case, implementation)
 
 
 @pytest.mark.parametrize("axes", ["bhts", "hts", "bts", "bhs", "ts", "s", "bht", ""])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_bias_and_mask_broadcast_on_any_axis(implementation, axes):
     case = Case(queries=70, keys=135, heads=4, key_heads=2, bias=axes, mask=axes, sinks=True)
     assert_conforms(case, implementation)
@@ -82,7 +82,7 @@ def test_a_bias_that_is_the_same_for_all_keys_has_no_gradient(implementation):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("dim", [1, 7, 40, 64, 80, 96, 128, 160, 256])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_head_dims(implementation, dim, dtype):
     """The emulator has the 99 KB of shared memory of an RTX 3090."""
     assert_conforms(
@@ -94,7 +94,7 @@ def test_head_dims(implementation, dim, dtype):
 @pytest.mark.parametrize("window", [None, (3, 1)])
 @pytest.mark.parametrize("bottom_right", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(2, 5), (5, 2), (1, 130)])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_causal_with_unequal_lengths(implementation, queries, keys, bottom_right, window):
     options = {
         "query_offset": bottom_right * (keys - queries),

@@ -44,7 +44,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_same_result_and_gradients(implementation, call):
     def results(function, **options):
         def loss(inputs):

@@ -110,7 +110,7 @@ def problem(name, case=CASE):
 @mesh_kinds
 @splits
 @pytest.mark.parametrize("wrap", [lambda f: f, per_example], ids=["grad", "vmap_grad"])
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(16)
 def test_under_jit(name, kind, examples, heads, wrap):
     function, arrays = problem(name)
     specs = specs_of(arrays, examples, heads, heads)
@@ -120,7 +120,7 @@ def test_under_jit(name, kind, examples, heads, wrap):
 @back_ends
 @mesh_kinds
 @pytest.mark.parametrize("key_heads", [1, 2])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_more_shards_than_key_heads(name, kind, key_heads):
     # Left to itself, XLA sums the replicated keys' gradients in two steps, one of them a gather.
     gathered = {"2,11,2,16"} if (name, key_heads) == ("xla", 2) else set()
@@ -142,7 +142,7 @@ def test_a_mesh_with_both_kinds_of_axis(name):
 
 @back_ends
 @mesh_kinds
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_shard_map_over_examples_with_heads_left_to_the_compiler(name, kind):
     function, arrays = problem(
         name, dataclasses.replace(CASE, sinks=False, bias="bhts", options={})
@@ -170,7 +170,7 @@ def test_a_mesh_that_only_the_arrays_know(kind):
 @mesh_kinds
 @pytest.mark.parametrize("name", ["cpu", "xla"])
 @pytest.mark.parametrize("wrap", [lambda f: f, per_example], ids=["grad", "vmap_grad"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_parameters_that_were_never_placed_on_the_mesh(name, kind, wrap):
     function, arrays = problem(name)
     mesh, examples = mesh_of(kind), {n: arrays[n] for n in PER_EXAMPLE}
@@ -196,7 +196,7 @@ def test_a_sharded_length_is_gathered_and_right(name, kind):
 
 @back_ends
 @splits
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_under_shard_map(name, examples, heads):
     function, arrays = problem(name, dataclasses.replace(CASE, options={"is_causal": True}))
     mesh, specs = mesh_of(AxisType.Explicit), specs_of(arrays, examples, heads, heads)
@@ -237,7 +237,7 @@ def loss_with_functions(table, x, ids, name, change):
     ).var()
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(18)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "shard_map"], ids=str)
 @pytest.mark.parametrize(
     ("name", "change"),

@@ -47,7 +47,7 @@ def assert_equals_the_loop(case, mapped, implementation, axis=0, count=3):
 
 
 @pytest.mark.parametrize("mapped", SUBSETS, ids="-".join)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_every_mapped_subset(implementation, mapped):
     assert_equals_the_loop(SMALL, mapped, implementation)
 
@@ -64,7 +64,7 @@ def test_every_mapped_subset(implementation, mapped):
         "loss_weights",
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_mapping_any_other_operand_alone(implementation, name):
     case = dataclasses.replace(
         SMALL, lengths=True, segments=True, sinks=True, options={"dropout_rate": 0.3}

@@ -36,7 +36,7 @@ def assert_fits_the_registers(kernel, arch, compiled, warps=8):
 
 @every_kernel
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_the_machine_code(arch, name):
     kernel = KERNELS[name]
     compiled = cuda_counts.compile_for(kernel, arch)
@@ -70,7 +70,7 @@ WITH_FEATURES = {
 
 
 @pytest.mark.parametrize("name", HOPPER_KERNELS | WITH_FEATURES)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_hoppers_machine_code(name):
     kernel = (HOPPER_KERNELS | WITH_FEATURES)[name]
     compiled = cuda_counts.compile_for(kernel, 90)
@@ -114,7 +114,7 @@ def test_a_bias_and_a_mask_arrive_by_vectors_without_spills(name, operands):
 
 
 @every_kernel
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_traffic_and_products_are_what_the_tiling_needs(name):
     for arch in ARCHS:
         for causal in (False, True):

@@ -55,9 +55,7 @@ def hopper(request, monkeypatch):
 
 
 def explain(case, implementation="cuda_emulator"):
-    arguments = case.arguments()
-    del arguments["loss_weights"]
-    return jaxattn.explain(**arguments, implementation=implementation)
+    return jaxattn.explain(**cases.keywords(case.arguments()), implementation=implementation)
 
 
 @pytest.mark.parametrize("case", HOPPER_CASES.values(), ids=HOPPER_CASES)

@@ -114,7 +114,7 @@ def test_fsdp_gathers_for_itself_again_after_backward(shard):
 
 def test_dispatch_modes_that_cannot_be_suspended(shard, monkeypatch, probe_again):
     model = shard()
-    probe_again(dispatch, "_suspension", "torch.utils._python_dispatch")
+    probe_again(dispatch, "SUSPENSION", "torch.utils._python_dispatch")
     monkeypatch.setattr("torch.utils._python_dispatch._disable_current_modes", torch.no_grad)
     with refused_with_version("torch", "how dispatch modes are suspended"):
         Run(model=model)

@@ -197,6 +197,7 @@ def test_an_interrupted_backward_leaves_an_unfinished_group_as_it_was():
         assert torch.equal(run.weights(), expected.weights())
 
 
+@pytest.mark.slow
 def test_an_interrupted_banded_step_is_paid_for_and_never_repeats_its_noise():
     def prepare():
         run = banded_run()

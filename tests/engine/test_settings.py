@@ -61,6 +61,7 @@ def test_the_target_is_met_at_the_last_step_and_the_next_one_warns(monkeypatch):
     run.train(2)  # It warns once.
 
 
+@pytest.mark.slow
 def test_less_noise_than_planned_warns_at_the_step_that_passes_the_target():
     run = Run(target_epsilon=3, epochs=6)
     run.optimizer.noise_multiplier *= 0.8

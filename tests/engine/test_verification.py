@@ -159,6 +159,7 @@ def test_without_the_check_such_a_loss_gets_a_warning_before_the_step():
     run.optimizer.step()
 
 
+@pytest.mark.slow
 def test_a_refusal_on_one_rank_stops_both(tmp_path):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(lambda rank: run_python(checking_ranks.__file__, rank, tmp_path), range(2)))

@@ -131,7 +131,7 @@ def test_exp2_has_its_documented_error():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("dim", [40, 64, 128, 256])
 @pytest.mark.parametrize("arch", ["sm80", "sm86", "sm90"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_each_gpus_tiling_is_right_and_free_of_bank_conflicts(monkeypatch, fresh, arch, dim, dtype):
     monkeypatch.setenv("JAXATTN_CUDA_ARCH", arch)
     emulator.take_counters()

@@ -47,9 +47,10 @@ def test_attention_that_sees_the_future_is_found(monkeypatch, dtype):
     def unmasked(query, key, value, attend=band.attention, **options):
         return attend(query, key, value, scale=options["scale"], enable_gqa=True)
 
+    model = convert(MODELS["gpt2"]().to(dtype).train())
     monkeypatch.setattr(band, "attention", unmasked)
     with pytest.raises(RuntimeError, match=r"differ from those of a plain loop.*convert=False"):
-        verify(model_loss, convert(MODELS["gpt2"]().to(dtype).train()), text())
+        verify(model_loss, model, text())
 
 
 @pytest.mark.parametrize("factor", [1.02, torch.nan])

@@ -195,9 +195,10 @@ def test_attention_that_leaves_its_gradient_uninitialised_is_named(monkeypatch):
         nothing = (query - query.detach()).abs().sqrt()  # Zero, with a gradient of NaN.
         return attend(query + nothing, *arguments, **options)
 
+    model = convert(MODELS["llama"]())
     monkeypatch.setattr(band, "attention", spoilt)
     with pytest.raises(RuntimeError, match=r"not finite.*q_proj.*fused attention.*convert=False"):
-        verify(model_loss, convert(MODELS["llama"]()), text())
+        verify(model_loss, model, text())
 
 
 def test_a_fault_between_examples_advises_microbatches_of_one(monkeypatch):

@@ -79,6 +79,7 @@ def path_with_tool(folder, name, script):
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
+@pytest.mark.slow
 def test_a_rehearsal_of_the_steps_that_need_them(tmp_path):
     only = "--only=engine|private step|compute-sanitizer"
     report = rehearse(

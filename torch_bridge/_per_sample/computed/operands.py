@@ -103,6 +103,7 @@ def new_matrix(
 
     def backward(grad: torch.Tensor | None) -> _Tensors:
         if grad is not None:  # From the uses that no rule knows.
+            grad = grad.to_dense()  # An embedding's may be sparse.
             gradients.add_dense((grad.mT if transposed else grad).reshape(len(grad), -1))
             gradients.has_unrecognised_use = True
         if gradients.lookups:  # From a sparse input.
