@@ -29,7 +29,7 @@ from torch_bridge._per_sample.vmap.agreement import Agreement
 from torch_bridge._per_sample.vmap.aliases import Aliases
 from torch_bridge._per_sample.vmap.checkpoints import Recomputation
 from torch_bridge._per_sample.vmap.draws import differs_by_example
-from torch_bridge._per_sample.vmap.head import consuming
+from torch_bridge._per_sample.vmap.head import consuming, deferring
 from torch_bridge._per_sample.vmap.head.logits import DeferredHeads, Logits, computed
 from torch_bridge._per_sample.vmap.scratch import ScratchTensors
 from torch_bridge._per_sample.vmap.slow_way import SlowWay
@@ -159,8 +159,8 @@ class MappedMode(Watch):
         if Logits in types:
             is_deferred = args and type(args[0]) is Logits and args[0].recipe is not None
             rule = consuming.RULES.get(func) if is_deferred else None
-        else:
-            rule = consuming.HEADS.get(func)
+        elif (rule := consuming.HEADS.get(func)) and deferring.has_a_narrow_weight(args):
+            rule = None
         if rule and (result := self._run_head(rule, func, args, kwargs)) is not NotImplemented:
             return result
         if Logits in types:

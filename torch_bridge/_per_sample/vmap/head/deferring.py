@@ -24,6 +24,12 @@ _LEAST_GROWTH = 4  # A head's output is more than this many times as wide as its
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
+def has_a_narrow_weight(args: Any) -> bool:
+    """A quick test, which spares most linear layers the rule for heads."""
+    is_parameter = len(args) > 1 and type(args[1]) is torch.nn.Parameter
+    return is_parameter and args[1].numel() < _LEAST_VOCABULARY * min(args[1].shape, default=1)
+
+
 def recipe_of_head(heads: DeferredHeads, x: Any, matrix: Any, bias: Any) -> Recipe | None:
     """Returns None unless `F.linear(x, matrix, bias)` is a large head on an example's tokens."""
     return _recipe_of_head(heads, x, matrix, bias, is_flipped=False)
