@@ -6,6 +6,7 @@ import contextvars
 import copy
 import dataclasses
 import functools
+import gc
 import importlib
 import operator
 import os
@@ -26,6 +27,7 @@ from tests.per_sample.support import Function, loss
 from torch_bridge import per_sample_grads
 
 SCALE = 1.5
+COLLECTIONS = 0
 
 
 def scaled_by(read):
@@ -43,6 +45,26 @@ def assert_follows(loss_fn, model, change, python_runs, traces=1):
     assert_right(loss_fn, model)
     assert len(python_runs) == 1 + traces
     assert before.keys() != after.keys() or any(not x.equal(after[n]) for n, x in before.items())
+
+
+def test_the_garbage_collectors_callbacks_are_not_the_losss(python_runs):
+    def callback(*_):
+        global COLLECTIONS
+        COLLECTIONS += 1
+
+    before, thresholds = COLLECTIONS, gc.get_threshold()
+    gc.callbacks.append(callback)
+    gc.set_threshold(50)
+    try:
+        loss_fn, model = compiled(loss), mlp()
+        for _ in range(2):
+            assert_right(loss_fn, model)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
+    assert len(python_runs) == 1
+    assert before < COLLECTIONS
+    assert gc.isenabled()
 
 
 def replace_weight(model):

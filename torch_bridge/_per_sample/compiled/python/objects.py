@@ -121,8 +121,6 @@ def _cached_by(function: Any) -> Sequence[Any]:
     held = [y for x in held for y in (x.values() if type(x) is dict else (x,))]
     unchanging = (type, tuple, *_VALUES, *_FIXED)
     results = [x for x in held if not isinstance(x, unchanging) and not _is_a_link(x)]
-    if is_library(getattr(function, "__module__", None)):  # Its results depend on its arguments.
-        return function.__wrapped__, *results
     # Each use may reorder them, which changes nothing.
     return function.__wrapped__, "".join(sorted(map(_text_of, held))), *results
 

@@ -7,6 +7,7 @@ trace, the classes of the objects that the loss has reached get a `__getattribut
 
 import dis
 import functools
+import gc
 import importlib.util
 import inspect
 import os
@@ -59,12 +60,13 @@ class Observer:
         self._is_observed: dict[tuple[int, int], bool] = {}  # By the ids of code and its globals.
         self._ignored_frame: types.FrameType | None = None
         self._original_hooks: dict[type, Any] = {}
-        self._thread = threading.get_ident()
+        self._thread, self._collects_garbage = threading.get_ident(), False
 
     def run(self, roots: Mapping[str, Any], body: Callable[[], Result]) -> Result:
         def observed() -> Result:
             for path, x in roots.items():
                 self.snapshot.add(x, path)
+            gc.disable()  # Its callbacks and finalisers would pass for the loss's own code.
             sys.setprofile(hook := self._on_event)
             result = body()
             if sys.getprofile() is not hook:
@@ -72,6 +74,7 @@ class Observer:
             return result
 
         with _one_at_a_time:
+            self._collects_garbage = gc.isenabled()
             result = with_cleanup(observed, self._stop)
         if self.snapshot.opaque:
             self._refuse(
@@ -86,6 +89,8 @@ class Observer:
 
     def _stop(self) -> None:
         sys.setprofile(None)
+        if self._collects_garbage:
+            gc.enable()
         self._ignored_frame = None
         self.snapshot.watch = lambda _: False  # A cycle would keep the model's tensors for a while.
         for kind, original in self._original_hooks.items():
