@@ -60,7 +60,7 @@ def with_plain_head(model: Any, aux_weight: float, statistics: Collection[str]) 
     def plain_forward(*inputs: Any, fused_lm_head: bool = False, **options: Any) -> Any:
         if not fused_lm_head:
             return forward(*inputs, **options)
-        tokens = options.get("labels", options.get("shift_labels"))
+        tokens: Any = options.get("labels", options.get("shift_labels"))
         if not functorch.transform_depth() and tokens.numel() * vocabulary > _MOST_LOGITS:
             # Outside vmap, as in the first batch's check, only TRL's head does without the logits.
             with trainers.with_narrow_head_tiles():
