@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -88,13 +89,19 @@ class Taps:
 
     def finish(self, edge_grads: Sequence[torch.Tensor | None]) -> None:
         alike = collections.defaultdict(list)
+        lengths = collections.Counter(map(operator.itemgetter(-1), self._waiting))
         for (record, x, stamp, shape, series), grad in zip(self._waiting, edge_grads, strict=True):
             if grad is None:
                 continue
             if stamp_of(x) != stamp:
                 raise NeedsLoopError(_INPUT_CHANGED)
-            use = record, x.detach(), grad if grad.shape == shape else grad.reshape(shape)
-            alike[series or id(use), x.shape, shape, x.dtype, grad.dtype].append(use)
+            grad = grad if grad.shape == shape else grad.reshape(shape)
+            if series is None or lengths[series] == 1:
+                record(x.detach(), grad)
+            else:
+                alike[series, x.shape, shape, x.dtype, grad.dtype].append(
+                    (record, x.detach(), grad)
+                )
         while alike:
             (record, *others), *tensors = zip(*alike.pop(next(iter(alike))), strict=True)
             record(*(torch.stack(each, 1) if others else each[0] for each in tensors))

@@ -27,7 +27,7 @@ _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 def has_a_narrow_weight(args: Any) -> bool:
     """A quick test, which spares most linear layers the rule for heads."""
     is_parameter = len(args) > 1 and type(args[1]) is torch.nn.Parameter
-    return is_parameter and args[1].numel() < _LEAST_VOCABULARY * min(args[1].shape, default=1)
+    return is_parameter and max((0, *args[1].shape)) < _LEAST_VOCABULARY
 
 
 def recipe_of_head(heads: DeferredHeads, x: Any, matrix: Any, bias: Any) -> Recipe | None:
