@@ -21,6 +21,12 @@ _T: Any = torch.Tensor
 _UNSERVED_OPTIONS = ("weight", "size_average", "reduce")
 
 
+def _token_rows(heads: DeferredHeads, recipe: Recipe) -> tuple[torch.Tensor, torch.Size]:
+    """Returns the inputs as `[examples, tokens, width]`, and the shape of one example's tokens."""
+    inputs = recipe.inputs.movedim(recipe.axis, -1)
+    return heads.layers.of_all_examples(inputs.reshape(-1, inputs.shape[-1])), inputs.shape[:-1]
+
+
 def _values(
     heads: DeferredHeads,
     recipe: Recipe,
@@ -40,8 +46,7 @@ def _values(
     mixture, layers = Mixture(logsumexp, label, mean), heads.layers
     if (factor := recipe.times_log_softmax) is not None:
         mixture = Mixture(-factor * (label + mean), factor * label, factor * mean)
-    inputs = recipe.inputs.movedim(recipe.axis, -1)
-    x = layers.of_all_examples(inputs.reshape(-1, inputs.shape[-1]))
+    x, shape = _token_rows(heads, recipe)
     if labels is None:
         at = torch.zeros(x.shape[:2], dtype=torch.long, device=x.device)
     else:
@@ -49,7 +54,7 @@ def _values(
     anchor = layers.taps.anchor if recipe.weight.gradients or recipe.bias.gradients else None
     rest = at, recipe._replace(inputs=x), mixture, may_ignore
     values = functorch.outside_vmap(_apply, x, anchor, rest)
-    return layers.mapped(values).view(inputs.shape[:-1])
+    return layers.mapped(values).view(shape)
 
 
 class _TokenValues(torch.autograd.Function):
@@ -203,11 +208,8 @@ def _argmax(
     recipe: Recipe = logits.recipe
     if rest or not is_vocabulary_axis(recipe, dim) or recipe.times_log_softmax is not None:
         return NotImplemented
-    inputs = recipe.inputs.detach().movedim(recipe.axis, -1)
-    x = heads.layers.of_all_examples(inputs.reshape(-1, inputs.shape[-1]))
-    found = heads.layers.mapped(functorch.outside_vmap(top_tokens, x, recipe.head)).view(
-        inputs.shape[:-1]
-    )
+    x, shape = _token_rows(heads, recipe.detached())
+    found = heads.layers.mapped(functorch.outside_vmap(top_tokens, x, recipe.head)).view(shape)
     return found.unsqueeze(dim) if keepdim else found
 
 
