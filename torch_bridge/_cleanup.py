@@ -1,7 +1,7 @@
-"""Puts torch back as it was found, wherever an error or an interrupt strikes.
+"""Restores torch's global state after an error or a Ctrl-C, wherever it occurs.
 
-A `with` block is not enough: Ctrl-C can land inside its `__enter__` or `__exit__`. So state is read
-before it is changed, and every function that restores it may be called twice.
+A `with` block is not enough, because Ctrl-C can interrupt its `__enter__` or `__exit__`. So state
+is saved before it is changed, and every function that restores it is safe to call twice.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 
 
 def with_cleanup(body: Callable[[], Result], cleanup: Callable[[], None]) -> Result:
-    """Returns `body()`, and runs `cleanup` to its end even if an interrupt lands in it."""
+    """Returns `body()`, and runs `cleanup` to completion even if Ctrl-C interrupts it."""
     try:
         try:
             return body()
@@ -30,7 +30,10 @@ def with_cleanup(body: Callable[[], Result], cleanup: Callable[[], None]) -> Res
 
 
 def _close_abandoned_context_managers(error: BaseException) -> None:
-    """Ends interrupted `with` blocks now, or one would change torch's modes when it is freed."""
+    """Exits interrupted `with` blocks now, before garbage collection does so at a random time.
+
+    A late exit would change torch's modes.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_code.co_filename == contextlib.contextmanager.__code__.co_filename:
             frame.clear()
@@ -65,7 +68,7 @@ class Interrupts:
 
 
 class SharedOverride:
-    """Overrides a global setting from the first thread's `acquire` to the last one's `release`."""
+    """Overrides a global setting while at least one user, in any thread, has acquired it."""
 
     def __init__(
         self, read: Callable[[], Any], write: Callable[[Any], None], override: Callable[[Any], Any]

@@ -95,11 +95,11 @@ def logits_of(query, key, score_mod=None, mask_mod=None, scale=None):
 def plain(query, key, value, score_mod=None, mask_mod=None, scale=None):
     """Returns the output and the log-sum-exp. A query that sees no key gives 0 and -inf."""
     logits = logits_of(query, key, score_mod, mask_mod, scale)
-    is_blind = (logits == -torch.inf).all(-1, keepdim=True)
-    logits = logits.masked_fill(is_blind, 0)
-    weights = logits.softmax(-1).masked_fill(is_blind, 0).to(value.dtype)
+    is_fully_masked = (logits == -torch.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(is_fully_masked, 0)
+    weights = logits.softmax(-1).masked_fill(is_fully_masked, 0).to(value.dtype)
     out = weights @ value.repeat_interleave(query.shape[1] // key.shape[1], 1)
-    return out, logits.logsumexp(-1).masked_fill(is_blind[..., 0], -torch.inf)
+    return out, logits.logsumexp(-1).masked_fill(is_fully_masked[..., 0], -torch.inf)
 
 
 def ours(query, key, value, score_mod=None, mask_mod=None, **options):

@@ -1,3 +1,5 @@
+"""The tolerance rule, and the loop over single examples that per-sample gradients must equal."""
+
 import copy
 
 import pytest

@@ -1,3 +1,5 @@
+"""scaled_dot_product_attention against torch's own: results, gradients and refusals."""
+
 import itertools
 import re
 

@@ -1,6 +1,6 @@
-"""A tiny model of each type in transformers, converted, against the loop on the original.
+"""Compares a tiny private model of each transformers type with a loop on the unconverted one.
 
-By default this runs a spread of types. `make test-transformers` runs them all.
+By default this runs a sample of the types. `make test-transformers` runs them all.
 """
 
 import os
@@ -23,7 +23,7 @@ from torch_bridge._per_sample.vmap.slow_way import SlowWay
 dp = pytest.importorskip("torch_bridge.dp")  # It needs Opacus.
 
 # Between them, these reach every kind of mask, argument and refusal.
-SPREAD = """bart bloom clip deepseek_v32 deepseek_v4 doge falcon gemma2 gemma3 gpt_oss llama4_text
+SAMPLE = """bart bloom clip deepseek_v32 deepseek_v4 doge falcon gemma2 gemma3 gpt_oss llama4_text
     minimax_m3_vl_text mixtral modernbert moonshine paligemma qwen3_next siglip t5gemma
     wav2vec2""".split()  # noqa: SIM905
 EVERY_TYPE = os.environ.get("JAXATTN_TEST_EVERY_MODEL") == "1"
@@ -54,7 +54,7 @@ def build(kind, attention):
     try:
         model, batch = tiny_models.build(kind, attention)
     except tiny_models.CannotBuildError as error:
-        if kind in SPREAD:
+        if kind in SAMPLE:
             raise
         pytest.skip(f"{kind} cannot be built: {error}")
     if attention is None and {part.original for part in parts_of(model)} == {"eager"}:
@@ -95,7 +95,7 @@ def assert_same(actual, expected, size):
 
 
 @pytest.mark.parametrize("attention", [None, "eager"], ids=["default", "eager"])
-@pytest.mark.parametrize("kind", sorted(tiny_models.CLASSES) if EVERY_TYPE else SPREAD)
+@pytest.mark.parametrize("kind", sorted(tiny_models.CLASSES) if EVERY_TYPE else SAMPLE)
 def test_a_private_model_computes_what_the_original_did(
     kind, attention, calls, slow_calls, record_property
 ):
@@ -133,7 +133,7 @@ def test_a_private_model_computes_what_the_original_did(
     slow = [str(x.message) for x in caught if re.search(SLOW_ROUTES, str(x.message))]
     was_vectorised[kind] = was_vectorised.get(kind, True) and not slow and not slow_calls
     record_property("slow calls", sorted(slow_calls))
-    assert not slow_calls or kind not in SPREAD
+    assert not slow_calls or kind not in SAMPLE
     assert not slow or f"`{kind}`" in (ROOT / "docs/per-sample.md").read_text(), slow
     torch.testing.assert_close(found.losses, losses, rtol=TOLERANCE, atol=TOLERANCE / 10)
     torch.testing.assert_close(found.norms.double(), norms, rtol=TOLERANCE, atol=0)

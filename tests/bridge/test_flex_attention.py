@@ -151,7 +151,7 @@ def test_a_mask_that_is_a_window_becomes_that_option(mask_mod, is_built_in, oper
 
 @pytest.mark.parametrize("name", ["t5", "documents"])
 def test_the_largest_logits_are_exact(name, monkeypatch):
-    monkeypatch.setattr("torch_bridge._attention.flex.calls._SCORES_AT_ONCE", 100_000)
+    monkeypatch.setattr("torch_bridge._attention.flex.calls._SCORES_PER_CHUNK", 100_000)
     tensors, (score_mod, mask_mod) = inputs(), VARIANTS[name](captured())
     block_mask = mask_mod and create_block_mask(mask_mod, BATCH, None, QUERIES, KEYS, "cpu")
     request = AuxRequest(max_scores=True)
@@ -207,7 +207,7 @@ def test_empty_and_single_axes(name, sizes):
     assert not any(x.any() for name, x in expected.items() if name not in found)
 
 
-def test_autocast_lowers_the_inputs_and_spares_the_function():
+def test_autocast_casts_the_inputs_but_is_off_inside_the_function():
     tensors, weights = inputs(), torch.randn(HEADS, 5)
     score_mod = lambda s, b, h, q, k: s + (weights[h] @ weights[0]) * (q - k) / 50  # noqa: E731
     expected = flex.ours(*(x.bfloat16() for x in tensors.values()), score_mod)
@@ -235,10 +235,10 @@ def block_mask_for(batch=None, queries=5):
         (lambda: {"mask_mod": lambda b, h, q, k: torch.ones(3)[q] > k}, IndexError, "out of"),
         (lambda: {"block_mask": causal}, TypeError, "pass a function as mask_mod"),
         (lambda: {"block_mask": block_mask_for(queries=4)}, ValueError, r"\(4, 6\), got \(5, 6\)"),
-        (lambda: {"block_mask": block_mask_for(2)}, ValueError, "1 or 3 examples"),
+        (lambda: {"block_mask": block_mask_for(2)}, ValueError, "batch size of 1 or 3"),
         (lambda: {"block_mask": block_mask_for()[0]}, RuntimeError, "sliced BlockMask"),
         (lambda: {"block_mask": block_mask_for(), "mask_mod": causal}, ValueError, "and_masks"),
-        (lambda: {"return_lse": True, "return_aux": AuxRequest()}, ValueError, "excludes"),
+        (lambda: {"return_lse": True, "return_aux": AuxRequest()}, ValueError, "combined"),
         (lambda: {"dropout_p": 2}, ValueError, "dropout_p must be from 0 to 1"),
     ],
 )

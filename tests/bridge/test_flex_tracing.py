@@ -82,7 +82,7 @@ ON_INTEGERS = {
 
 
 @pytest.mark.parametrize("name", ON_FLOATS)
-def test_a_rule_has_torchs_values_and_slopes_also_at_its_kinks(name, calls, operand_names):
+def test_a_rule_has_torchs_values_and_derivatives_also_at_its_kinks(name, calls, operand_names):
     tensors = small_tensors()
     # The scores are exactly -1, 0 and 1, as the captured values are.
     tensors["query"] = 4 * F.one_hot(torch.randint(16, (2, HEADS, QUERIES)), 16).float()
@@ -184,7 +184,7 @@ def test_it_also_compiles_whole(name):
 
 
 @flex.ignores_torchs_own_warnings
-def test_a_compiled_product_keeps_its_sides():
+def test_compiling_keeps_the_operand_order_of_a_matmul():
     torch.compiler.reset()
     score_mod = lambda x, s, b, h, q, k: s + (x["e"][q] @ x["e"][:HEADS])[h]  # noqa: E731
     assert_right(score_mod, attend=torch.compile(flex.ours, backend="eager"))
@@ -298,14 +298,14 @@ def test_arithmetic_on_indices_does_not_overflow(name):
     flex.assert_right(lambda _: (None, mask_mod), inputs(1, 37, 150))
 
 
-def test_the_dense_fallback_has_wide_indices():
+def test_the_dense_fallback_has_int64_indices():
     def score_mod(x, s, b, h, q, k):
         return (s + (q * 1103515245 + k) % 7).sin()
 
     assert_right(score_mod, implementation="xla")
 
 
-def test_a_function_that_cannot_be_traced_has_wide_indices():
+def test_a_function_that_cannot_be_traced_has_int64_indices():
     def score_mod(s, b, h, q, k):
         return s + torch.stack([(q * 1103515245 + k) % 7, k]).max(0).values
 

@@ -14,7 +14,7 @@ from tests.bridge import flex
 from tests.bridge.flex import BATCH, HEADS, KEYS, QUERIES, VARIANTS, captured, inputs
 from tests.bridge.support import assert_same_grads, loop_grads
 from tests.bridge.test_flex_tracing import ReversedGradient
-from tests.bridge.test_torch_fallback import one_warning, stranded  # noqa: F401
+from tests.bridge.test_torch_fallback import one_warning, without_back_ends  # noqa: F401
 from tests.per_sample.support import assert_clipped_like
 
 pytestmark = flex.ignores_torchs_own_warnings
@@ -99,9 +99,9 @@ def test_tangents_and_second_derivatives():
     assert_close(*map(higher_derivatives, (flex.ours, flex.plain)), rtol=1e-4, atol=1e-4)
 
 
-def test_without_kernels_or_jax_it_runs_in_torch(stranded, monkeypatch):  # noqa: F811
+def test_without_kernels_or_jax_it_runs_in_torch(without_back_ends, monkeypatch):  # noqa: F811
     monkeypatch.setattr("torch_bridge._attention.in_torch._BLOCK_SCORES", 1)
-    tensors = inputs(device=stranded) | captured(device=stranded)
+    tensors = inputs(device=without_back_ends) | captured(device=without_back_ends)
     with one_warning():
         for variant in (both, VARIANTS["t5"], VARIANTS["dilated"], VARIANTS["softcap"]):
             flex.assert_right(variant, tensors)

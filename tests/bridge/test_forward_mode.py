@@ -28,13 +28,13 @@ ALL, SOME = (0, 1, 2, 3), (0, None, 0, None)
 
 
 def plain(query, key, value, bias, enable_gqa):
-    """torch's own fails in reverse mode over dual tensors, where its softmax works in place."""
+    """Plain attention. torch's in-place softmax fails in reverse mode over dual tensors."""
     weights = (query @ key.repeat_interleave(2, 1).mT / 8**0.5 + bias).exp()
     return weights / weights.sum(-1, keepdim=True) @ value.repeat_interleave(2, 1)
 
 
 def directions(tensors):
-    """They do not depend on the tensors' values, and are the same in every dtype."""
+    """Returns tangents that do not depend on the tensors' values, and are exact in every dtype."""
     return tuple((torch.arange(x.numel()) % 7 / 4 - 0.75).view(x.shape).to(x) for x in tensors)
 
 
@@ -193,7 +193,7 @@ def test_compile_of_jvp():
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 @pytest.mark.parametrize("transform", [tangent_of, by_duals])
 def test_a_decomposed_export_refuses_a_tangent(transform):
-    with pytest.raises(NotImplementedError, match="cannot enter a decomposed export"):
+    with pytest.raises(NotImplementedError, match="does not work on a decomposed export"):
         transform(torch.export.load(FOLDER / "decomposed.pt2").module())(*tensors_of())
 
 

@@ -110,7 +110,7 @@ UNRECOGNISED = {
     ),
     "by head": lambda b, h, q, k: (q + k + h) % 3 == 0,
     "a window": lambda b, h, q, k: (q - k < 2) & (k - q < 3),
-    "blind rows": lambda b, h, q, k: (q > 4) & (k < q),
+    "fully masked rows": lambda b, h, q, k: (q > 4) & (k < q),
 }
 
 

@@ -82,6 +82,8 @@ def test_what_cannot_be_converted_is_named_and_nothing_changes():
     with pytest.raises(ValueError, match="implementation must be None or one of"):
         convert(model, implementation="flash")
     assert model[0].config._attn_implementation == "sdpa"
-    with pytest.warns(UserWarning, match="leaves some attention as it is: BloomAttention at '1.h"):
+    with pytest.warns(
+        UserWarning, match="some attention was not converted: BloomAttention at '1.h"
+    ):
         convert(model)
     assert [part.config._attn_implementation for part in model] == ["jaxattn", "eager"]

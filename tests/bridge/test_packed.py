@@ -138,9 +138,9 @@ def test_what_jagged_tensors_exclude_is_named():
         ours(x, x.values(), x)
     with pytest.raises(ValueError, match="value must be built on the same offsets tensor as key"):
         ours(x, x, other)
-    with pytest.raises(ValueError, match="nested tensors exclude attn_mask"):
+    with pytest.raises(ValueError, match="nested tensors cannot be combined with attn_mask"):
         ours(x, x, x, torch.zeros(5, 5))
-    with pytest.raises(ValueError, match="nested tensors exclude query_offset"):
+    with pytest.raises(ValueError, match="nested tensors cannot be combined with query_offset"):
         ours(x, x, x, query_offset=1)
 
 

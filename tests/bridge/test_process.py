@@ -1,4 +1,4 @@
-"""Living in a training process."""
+"""Attention in a real training process: threads, forks, memory and JAX's start-up."""
 
 import concurrent.futures
 import functools
@@ -81,18 +81,20 @@ def test_jax_preallocates_only_if_the_user_chose_so(monkeypatch, chosen, expecte
     ("distributed", "chosen", "expected"),
     [(True, "all", "3"), (True, "0,3", "0,3"), (False, "all", "all")],
 )
-def test_a_ranks_jax_keeps_to_its_gpu(monkeypatch, distributed, chosen, expected):
+def test_in_a_distributed_run_jax_sees_only_the_ranks_gpu(
+    monkeypatch, distributed, chosen, expected
+):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: distributed)
     before = jax.config.values["jax_cuda_visible_devices"]
     jax.config.update("jax_cuda_visible_devices", chosen)
     try:
-        process._keep_a_rank_to_its_gpu(3)
+        process._restrict_jax_to_gpu(3)
         assert jax.config.values["jax_cuda_visible_devices"] == expected
     finally:
         jax.config.update("jax_cuda_visible_devices", before)
 
 
-def test_xlas_lack_of_memory_is_torchs_error():
+def test_xla_out_of_memory_raises_torchs_error():
     # 300 TB. With powers of two of this size, the compiler of jax 0.12 divides by zero.
     query, value = torch.zeros(5_000_000, 1, 1, 1), torch.zeros(1, 1, 1, 15_000_001)
     with pytest.raises(torch.OutOfMemoryError, match="XLA ran out of memory"):

@@ -1,4 +1,4 @@
-"""A checkpoint recomputes with the forward pass's attention and dropout mask, however reached."""
+"""Every kind of checkpoint recomputes with the forward pass's attention and dropout mask."""
 
 import dataclasses
 import functools
@@ -136,7 +136,7 @@ def test_nested_checkpoints(place, inner, run):
 
 @each_checkpoint
 @pytest.mark.parametrize("outer", CHECKPOINTS.values(), ids=CHECKPOINTS)
-def test_torchs_attention_beside_the_module_stays_torchs(outer, run):
+def test_attention_outside_the_converted_module_is_not_redirected(outer, run):
     def beside(model, x):
         return model(F.scaled_dot_product_attention(x, x, x, dropout_p=0.5))
 
@@ -151,7 +151,7 @@ def test_torchs_attention_beside_the_module_stays_torchs(outer, run):
 
 
 @each_checkpoint
-def test_an_earlier_checkpoint_outside_the_module_stays_torchs(run):
+def test_an_earlier_checkpoint_outside_the_module_is_not_redirected(run):
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
 

@@ -1,4 +1,4 @@
-"""The two routes, and what the direct one does with dispatch modes and tensor subclasses."""
+"""The direct route and the route through JAX, with dispatch modes and tensor subclasses."""
 
 import functools
 import sys
@@ -178,7 +178,7 @@ def test_a_causal_bias_under_compile():
 def test_a_causal_bias_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match=r"for the lengths \(3, 6\), got \(5, 7\)"):
         ours(*tensors_of(), causal_lower_right(3, 6))
-    with pytest.raises(ValueError, match="excludes is_causal"):
+    with pytest.raises(ValueError, match="cannot be combined with is_causal"):
         ours(*tensors_of(), causal_upper_left(5, 7), is_causal=True)
 
 

@@ -1,4 +1,4 @@
-"""On the route through JAX, CPU tensors cross in both directions without a copy."""
+"""On the route through JAX, CPU tensors pass between torch and JAX without a copy."""
 
 import gc
 import re

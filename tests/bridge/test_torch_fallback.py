@@ -24,8 +24,11 @@ WARNING = "falls back to torch's own attention: .* is unavailable: it failed its
 
 
 @pytest.fixture
-def stranded(monkeypatch, device):
-    """The kernels fail their self-check, and JAX sees no device. Only a named `xla` still runs."""
+def without_back_ends(monkeypatch, device):
+    """Returns a device whose kernels fail their self-check, and which JAX cannot see.
+
+    A call with `implementation="xla"` still runs, as the reference.
+    """
 
     def fail(*_):
         raise UnavailableError("it failed its self-check")
@@ -62,8 +65,8 @@ def assert_all_close(found, expected):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_both_passes_call_torchs_function(stranded, monkeypatch, dtype, is_causal):
-    tensors, options = tensors_of(device=stranded, dtype=dtype)[:3], {"enable_gqa": True}
+def test_both_passes_call_torchs_function(without_back_ends, monkeypatch, dtype, is_causal):
+    tensors, options = tensors_of(device=without_back_ends, dtype=dtype)[:3], {"enable_gqa": True}
     exact = results(plain, map(widen, tensors), is_causal=is_causal, **options)
     stock = results(plain, tensors, is_causal=is_causal, **options)
     seen, attend = [], F.scaled_dot_product_attention
@@ -80,10 +83,10 @@ def test_both_passes_call_torchs_function(stranded, monkeypatch, dtype, is_causa
         assert_as_accurate(*triple)
 
 
-def test_a_named_back_end_still_raises(stranded):
-    x = torch.ones(1, 2, 3, 8, device=stranded)
+def test_a_named_back_end_still_raises(without_back_ends):
+    x = torch.ones(1, 2, 3, 8, device=without_back_ends)
     with pytest.raises(RuntimeError, match="is unavailable: it failed its self-check"):
-        ours(x, x, x, implementation=stranded)
+        ours(x, x, x, implementation=without_back_ends)
 
 
 OPTIONS = {
@@ -109,16 +112,18 @@ COMBINED = ["window", "bias", "sinks", "softcap", "dropout", "residual"]
 
 
 @pytest.mark.parametrize("names", [*([x] for x in OPTIONS), COMBINED], ids="+".join)
-def test_every_option_gives_what_xla_gives(stranded, monkeypatch, names):
+def test_every_option_gives_what_xla_gives(without_back_ends, monkeypatch, names):
     """That includes the dropout mask of a seed. The mapped examples share all but the query."""
     monkeypatch.setattr(in_torch, "_BLOCK_SCORES", 0)
-    monkeypatch.setattr(in_torch, "_LEAST_ROWS", 2)
+    monkeypatch.setattr(in_torch, "_MIN_BLOCK_ROWS", 2)
     given = dict(zip(["query", "key", "value"], tensors_of(), strict=False))
     for name in names:
         given |= OPTIONS[name]()
-    given = {name: x.to(stranded) if torch.is_tensor(x) else x for name, x in given.items()}
+    given = {
+        name: x.to(without_back_ends) if torch.is_tensor(x) else x for name, x in given.items()
+    }
     inputs = {name: x for name, x in given.items() if torch.is_tensor(x) and x.is_floating_point()}
-    queries = torch.randn(3, *given["query"].shape, device=stranded)
+    queries = torch.randn(3, *given["query"].shape, device=without_back_ends)
 
     def run(implementation):
         def loss(inputs):
@@ -138,9 +143,9 @@ def test_every_option_gives_what_xla_gives(stranded, monkeypatch, names):
 
 
 @pytest.mark.parametrize("softcap", [None, 5.0])
-def test_padding_may_hold_nan(stranded, softcap):
-    query, key, value, _ = tensors_of(device=stranded)
-    is_real = torch.arange(7, device=stranded) < 4
+def test_padding_may_hold_nan(without_back_ends, softcap):
+    query, key, value, _ = tensors_of(device=without_back_ends)
+    is_real = torch.arange(7, device=without_back_ends) < 4
     padded = [query, *(x.where(is_real[:, None], torch.nan) for x in (key, value))]
     options = {"enable_gqa": True, "softcap": softcap}
     with one_warning():
@@ -152,8 +157,8 @@ def test_padding_may_hold_nan(stranded, softcap):
 
 
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"queries": 0}, {"keys": 0}])
-def test_empty_calls(stranded, sizes):
-    tensors = tensors_of(device=stranded, **sizes)
+def test_empty_calls(without_back_ends, sizes):
+    tensors = tensors_of(device=without_back_ends, **sizes)
     with one_warning():
         found = results(ours, tensors, enable_gqa=True)
     assert_all_close(found, [torch.zeros_like(x) for x in found])
@@ -176,8 +181,8 @@ def nested_tangent(loss, x):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 @pytest.mark.parametrize("derivative", [hessian, third_derivative, nested_tangent])
-def test_higher_derivatives(stranded, derivative):
-    x = torch.randn(2, 3, 2, device=stranded)
+def test_higher_derivatives(without_back_ends, derivative):
+    x = torch.randn(2, 3, 2, device=without_back_ends)
 
     def loss_with(attend):
         return lambda x: attend(x, x.sin(), x.square(), is_causal=True).sin().sum()
@@ -189,7 +194,7 @@ def test_higher_derivatives(stranded, derivative):
 
 @pytest.mark.parametrize("dropout_p", [0, 0.3])
 @pytest.mark.parametrize("how", ["checkpoint", "compile", "offload"])
-def test_it_works_within(stranded, how, dropout_p):
+def test_it_works_within(without_back_ends, how, dropout_p):
     def attend(*tensors):
         return ours(*tensors, dropout_p=dropout_p, is_causal=True, enable_gqa=True)
 
@@ -197,7 +202,7 @@ def test_it_works_within(stranded, how, dropout_p):
         "checkpoint": lambda *x: checkpoint(attend, *x, use_reentrant=False),
         "compile": torch.compile(attend, backend="aot_eager", fullgraph=True),
     }.get(how, attend)
-    tensors = tensors_of(device=stranded)[:3]
+    tensors = tensors_of(device=without_back_ends)[:3]
     hooks = torch.autograd.graph.save_on_cpu() if how == "offload" else contextlib.nullcontext()
     torch.manual_seed(1)
     with one_warning(), hooks:
@@ -210,17 +215,17 @@ def test_it_works_within(stranded, how, dropout_p):
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_a_converted_models_clipped_sum(stranded, is_checkpointed):
+def test_a_converted_models_clipped_sum(without_back_ends, is_checkpointed):
     def loss(model, batch):
         out = checkpoint(model, batch["x"], use_reentrant=False) if is_checkpointed else None
         return (model(batch["x"]) if out is None else out).sin().sum()
 
     stock = nn.TransformerEncoderLayer(6, 2, 8, dropout=0.0, batch_first=True)
-    model, batch = copy.deepcopy(stock).to(stranded), {"x": torch.randn(3, 5, 6)}
+    model, batch = copy.deepcopy(stock).to(without_back_ends), {"x": torch.randn(3, 5, 6)}
     torch_bridge.convert(model)
     with one_warning():
         found = torch_bridge.clipped_grad_sum(
-            loss, model, {"x": batch["x"].to(stranded)}, max_grad_norm=0.5
+            loss, model, {"x": batch["x"].to(without_back_ends)}, max_grad_norm=0.5
         )
     for name, expected in clip_and_sum(loop_grads(loss, stock, batch), 0.5).items():
         torch.testing.assert_close(found.grads[name].cpu(), expected.float(), rtol=0, atol=1e-5)

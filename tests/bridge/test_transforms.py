@@ -1,4 +1,4 @@
-"""The function under the rest of PyTorch."""
+"""scaled_dot_product_attention under torch.func, checkpointing, torch.compile and export."""
 
 import functools
 import json

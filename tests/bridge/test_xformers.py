@@ -16,7 +16,7 @@ from torch_bridge import memory_efficient_attention
 ANY = 99  # A side of the window that hides nothing here.
 BIAS = torch.linspace(-1, 1, 35).view(5, 7)
 SIZE, SIDES = {"_window_size": 2}, {"window_left": 1, "window_right": 2}
-# name: its fields, how far a query sees to each side, and whether the diagonal ends bottom right
+# Each mask has its fields, its left and right window, and whether its diagonal ends bottom right.
 WHOLE = {
     "LowerTriangularMask": ({}, ANY, 0, False),
     "LowerTriangularMaskWithTensorBias": ({"_bias": BIAS}, ANY, 0, False),

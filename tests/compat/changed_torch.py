@@ -1,6 +1,7 @@
-"""Deletes or corrupts a private name of torch's, imports the bridge, and tries what users do.
+"""Deletes or corrupts a private name of torch's, imports the bridge, and runs typical uses.
 
-Its argument is a JSON list of changes. Each gets a forked process, which saves importing torch.
+Its argument is a JSON list of changes. Each runs in a forked process, so torch is imported only
+once.
 """
 
 import copy
@@ -77,7 +78,7 @@ def convert(bridge):
 
 
 def gradients(bridge, loss_fn=loss):
-    model = copy.deepcopy(MODEL)  # A model is warned of only once.
+    model = copy.deepcopy(MODEL)  # Each model triggers a warning only once.
     found = bridge.per_sample_grads(loss_fn, model, X)
     torch.testing.assert_close(list(found.values()), EXPECTED[2])
     sums = bridge.clipped_grad_sum(loss_fn, model, X, max_grad_norm=1e3, microbatch_size=2).grads
@@ -97,7 +98,7 @@ def compiled(bridge):
 
 
 def guard(bridge):
-    """A write that only the recomputation makes must be refused, and must not land."""
+    """A parameter write that happens only during recomputation must be refused, and not persist."""
 
     def writing(model, x):
         def block(y):

@@ -16,7 +16,8 @@ NOT_COMPILED = {"compiled": "not compiled"}
 NO_GRADIENTS = dict.fromkeys((*LOOP, "guard"), "error")
 NOTHING_BUT_ATTENTION = NO_GRADIENTS | {"convert": "error"}
 
-# A name, what takes its place, and the uses that are no longer simply right. `old` is the original.
+# Each row has a private name, its replacement (in which `old` is the original), and the uses that
+# then fall back or raise.
 CHANGES = [
     ("", "", {}),
     (f"{FUNCTORCH}._vmap_increment_nesting", DELETED, LOOP),

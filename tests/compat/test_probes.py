@@ -1,3 +1,5 @@
+"""The probes of private names: their fallbacks, their errors, and that all pass on this torch."""
+
 import concurrent.futures
 import gc
 import importlib

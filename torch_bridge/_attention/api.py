@@ -88,28 +88,31 @@ def scaled_dot_product_attention(
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
 
-    Under `torch.func.vmap(grad)` it is one forward and one backward call. The keywords from
-    `implementation` on are those of `jaxattn.dot_product_attention`.
+    Under `torch.func.vmap(grad)`, all examples share one forward and one backward kernel call.
+    `implementation` and the keywords after it are those of `jaxattn.dot_product_attention`.
 
     Args:
         query: `[batch..., heads, T, dim]`. All three inputs may be jagged nested tensors.
         key: `[batch..., key_heads, S, dim]`.
         value: `[batch..., key_heads, S, value_dim]`.
         attn_mask: Broadcasts to `[batch..., heads, T, S]`. If it is boolean, True lets a query see
-            a key. If it is floating, it is added to the logits.
-        bias: Added to the logits. Use it beside a boolean `attn_mask`.
+            a key. If it is a float tensor, it is added to the logits.
+        bias: Added to the logits. Use it to combine a bias with a boolean `attn_mask`.
 
     Returns:
         `[batch..., heads, T, value_dim]`. With `return_residual`, also the log-sum-exp
-        `[batch..., heads, T]`, in float32 or better, which has no gradient.
+        `[batch..., heads, T]`, in at least float32. It has no gradient.
     """
-    # This is done here because dynamo hands `attention` a tensor's elements without its class.
+    # This cannot wait until `attention`, because Dynamo drops a tensor's subclass on the way there.
     if attn_mask is not None and subclasses.is_causal_bias(attn_mask):
         if is_causal or type(query_offset) is not int or query_offset:
-            raise ValueError("a CausalBias as attn_mask excludes is_causal and query_offset")
+            raise ValueError(
+                "a CausalBias as attn_mask cannot be combined with is_causal or "
+                "query_offset; remove them"
+            )
         query_offset = subclasses.causal_offset(attn_mask, query, key)
         attn_mask, is_causal = None, True
-    # A jagged tensor is a subclass. Asking a plain one would show a second call to every mode.
+    # Check the type first, because a torch function mode would see `is_nested` as a call.
     is_jagged = type(query) is not torch.Tensor and getattr(query, "is_nested", False)
     attend = attend_jagged if is_jagged else attention
     return attend(
@@ -156,10 +159,12 @@ def memory_efficient_attention(
             raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
         if x.ndim not in (3, 4, 5) or x.ndim != query.ndim:
             raise ValueError(
-                "query, key and value must all be [batch, length, heads, dim], or all lack heads, "
-                f"or all have groups before them, got {name} of shape {tuple(x.shape)}"
+                "query, key and value must share one layout: [batch, length, heads, dim], [batch, "
+                "length, dim] or [batch, length, groups, heads, dim], got "
+                f"{name} of shape {tuple(x.shape)}"
             )
     query, key, value = (x.movedim(1, -2) for x in (query, key, value))
     options = {"dropout_p": p, "scale": scale, "implementation": implementation}
     out = attend_with_mask(query, key, value, attn_bias, **options).movedim(-2, 1)
-    return out.contiguous() if out.ndim == 5 else out  # With groups, it was not written that way.
+    # xformers returns a contiguous tensor. Without groups, ours is already laid out like the query.
+    return out.contiguous() if out.ndim == 5 else out

@@ -12,7 +12,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def make_operands(tensors: Tensors, enable_gqa: bool) -> Tensors:
-    """Returns the kernels' operands. `tensors` has the given arguments by their public names."""
+    """Returns the kernels' operands. `tensors` maps public argument names to the user's tensors."""
     operands = autocast({name: tensors[name] for name in ("query", "key", "value")})
     _check_inputs(operands)
     operands = _broadcast(operands, enable_gqa)
@@ -20,12 +20,12 @@ def make_operands(tensors: Tensors, enable_gqa: bool) -> Tensors:
         return operands
     *batch, heads, queries, _ = operands["query"].shape
     keys, dtype = operands["key"].shape[-2], operands["query"].dtype
-    wide = accumulator_dtype(dtype)
+    accumulator = accumulator_dtype(dtype)
 
     for name in ("bias", "attn_mask"):
         if name not in tensors:
             continue
-        x = _fit(name, tensors[name], (*batch, heads, queries, keys))
+        x = _broadcastable_to(name, tensors[name], (*batch, heads, queries, keys))
         if name == "attn_mask" and x.dtype == torch.bool:
             operands["mask"] = x
         elif not x.is_floating_point():
@@ -33,11 +33,13 @@ def make_operands(tensors: Tensors, enable_gqa: bool) -> Tensors:
             raise TypeError(f"{name} must have {kind} dtype, got {x.dtype}")
         else:
             x = x + operands["bias"] if "bias" in operands else x
-            operands["bias"] = x if x.dtype == dtype else x.to(wide)
-    # A score or mask function's operands are already as the kernels read them.
+            operands["bias"] = x if x.dtype == dtype else x.to(accumulator)
+    # The operands of a score or mask function need no conversion.
     operands |= {name: x for name, x in tensors.items() if name == "blocks" or "_term" in name}
     if "sinks" in tensors:
-        operands["sinks"] = _fit("sinks", tensors["sinks"].to(wide), (*batch, heads))
+        operands["sinks"] = _broadcastable_to(
+            "sinks", tensors["sinks"].to(accumulator), (*batch, heads)
+        )
 
     if ("query_segment_ids" in tensors) != ("key_segment_ids" in tensors):
         raise ValueError(
@@ -51,9 +53,9 @@ def make_operands(tensors: Tensors, enable_gqa: bool) -> Tensors:
         "query_segment_ids": ("query_segments", queries),
         "key_segment_ids": ("key_segments", keys),
     }
-    for name, (operand, *own_shape) in integer_arguments.items():
+    for name, (operand, *trailing_shape) in integer_arguments.items():
         if name in tensors:
-            x = _fit(name, tensors[name], (*batch, *own_shape))
+            x = _broadcastable_to(name, tensors[name], (*batch, *trailing_shape))
             if x.dtype not in _INTEGERS:
                 raise TypeError(f"{name} must have an integer dtype, got {x.dtype}")
             operands[operand] = x if x.dtype == torch.int64 else x.int()
@@ -74,6 +76,7 @@ def check_tensor(name: str, x: Any, query: torch.Tensor) -> None:
 
 
 def autocast(inputs: Tensors) -> Tensors:
+    """Casts the inputs as autocast does for torch's own attention. float64 is left as it is."""
     device = "cuda" if inputs["query"].is_cuda else "cpu"
     if inputs["query"].is_meta or not torch.is_autocast_enabled(device):
         return inputs
@@ -137,7 +140,8 @@ def _broadcast(inputs: Tensors, enable_gqa: bool) -> Tensors:
     }
 
 
-def _fit(name: str, x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def _broadcastable_to(name: str, x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Checks that `x` broadcasts to `shape`, and adds leading axes to give it that rank."""
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     if x.ndim > len(shape) or any(n not in (1, full) for n, full in pairs):
         raise ValueError(f"{name} must broadcast to {shape}, got {tuple(x.shape)}")

@@ -1,7 +1,7 @@
 """Shares memory between torch and JAX.
 
 JAX refuses a DLPack tensor with gaps or stride 0, and copies one that is permuted or unaligned. So
-a tensor crosses as the flat stretch of storage that it lies in, and the kernels get its strides.
+JAX gets a flat view of the storage that a tensor spans, and the kernels get the tensor's strides.
 """
 
 import functools
@@ -18,7 +18,7 @@ from torch_bridge._attention.steps import Tensors
 
 Shared = dict[tuple[str, int, Layout], jax.Array]  # By an operand's name, address and layout.
 
-_ALIGNMENT = 64  # XLA copies a CPU buffer that starts elsewhere, and refuses one on a GPU.
+_ALIGNMENT = 64  # XLA copies a CPU buffer that is less aligned, and refuses a GPU one.
 
 
 @functools.cache
@@ -28,10 +28,10 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
 
 def layout_of(tensor: torch.Tensor) -> Layout:
     """Returns the tensor's shape, strides and offset within the flat array that `share` makes."""
-    lead = min(
+    offset = min(
         tensor.data_ptr() % _ALIGNMENT // tensor.element_size(), int(tensor.storage_offset())
     )
-    return Layout(tuple(tensor.shape), numpy_dtype(tensor.dtype), tensor.stride(), lead)
+    return Layout(tuple(tensor.shape), numpy_dtype(tensor.dtype), tensor.stride(), offset)
 
 
 def share(tensor: torch.Tensor, layout: Layout) -> jax.Array:
@@ -41,15 +41,15 @@ def share(tensor: torch.Tensor, layout: Layout) -> jax.Array:
     return to_jax(tensor.detach().as_strided((layout.offset + span,), (1,), start))
 
 
-def remember(stats: torch.Tensor, shared: Shared) -> None:
-    """Keeps the forward pass's JAX arrays, because importing them again would slow a small call.
+def save_shared(stats: torch.Tensor, shared: Shared) -> None:
+    """Keeps the forward pass's JAX arrays for the backward pass, since importing them is slow.
 
     They are attached to the storage of `stats`, so they are freed when autograd frees that.
     """
     vars(stats.untyped_storage())["jaxattn_shared"] = shared
 
 
-def recall(stats: torch.Tensor) -> Shared:
+def take_shared(stats: torch.Tensor) -> Shared:
     return vars(stats.untyped_storage()).pop("jaxattn_shared", {})
 
 
@@ -62,15 +62,15 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
 def to_torch(arrays: Arrays, like: Tensors, device: torch.device) -> Tensors:
     """Waits for the arrays, and returns them as tensors with the shapes and strides of `like`."""
     jax.block_until_ready(arrays)  # This raises if the computation failed.
-    # In place, because autograd forbids changing an output that is a view.
+    # The strides are set in place, because autograd forbids writing to an output that is a view.
     tensors = {
         name: torch.from_dlpack(arrays[name]).as_strided_(x.shape, x.stride())
         for name, x in like.items()
     }
     if device.type == "cpu":
         return tensors
-    # XLA reuses a dropped array's memory without regard to torch's streams, and record_stream
-    # ignores foreign memory. So the results move to torch's memory before XLA gets theirs back.
+    # XLA reuses a freed array's memory without waiting for torch's streams, and record_stream
+    # ignores memory that torch does not own. So copy the results before the arrays are freed.
     copies = {name: x.clone() for name, x in tensors.items()}
     torch.cuda.current_stream(device).synchronize()
     return copies

@@ -1,4 +1,4 @@
-"""torch's jagged nested tensors, as attention over their packed values."""
+"""Attention on torch's jagged nested tensors, computed on their packed values."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch_bridge._attention.entry import attention
 from torch_bridge._attention.packed import Sequences, attend_packed
 from torch_bridge._compat.nested import known_lengths, ragged_axis
 
-# These have a length or batch axis, which has no meaning across sequences of several lengths.
+# These arguments describe a padded batch, so they have no meaning for jagged tensors.
 _DENSE_ONLY = (
     "attn_mask",
     "bias",
@@ -24,7 +24,7 @@ def attend_jagged(query: Any, key: Any, value: Any, **options: Any) -> Any:
     _check(query, key, value, options)
     axis = ragged_axis(query)
     values = [x.values() for x in (query, key, value)]
-    if axis < query.ndim - 2:  # The sequences are of one length, and a batch axis is ragged.
+    if axis < query.ndim - 2:  # A batch axis is ragged, and all sequences have one length.
         results = attention(*values, **options)
     else:
         queries = _sequences_of(query)
@@ -54,7 +54,7 @@ def _check(query: Any, key: Any, value: Any, options: dict[str, Any]) -> None:
         ):
             raise ValueError(
                 f"{name} must have query's rank, batch size and ragged axis: got {tuple(x.shape)} "
-                f"beside {tuple(query.shape)}"
+                f"for a query of shape {tuple(query.shape)}"
             )
     axis = ragged_axis(query)
     if axis == query.ndim - 1:
@@ -66,13 +66,16 @@ def _check(query: Any, key: Any, value: Any, options: dict[str, Any]) -> None:
     refused = [name for name in _DENSE_ONLY if options.pop(name) is not None]
     if refused or type(offset) is not int or offset:
         raise ValueError(
-            f"nested tensors exclude {[*refused, 'query_offset'][0]}; pad them with "
-            "to_padded_tensor, and pass query_seq_lengths and key_value_seq_lengths"
+            f"nested tensors cannot be combined with {[*refused, 'query_offset'][0]}; pad them "
+            "with to_padded_tensor, and pass query_seq_lengths and key_value_seq_lengths"
         )
 
 
 def _share_offsets(x: Any, y: Any) -> bool:
-    """torch's ragged size stands for the `lengths` tensor if there is one, or else the offsets."""
+    """Whether two jagged tensors hold their sequences at the same positions.
+
+    torch's ragged size identifies the `lengths` tensor if there is one, and otherwise the offsets.
+    """
     same_size = x.shape[ragged_axis(x)] == y.shape[ragged_axis(y)]
     return bool(same_size) and (x.lengths() is None or x.offsets() is y.offsets())
 
@@ -82,7 +85,7 @@ def _sequences_of(x: Any) -> Sequences:
 
 
 def _jagged_like(query: Any, values: torch.Tensor) -> torch.Tensor:
-    """Shares the query's offsets, so that torch lets the result be added to the layer's input."""
+    """Wraps `values` with the query's offsets, so that a residual connection can add to it."""
     axis, (shortest, longest) = ragged_axis(query), known_lengths(query)
     nested = torch.nested.nested_tensor_from_jagged(
         values.transpose(0, axis - 1),

@@ -1,4 +1,4 @@
-"""A pass as a torch operator, for compilers, dispatch modes and tensors that are not plain."""
+"""Registers attention passes as custom operators, for compilers, dispatch modes and subclasses."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,8 +10,9 @@ from torch_bridge._attention import passes, steps
 from torch_bridge._attention.steps import Step, Tensors
 from torch_bridge._compat import graph
 
-# Decomposed exports name these operators, so their schema and JSON may only gain optional parts.
-# Both run a pass, but only the second promises the direct route, which a CUDA graph can capture.
+# Decomposed exports store calls to these operators, so their schema and JSON may only gain optional
+# parts. Both run a pass. The second always launches the kernels directly, without JAX, so a CUDA
+# graph can capture it.
 ANY_ROUTE, DIRECT_ROUTE = "jaxattn::run_pass", "jaxattn::run_direct_pass"
 
 
@@ -28,7 +29,7 @@ def named(names: str, tensors: Sequence[Any]) -> Tensors:
 def _goes_direct(step: Step, operands: Tensors) -> bool:
     query = operands["query"]
     if query.is_cpu or (query.is_cuda and torch.cuda.is_available()):
-        # A call that its named back end cannot serve here raises when it runs, and not in a trace.
+        # If the requested back end cannot run the call, raise at run time rather than in a trace.
         with contextlib.suppress(ValueError, RuntimeError):
             return passes.plan_of(step, operands).is_direct
     return False
@@ -39,8 +40,8 @@ def _run_pass(operands: list[torch.Tensor], names: str, step: str) -> list[torch
     # Forward mode is off when an autograd.Function, which has that rule, calls the operator.
     if graph.in_dual_level() and graph.is_forward_grad_enabled():
         raise NotImplementedError(
-            "forward mode cannot enter a decomposed export or a graph that was compiled without "
-            "it; differentiate the original function, and compile the result"
+            "forward-mode AD does not work on a decomposed export, or on a graph that was compiled "
+            "without it; differentiate the original function, and compile the result"
         )
     tensors = named(names, operands)
     return list(passes.run(passes.plan_of(steps.decode(step, names), tensors), tensors).values())

@@ -1,4 +1,4 @@
-"""Attention within sequences that are packed into one row, without a mask of any kind."""
+"""Variable-length attention over sequences that are packed into one row, without a dense mask."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,8 @@ class Sequences(NamedTuple):
 
     offsets: torch.Tensor  # Each sequence's start, and then the end of the last: `cu_seqlens`.
     lengths: torch.Tensor | None = None  # None if each sequence ends where the next starts.
-    longest: int | None = None  # If it is unknown and needed, the host waits for it.
+    # The maximum length. If None, finding it may synchronise with the GPU.
+    longest: int | None = None
 
     def sizes(self) -> torch.Tensor:
         return self.offsets.diff() if self.lengths is None else self.lengths
@@ -26,7 +27,7 @@ class Sequences(NamedTuple):
 
 
 def segment_ids(offsets: torch.Tensor, total: int) -> torch.Tensor:
-    """Returns how many of the offsets each of `total` positions has reached, as int32."""
+    """Returns each position's int32 segment id: the number of offsets at or before it."""
     positions = torch.arange(total, dtype=offsets.dtype, device=offsets.device)
     return torch.searchsorted(offsets.contiguous(), positions, right=True, out_int32=True)
 
@@ -54,8 +55,8 @@ def attend_packed(
         options |= {"query_segment_ids": query_ids, "key_segment_ids": key_ids}
         return attention(query, key, value, **options)
 
-    # One row has only one diagonal, and segment ids would let NaN in a gap spread. So here each
-    # sequence is copied to a row of its own, whose padding the kernels skip.
+    # Segment ids are not enough here: `query_offset` cannot differ between the sequences of a row,
+    # and NaN in a gap would spread. So copy each sequence to its own padded row.
     total = query.shape[-2]
     query_rows, key_rows = queries.rows(total), keys.rows(key.shape[-2])
     query_lengths, key_lengths = queries.sizes(), keys.sizes()
@@ -71,9 +72,8 @@ def attend_packed(
     if not isinstance(results, tuple):
         return _packed(results, query_rows, total)
     out, log_sum_exp = results
-    return _packed(out, query_rows, total), _packed(log_sum_exp[..., None], query_rows, total)[
-        ..., 0
-    ]
+    log_sum_exp = _packed(log_sum_exp[..., None], query_rows, total)[..., 0]
+    return _packed(out, query_rows, total), log_sum_exp
 
 
 def _padded(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
@@ -82,7 +82,7 @@ def _padded(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 
 def _packed(x: torch.Tensor, rows: torch.Tensor, total: int) -> torch.Tensor:
-    """The inverse of `_padded`, with zeros in the gaps. The padding lands in one spare row."""
+    """The inverse of `_padded`, with zeros in the gaps. Padding goes to a discarded extra row."""
     x = x.transpose(-3, -2).flatten(-4, -3)
     packed = x.new_zeros(*x.shape[:-3], total + 1, *x.shape[-2:]).index_copy(-3, rows.flatten(), x)
     return packed.narrow(-3, 0, total).transpose(-3, -2)

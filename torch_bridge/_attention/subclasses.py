@@ -1,4 +1,4 @@
-"""Masks that are subclasses of torch.Tensor, whose memory need not hold what they mean."""
+"""Handles masks that subclass torch.Tensor, such as CausalBias, whose data may not be the mask."""
 
 import sys
 from typing import Any
@@ -14,7 +14,7 @@ _ORDINARY_HANDLERS = (
 def is_causal_bias(mask: Any) -> bool:
     if type(mask) in (torch.Tensor, torch.nn.Parameter):
         return False
-    # Importing this module takes seconds, and only a caller who has done so can have its class.
+    # Importing this module takes seconds. If the caller has not imported it, `mask` is not one.
     biases = sys.modules.get("torch.nn.attention.bias")
     return biases is not None and type(mask) is biases.CausalBias
 
@@ -22,7 +22,7 @@ def is_causal_bias(mask: Any) -> bool:
 def causal_offset(bias: Any, query: torch.Tensor, key: torch.Tensor) -> int:
     """Returns the `query_offset` at which `is_causal` means the same as torch's CausalBias."""
     made_for, lengths = (bias.seq_len_q, bias.seq_len_kv), (*query.shape[-2:-1], *key.shape[-2:-1])
-    # As in torch, these two are plain causality at any lengths.
+    # As in torch, both cases mean `is_causal=True`, whatever the lengths.
     if bias.variant == type(bias.variant).UPPER_LEFT or bias.seq_len_q == bias.seq_len_kv:
         return 0
     if made_for != lengths:
@@ -35,6 +35,7 @@ def require_ordinary(name: str, mask: Any) -> None:
         handler = type(mask).__torch_function__
         if getattr(handler, "__func__", handler) not in _ORDINARY_HANDLERS:
             raise TypeError(
-                f"{name} is a {type(mask).__name__}, whose __torch_function__ may give it a "
-                "meaning that its elements lack; pass the mask as a plain torch.Tensor"
+                f"{name} is a {type(mask).__name__}, a tensor subclass with its own "
+                "__torch_function__, so its data may not be the mask that it stands for; pass the "
+                "mask as a plain torch.Tensor"
             )

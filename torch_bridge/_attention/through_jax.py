@@ -1,4 +1,4 @@
-"""The route through JAX: one small XLA program per shape, around a custom call or plain JAX."""
+"""Runs a pass through JAX: one small XLA program per shape, with a custom call or `xla` inside."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from jaxattn._core.operands import Arrays
 from torch_bridge._attention import dlpack, process, steps
 from torch_bridge._attention.steps import Step, Tensors
 
-_KEPT_PROGRAMS = 256
+_CACHED_PROGRAMS = 256
 
 Layouts = tuple[tuple[str, Layout], ...]
 
@@ -29,7 +29,8 @@ class XlaProgram:
 
     def __call__(self, arrays: Arrays) -> Arrays:
         if self.executable is None:
-            # A temporary lambda, because JAX keeps a megabyte of lowering while the function lives.
+            # The lambda is temporary, because JAX caches a megabyte for as long as the function
+            # lives.
             self.executable = jax.jit(lambda x: self.function(x)).lower(arrays).compile()
         return self.executable(arrays)
 
@@ -41,7 +42,8 @@ def serves(device: torch.device) -> bool:
         with process.on_gpu(device) if is_gpu else contextlib.nullcontext():
             jax.local_devices(backend="gpu" if is_gpu else device.type)
     except RuntimeError:
-        if is_gpu and torch.cuda.is_current_stream_capturing():  # Then JAX was not even asked.
+        # `on_gpu` raised before asking JAX.
+        if is_gpu and torch.cuda.is_current_stream_capturing():
             raise
         return False
     return True
@@ -52,18 +54,18 @@ def run(step: Step, tensors: Tensors, like: Tensors, implementation: str) -> Ten
     process.refuse_inherited_jax()
     device, dtype = tensors["query"].device, tensors["query"].dtype
     tensors = steps.swap_heads_and_rows(tensors)
-    # An expanded operand would be copied in full for `xla`, which also goes by a mask's shape to
-    # tell that it marks padding. A bias that is differentiated must keep its shape.
+    # Undo `expand` on masks and biases. `xla` would copy them in full, and it recognises a padding
+    # mask by its shape. A bias that is differentiated must keep its shape.
     is_differentiated = step.bias_grad or any("bias" in x.names for x in step.transforms)
     for name in tensors.keys() & ({"mask"} if is_differentiated else {"mask", "bias"}):
-        kept = [slice(None if stride else 1) for stride in tensors[name].stride()[-3:]]
-        tensors[name] = tensors[name][..., *kept]
+        unexpanded = [slice(None if stride else 1) for stride in tensors[name].stride()[-3:]]
+        tensors[name] = tensors[name][..., *unexpanded]
     inputs, outputs = _layouts(tensors), _layouts(steps.swap_heads_and_rows(like))
     with contextlib.ExitStack() as context:
-        context.enter_context(_reporting_lack_of_memory())
+        context.enter_context(_translating_out_of_memory())
         if device.type == "cuda":
             context.enter_context(process.on_gpu(device))
-        if dtype == torch.float64:  # Or JAX silently narrows it.
+        if dtype == torch.float64:  # Otherwise JAX silently casts to float32.
             context.enter_context(jax.enable_x64(True))
         program = program_for(step, implementation, device, inputs, outputs)
         if implementation == "xla":
@@ -72,33 +74,33 @@ def run(step: Step, tensors: Tensors, like: Tensors, implementation: str) -> Ten
 
         layouts = dict(inputs + outputs)
         arrays = _share(tensors, layouts)
-        found = program(arrays)
-        results = dlpack.to_torch(found, like, device)
+        flat_results = program(arrays)
+        results = dlpack.to_torch(flat_results, like, device)
     if step.order == 0:
         if device.type == "cpu":  # On a GPU the results are copies.
-            tensors, arrays = tensors | results, arrays | found
+            tensors, arrays = tensors | results, arrays | flat_results
         shared = {(n, x.data_ptr(), layouts[n]): arrays[n] for n, x in tensors.items()}
-        dlpack.remember(results["stats"], shared)
+        dlpack.save_shared(results["stats"], shared)
     return results
 
 
-@functools.lru_cache(_KEPT_PROGRAMS)
+@functools.lru_cache(_CACHED_PROGRAMS)
 def program_for(
     step: Step, implementation: str, device: torch.device, inputs: Layouts, outputs: Layouts
 ) -> XlaProgram:
     layouts = dict(inputs + outputs)
 
     def on_kernels(buffers: Arrays) -> Arrays:
-        found = run_pass(selection.FUSED[implementation].run, step, buffers, layouts)
+        results = run_pass(selection.FUSED[implementation].run, step, buffers, layouts)
         if "lse" in layouts:
-            found["lse"] = found["stats"][..., 0] + jnp.log(found["stats"][..., 1])
-        return {name: jax.lax.reshape(x, (x.size,)) for name, x in found.items()}
+            results["lse"] = results["stats"][..., 0] + jnp.log(results["stats"][..., 1])
+        return {name: jax.lax.reshape(x, (x.size,)) for name, x in results.items()}
 
     def on_xla(arrays: Arrays) -> Arrays:
-        found = _run_transformed(step, arrays) if step.transforms else _run_on_xla(step, arrays)
+        results = _run_transformed(step, arrays) if step.transforms else _run_on_xla(step, arrays)
         return {
             name: jnp.swapaxes(x, -3, -2) if _has_heads_first(name, layouts[name]) else x
-            for name, x in found.items()
+            for name, x in results.items()
         }
 
     return XlaProgram(on_xla if implementation == "xla" else on_kernels)
@@ -117,8 +119,10 @@ def _share(tensors: Tensors, layouts: dict[str, Layout]) -> Arrays:
 
     `out_grad` is always imported, and on a GPU that makes JAX's stream wait for torch's.
     """
-    known = dlpack.recall(tensors["stats"]) if "stats" in tensors else {}
-    arrays = {name: known.get((name, x.data_ptr(), layouts[name])) for name, x in tensors.items()}
+    imported = dlpack.take_shared(tensors["stats"]) if "stats" in tensors else {}
+    arrays = {
+        name: imported.get((name, x.data_ptr(), layouts[name])) for name, x in tensors.items()
+    }
     return {
         name: dlpack.share(tensors[name], layouts[name]) if x is None else x
         for name, x in arrays.items()
@@ -135,26 +139,26 @@ def _run_transformed(step: Step, arrays: Arrays) -> Arrays:
     if not step.transforms:
         return {name: x for name, x in _run_on_xla(step, arrays).items() if name != "stats"}
     (kind, names), (operands, directions) = step.transforms[-1], step.split(arrays)
-    moving = {name: operands[name] for name in names}
+    primals = {name: operands[name] for name in names}
 
-    def inner(moving: Arrays) -> Arrays:
-        return _run_transformed(step.inner(), operands | moving)
+    def inner(primals: Arrays) -> Arrays:
+        return _run_transformed(step.inner(), operands | primals)
 
     if kind == "vmap":
-        return jax.vmap(inner)(moving)
+        return jax.vmap(inner)(primals)
     if kind == "jvp":
-        tangents = {name: directions[name].astype(x.dtype) for name, x in moving.items()}
-        return jax.jvp(inner, (moving,), (tangents,))[1]
-    (grads,) = jax.vjp(inner, moving)[1](directions)
+        tangents = {name: directions[name].astype(x.dtype) for name, x in primals.items()}
+        return jax.jvp(inner, (primals,), (tangents,))[1]
+    (grads,) = jax.vjp(inner, primals)[1](directions)
     return {f"{name}_grad": x for name, x in grads.items()}
 
 
 @contextlib.contextmanager
-def _reporting_lack_of_memory() -> Iterator[None]:
+def _translating_out_of_memory() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        # XLA has no exception class for it, and relabels its status when it is found late.
+        # XLA has no exception class for this, and does not always keep the status code.
         if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
             raise torch.OutOfMemoryError(
                 f"XLA ran out of memory: {error}\nJAX cannot use the memory that torch has cached, "

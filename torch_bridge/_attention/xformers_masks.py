@@ -1,4 +1,4 @@
-"""xformers' mask objects as options of the kernels. This module does not import xformers."""
+"""Translates xformers' mask objects into the kernels' options, without importing xformers."""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ from torch_bridge._attention.packed import Sequences, attend_packed
 
 
 class _Diagonal(NamedTuple):
+    """Whether a mask is causal, and whether its diagonal ends in the bottom right corner."""
+
     is_causal: bool
     from_bottom_right: bool
 
@@ -16,7 +18,7 @@ class _Diagonal(NamedTuple):
 _NONE, _TOP_LEFT = _Diagonal(False, False), _Diagonal(True, False)
 _BOTTOM_RIGHT, _TWO_SIDED = _Diagonal(True, True), _Diagonal(False, True)
 
-# By exact name, because a subclass means another mask.
+# Classes are matched by exact name, because a subclass may be a different mask.
 _MASKS = {
     "LowerTriangularMask": _TOP_LEFT,
     "LowerTriangularMaskWithTensorBias": _TOP_LEFT,
@@ -40,7 +42,7 @@ _MASKS = {
 def attend_with_mask(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, **options: Any
 ) -> Any:
-    """Tensors have their heads before their rows. `mask` is xformers' `attn_bias`."""
+    """Attends under xformers' `attn_bias`, `mask`. Tensors are `[batch..., heads, length, dim]`."""
     kind = type(mask).__name__
     # In some releases a mask object is a tensor, whose elements do not hold the mask.
     if mask is None or (isinstance(mask, torch.Tensor) and "Mask" not in kind):

@@ -1,4 +1,5 @@
 """Every private name of another library's that we use, and every patch that we apply.
 
-Each is resolved and tried out on first use, by a probe. `probes` says how to write one.
+Each is looked up on first use and tested by a probe: a small check that it still behaves as we
+expect. `probes` says how to write one.
 """

@@ -1,4 +1,4 @@
-"""Accelerate's private mark of prepared objects, and the insides of its wrappers."""
+"""Accelerate's private flag for prepared objects, and the internals of its wrappers."""
 
 import functools
 import sys
@@ -10,11 +10,12 @@ from unittest import mock
 from torch_bridge._compat.hooks import library_of, member
 from torch_bridge._compat.probes import Probe, expect, probe, unsupported
 
-PREPARED = "_is_accelerate_prepared"  # `accelerator.prepare` returns such an object as it is.
+# `accelerator.prepare` does not wrap an object with this flag.
+PREPARED = "_is_accelerate_prepared"
 
 
 def prepared_mark(on_prepare: Callable[[Any], None]) -> property:
-    """Returns the value of `PREPARED` for a class whose instances Accelerate must not wrap."""
+    """Returns a property to use as `PREPARED`. It is always true, and reading it calls back."""
 
     def read(self: Any) -> bool:
         on_prepare(self)
@@ -30,7 +31,7 @@ def is_running() -> bool:
 
 
 def state() -> Any:
-    """The shared `AcceleratorState`, or None if there is none. Accelerate must be in use."""
+    """Returns the shared `AcceleratorState`, or None if no `Accelerator` has been made."""
     return _shared("AcceleratorState")
 
 
@@ -58,12 +59,12 @@ def require_mark_honoured() -> None:
 @functools.cache
 def _probe_of(name: str, method: Callable[..., Any]) -> Probe:
     @probe(f"how Accelerator.{name} recognises a prepared object", "accelerate")
-    def returns_it_as_it_is() -> None:
+    def skips_prepared_objects() -> None:
         marked = types.SimpleNamespace(**{PREPARED: True})
         # A real Accelerator would overwrite the settings that all of them share.
         expect(method(mock.MagicMock(), marked) is marked, f"it ignores {PREPARED}")
 
-    return returns_it_as_it_is
+    return skips_prepared_objects
 
 
 def is_wrapper(x: Any) -> bool:
@@ -72,7 +73,7 @@ def is_wrapper(x: Any) -> bool:
 
 
 def optimizer_within(wrapper: Any) -> Any:
-    member("accelerate", wrapper, "scaler")  # Before anything changes: it is replaced later.
+    member("accelerate", wrapper, "scaler")  # Check now that it exists, since it is replaced later.
     return member("accelerate", wrapper, "optimizer")
 
 
@@ -85,6 +86,6 @@ def put_within(wrapper: Any, optimizer: Any) -> None:
 
 
 def global_batch_size(wrapper: Any) -> int:
-    """The examples in one step of a prepared loader, over all processes and accumulation steps."""
+    """Returns a prepared loader's batch size, summed over processes and accumulation steps."""
     steps = member("accelerate", member("accelerate", wrapper, "gradient_state"), "num_steps")
     return member("accelerate", wrapper, "total_batch_size") * steps

@@ -1,6 +1,6 @@
 """The private attributes by which a transformers model selects its attention.
 
-`_convert.transformers_probe` tries them all on a tiny model before any model is converted.
+`_convert.transformers_probe` tests them all on a tiny model before any model is converted.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ def selected(config: Any) -> str | None:
 
 
 def select(config: Any, name: str) -> None:
-    setattr(config, SELECTOR, {"": name})  # A plain string would reach sub-configs.
+    setattr(config, SELECTOR, {"": name})  # A plain string would also switch the sub-configs.
 
 
 def supports_sdpa(model: Any) -> bool:

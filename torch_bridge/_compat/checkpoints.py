@@ -1,7 +1,8 @@
-"""Lets us step in where torch starts a gradient checkpoint, for which it has no hook.
+"""Intercepts the start of a gradient checkpoint, for which torch has no hook.
 
-Callers import `checkpoint` by name, so replacing that would miss them. But every checkpoint starts
-either a private generator or `CheckpointFunction.apply`, and torch looks those up on each call.
+Callers import `checkpoint` by name, so patching that function would miss them. But every checkpoint
+calls either a private generator or `CheckpointFunction.apply`, and torch looks those up on each
+call.
 """
 
 import dataclasses
@@ -20,12 +21,13 @@ from torch_bridge._compat.probes import expect, first_failure, probe, sample, un
 Steps = Generator[None, None, None]  # It yields once, while the first forward pass runs.
 
 _TORCH: Any = torch.utils.checkpoint
-# Where torch has the first, the second only forwards to it.
+# In releases that have the first, the second only forwards to it.
 _GENERATORS = (
     "_checkpoint_without_reentrant_generator_impl",
     "_checkpoint_without_reentrant_generator",
 )
-_COMPOSABLE = "torch.distributed._composable.checkpoint_activation"  # It imports one by name.
+# This module imports the generator by name, so it must be patched too.
+_COMPOSABLE = "torch.distributed._composable.checkpoint_activation"
 _SUBJECT = "how a gradient checkpoint starts"
 
 
@@ -37,26 +39,28 @@ class Checkpoint:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     preserves_rng_state: bool
-    has_contexts: bool  # As a selective checkpoint has.
+    has_contexts: bool  # Whether `context_fn` was given, as in selective checkpointing.
     # `start(function, args)` starts it. torch saves `args`, and recomputes by calling `function`.
     start: Callable[[Callable[..., Any], tuple[Any, ...]], Steps]
 
 
 class Interceptor(Protocol):
+    """Handles each of torch's two kinds of checkpoint in place of torch."""
+
     def non_reentrant(self, checkpoint: Checkpoint) -> Steps: ...
 
     def reentrant(
         self, apply: Callable[..., Any], function: Any, preserve_rng_state: bool, *args: Any
     ) -> Any:
-        """Stands in for `apply`, which is torch's and takes the other arguments."""
+        """Replaces `CheckpointFunction.apply`. `apply` is the original, and takes the rest."""
 
 
 def failure() -> str | None:
-    """Returns why some checkpoints would get past an `Interception`, or None."""
+    """Returns why an `Interception` would miss some checkpoints on this torch, or None."""
     if reason := first_failure(_non_reentrant, _reentrant):
         return reason
     if _COMPOSABLE in sys.modules and _generator_name() not in vars(sys.modules[_COMPOSABLE]):
-        return str(unsupported("torch", _SUBJECT, "the composable one starts in another way"))
+        return str(unsupported("torch", _SUBJECT, "composable checkpoints bypass our hook"))
     return None
 
 
@@ -111,7 +115,10 @@ def _apply_override(intercept: Callable[..., Any]) -> SharedOverride:
 
 @functools.lru_cache(1)
 def _describer(generator: Any) -> Callable[..., Checkpoint]:
-    """Returns a function with the generator's signature. Options pass through it unread."""
+    """Returns a function that takes the generator's arguments, and makes a `Checkpoint` of them.
+
+    Options that we do not know are passed on unchanged.
+    """
     parameters = inspect.signature(generator).parameters
 
     def describe(function: Any, args: Any, kwargs: Any, options: Any, start: Any) -> Checkpoint:
@@ -153,18 +160,18 @@ def _checkpoint_under(override: SharedOverride, x: torch.Tensor, **options: Any)
 
 @probe(_SUBJECT)
 def _non_reentrant() -> None:
-    """It must reach the interceptor, and recompute with that one's function and inputs."""
+    """A checkpoint must reach the interceptor, and recompute with the function that it gives."""
     x, seen = sample(2).requires_grad_(), []
 
     def intercept(checkpoint: Checkpoint) -> Steps:
-        if checkpoint.function is not _power:  # It is another thread's.
+        if checkpoint.function is not _power:  # This checkpoint is another thread's.
             return checkpoint.start(checkpoint.function, checkpoint.args)
         options = checkpoint.preserves_rng_state, checkpoint.has_contexts
         seen.append((*map(id, checkpoint.args), checkpoint.kwargs, *options))
         return checkpoint.start(lambda y, **named: _power(2 * y, **named), (5 * x,))
 
     out = _checkpoint_under(_generator_override(intercept), x, exponent=3, use_reentrant=False)
-    expect(seen == [(id(x), {"exponent": 3}, False, False)], "one gets past our hook")
+    expect(seen == [(id(x), {"exponent": 3}, False, False)], "our hook is bypassed")
     (grad,) = torch.autograd.grad(out.sum(), x)
     expect(grad.tolist() == [0, 3 * 10**2], "it does not recompute with the function it is given")
 
@@ -174,4 +181,4 @@ def _reentrant() -> None:
     x = sample(2).requires_grad_()
     override = _apply_override(lambda apply, *given: given if given[0] is _power else apply(*given))
     seen = _checkpoint_under(override, x, use_reentrant=True)
-    expect(type(seen) is tuple and seen == (_power, False, x), "a reentrant one gets past our hook")
+    expect(type(seen) is tuple and seen == (_power, False, x), "a reentrant one bypasses our hook")

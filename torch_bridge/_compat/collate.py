@@ -1,4 +1,4 @@
-"""`default_collate` with another rule for tensors. torch keeps its table of rules private."""
+"""`default_collate` with support for sparse tensors, which needs torch's private table of rules."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +23,7 @@ _torch = _rules.names("torch.utils.data._utils.collate")
 
 
 def collate(examples: list[Any], stack_sparse: StackSparse) -> Any:
-    """Only examples with sparse tensors depend on the private names."""
+    """Collates examples. If the probe fails, only those with sparse tensors are refused."""
     if _rules.holds:
         return _with_rule(examples, stack_sparse)
     if any(map(_is_sparse, pytree.tree_leaves(examples))):

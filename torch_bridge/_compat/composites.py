@@ -1,4 +1,4 @@
-"""torch's functions that are made of other calls: in Python, or from the user's own functions."""
+"""torch's composite functions: those written in Python, and operators that take functions."""
 
 import functools
 import inspect
@@ -19,7 +19,7 @@ _HigherOrderOperator = find("torch._ops.HigherOrderOperator")
 _HANDLER_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
-@probe("the operators that take functions")
+@probe("its higher-order operators")
 def _higher_order() -> None:
     expect(isinstance(COND, _HigherOrderOperator), "cond is not one of them")
 
@@ -28,14 +28,14 @@ def _is_higher_order(func: Any) -> bool:
     return isinstance(func, _HigherOrderOperator) and func is not AUTOGRAD_FUNCTION_CALL
 
 
-def _is_no_plain_function(func: Any) -> bool:
+def _may_be_higher_order(func: Any) -> bool:
     is_plain = inspect.isroutine(func) or inspect.isclass(func) or bool(_schemas_of(func))
     return not is_plain and func is not AUTOGRAD_FUNCTION_CALL
 
 
-# Whether a call is of an operator such as `while_loop`, whose arguments include functions.
+# Whether `func` is a higher-order operator such as `while_loop`, which takes functions.
 takes_functions: Callable[[Any], bool] = _higher_order.function(
-    _is_higher_order, _is_no_plain_function
+    _is_higher_order, _may_be_higher_order
 )
 
 
@@ -47,9 +47,10 @@ def indexes_a_mask(func: Any, args: Any) -> bool:
 
 @functools.cache
 def body_of(function: Any) -> Callable[..., Any]:
-    """Returns a Python function of torch's that does not hand itself to a mode.
+    """Returns a copy of a Python function of torch's that skips its `__torch_function__` check.
 
-    A mode is off while it handles a call. With the body, it can turn itself on and see the parts.
+    A mode is off while it handles a call. By turning itself back on and calling this copy, it sees
+    the calls that the function makes, without being called for the function again.
     """
     scope = function.__globals__ | dict.fromkeys(_HANDLER_TESTS, lambda *_: False)
     body = types.FunctionType(function.__code__, scope, None, function.__defaults__)
@@ -57,7 +58,7 @@ def body_of(function: Any) -> Callable[..., Any]:
     return body
 
 
-@probe("how its multi-head attention meets a mode")
+@probe("how multi_head_attention_forward calls a torch function mode")
 def multi_head_attention_opens() -> None:
     class Recording(TorchFunctionMode):
         def __torch_function__(
@@ -71,12 +72,15 @@ def multi_head_attention_opens() -> None:
     arguments = x, x, x, 1, 1, weight, None, None, None, False, 0.0, weight[:1], None
     with Recording():
         body_of(F.multi_head_attention_forward)(*arguments)
-    expect(F.multi_head_attention_forward not in calls and F.linear in calls, "it stays whole")
+    expect(
+        F.multi_head_attention_forward not in calls and F.linear in calls,
+        "a mode cannot see the calls inside it",
+    )
 
 
 @functools.lru_cache(1024)
 def _schemas_of(func: Any) -> list[Any]:
-    """Returns the schemas of an operator, or of torch's operator of a function's name."""
+    """Returns the schemas of an operator, or of the aten operator with this function's name."""
     if hasattr(func, "_schema"):
         return [func._schema]
     name = getattr(func, "__name__", "")
@@ -92,8 +96,8 @@ def _declares_a_view(func: Any) -> bool:
 
 @probe("how operators declare their views")
 def _views() -> None:
-    found = list(map(_declares_a_view, (torch.ravel, torch.ops.aten.t.default, torch.neg)))
-    expect(found == [True, True, False], "their schemas cannot be read")
+    declared = list(map(_declares_a_view, (torch.ravel, torch.ops.aten.t.default, torch.neg)))
+    expect(declared == [True, True, False], "their schemas cannot be read")
 
 
 may_return_a_view: Callable[[Any], bool] = _views.function(_declares_a_view, lambda _: True)

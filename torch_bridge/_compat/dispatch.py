@@ -1,4 +1,4 @@
-"""Steps out of all dispatch modes, for code that a mode's own handler calls."""
+"""Suspends all dispatch modes, for code that a mode's own handler calls."""
 
 import contextlib
 from typing import Any
@@ -41,6 +41,6 @@ def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
 
 
 def past_any_modes() -> contextlib.AbstractContextManager[None]:
-    """`no_dispatch_modes`, for code that is also right if they stay on."""
+    """Like `no_dispatch_modes`, but leaves the modes on if this torch cannot suspend them."""
     is_needed = has_dispatch_modes() and SUSPENSION.holds
     return no_dispatch_modes() if is_needed else contextlib.nullcontext()

@@ -1,4 +1,4 @@
-"""Keeps torch.compile from compiling within a loss, whose operations our modes must see."""
+"""Stops torch.compile from compiling inside a per-sample loss, whose calls our modes must see."""
 
 import contextlib
 import threading
@@ -13,25 +13,27 @@ from torch_bridge._compat.probes import expect, probe
 
 @probe("how it keeps the stance of torch.compile")
 def _stances() -> None:
-    """Compiling would patch parts of torch for good, so this only asks what would be run."""
+    """Only asks what Dynamo would do, because compiling patches parts of torch permanently."""
     thread, outside = threading.current_thread(), _eval_frame()._stance
     _write_stance(_SometimesEager(outside, lambda: threading.current_thread() is thread))
     try:
-        expect(_eval_frame()._callback_from_stance(print) is None, "ours is not read")
+        expect(
+            _eval_frame()._callback_from_stance(print) is None, "it ignores the stance that we set"
+        )
     finally:
         _write_stance(outside)
 
 
 def eager_while(condition: Callable[[], Any]) -> SharedOverride:
-    """Returns an override under which compiled functions run eagerly wherever `condition()`.
+    """Returns an override that makes compiled functions run eagerly while `condition()` is true.
 
-    If the probe fails, torch's public switch makes them run eagerly in other threads too.
+    If the probe fails, it uses `torch.compiler.set_stance`, which also affects other threads.
     """
     public = contextlib.ExitStack()
 
     def switch(is_eager: bool) -> None:
         if is_eager:
-            stance = torch.compiler.set_stance("force_eager")  # This already sets it.
+            stance = torch.compiler.set_stance("force_eager")  # The call itself sets the stance.
             public.push(stance.__exit__)
         else:
             public.close()
@@ -55,15 +57,15 @@ class _SometimesEager:
 
 
 def _write_stance(stance: Any) -> None:
-    # A stance that another thread has set meanwhile stays.
+    # If another thread has set a stance in the meantime, keep that one.
     eval_frame = _eval_frame()
     if isinstance(stance, _SometimesEager) or isinstance(eval_frame._stance, _SometimesEager):
         eval_frame._stance = stance
 
 
-@probe("how torch.compile watches for frames")
+@probe("the frame evaluation callback of torch.compile")
 def _callbacks() -> None:
-    expect(_callback() is None, "it seems to watch a thread that compiles nothing")
+    expect(_callback() is None, "it is set in a thread that compiles nothing")
 
 
 _callback = _callbacks.function("torch._C._dynamo.eval_frame:get_eval_frame_callback", lambda: None)

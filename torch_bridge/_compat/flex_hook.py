@@ -1,7 +1,7 @@
-"""Lets us stand in for torch's flex_attention, which hands itself to no torch function mode.
+"""Patches torch's flex_attention, which does not support torch function modes.
 
-Models hold that function under many names, and mostly within torch.compile. So the function keeps
-its identity and gets other code, which asks a hook first.
+Models import that function under many names, and usually wrap it in torch.compile. So instead of
+rebinding a name, we replace the function's `__code__` with code that calls a hook.
 """
 
 import inspect
@@ -22,7 +22,7 @@ _lock = threading.Lock()
 @probe("the function flex_attention")
 def PATCHABLE() -> None:
     is_plain = type(flex_attention) is types.FunctionType and not flex_attention.__closure__
-    expect(is_plain, "it is no plain function")
+    expect(is_plain, "it is not a plain Python function")
     arguments = list(inspect.signature(flex_attention).parameters)
     expect(arguments == _OUR_ARGUMENTS.split(), f"it takes {arguments}")
     _eval_frame.skip_code((lambda: None).__code__)
@@ -32,21 +32,21 @@ _eval_frame = PATCHABLE.names("torch._dynamo.eval_frame")
 
 
 def install(hook: Callable[..., Any]) -> None:
-    """From now on, a call of torch's function is `hook(torchs_own_code, *args, **kwargs)`.
+    """Makes every later call of flex_attention run `hook(original, *args, **kwargs)`.
 
-    A compiled call starts to compile only within the hook, at the function that it chooses.
+    torch.compile skips the hook's frame, and starts compiling at the function that the hook calls.
     """
     PATCHABLE.require()
     function: Any = flex_attention
     with _lock:
         if "_jaxattn_hook" in function.__globals__:
             return
-        own = types.FunctionType(
+        original = types.FunctionType(
             function.__code__, function.__globals__, None, function.__defaults__
         )
-        own.__kwdefaults__ = function.__kwdefaults__
+        original.__kwdefaults__ = function.__kwdefaults__
         function.__signature__ = inspect.signature(function)
-        function.__globals__.update(_jaxattn_hook=hook, _jaxattn_own=own)
+        function.__globals__.update(_jaxattn_hook=hook, _jaxattn_unpatched=original)
         for code in (_hooked.__code__, hook.__code__):
             _eval_frame.skip_code(code)
         function.__code__, function.__defaults__, function.__kwdefaults__ = (
@@ -57,7 +57,7 @@ def install(hook: Callable[..., Any]) -> None:
 
 
 def excuse_from_compiling() -> None:
-    """With `fullgraph=True`, newer releases raise if a compiled call has compiled no frame."""
+    """Counts this call as compiled. With `fullgraph=True`, newer torch raises if no frame was."""
     set_count = getattr(_eval_frame, "set_fullgraph_compiled_frame_count", None)
     if set_count is not None and set_count(-1) >= 0:  # Below 0, no such call is running.
         set_count(1)
@@ -65,4 +65,4 @@ def excuse_from_compiling() -> None:
 
 def _hooked(*args: Any, **kwargs: Any) -> Any:
     """This code runs with the globals of torch's module."""
-    return _jaxattn_hook(_jaxattn_own, *args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
+    return _jaxattn_hook(_jaxattn_unpatched, *args, **kwargs)  # type: ignore[name-defined]  # noqa: F821

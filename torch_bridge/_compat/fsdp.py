@@ -1,6 +1,6 @@
 """FSDP2's private state, and its hooks.
 
-No probe can try these out, because `fully_shard` needs all ranks. So each name is checked on the
+No probe can test these, because `fully_shard` needs all ranks. So each name is checked on the
 user's own model, whenever it is read.
 """
 
@@ -20,7 +20,7 @@ _member = functools.partial(hooks.member, "torch")
 
 
 class Settings(NamedTuple):
-    """What the user asked of one call of `fully_shard`."""
+    """The settings that the user gave to one call of `fully_shard`."""
 
     policy: Any  # A MixedPrecisionPolicy.
     uncast: set[nn.Parameter]  # Those that keep their dtype, whatever the policy's `param_dtype`.
@@ -28,9 +28,10 @@ class Settings(NamedTuple):
 
 
 def state_of(module: nn.Module) -> Any:
-    """Identifies the call of `fully_shard` that a module comes from."""
+    """Returns a module's FSDP state. Modules from one call of `fully_shard` share it."""
     state = _member(module, "_get_fsdp_state")()
-    _member(state, "_lazy_init")()  # As a first forward pass does. It refuses a tie across units.
+    # The first forward pass would do this. It raises for a parameter that is tied across units.
+    _member(state, "_lazy_init")()
     return state
 
 
@@ -42,19 +43,19 @@ def settings_of(state: Any) -> Settings:
     groups = _groups_of(state)
     members = [x for group in groups for x in _member(group, "fsdp_params")]
     uncast = {_member(x, "sharded_param") for x in members if not _member(x, "param_dtype")}
-    is_asked = not _member(state, "_auto_reshard_after_forward")
-    is_kept = all(_member(x, "post_forward_mesh_info") is None for x in groups)
-    return Settings(policy_of(state), uncast, is_asked and is_kept)
+    is_explicit = not _member(state, "_auto_reshard_after_forward")
+    never_reshards = all(_member(x, "post_forward_mesh_info") is None for x in groups)
+    return Settings(policy_of(state), uncast, is_explicit and never_reshards)
 
 
 def hooks_of(module: nn.Module) -> tuple[Slot, Slot]:
-    """Returns where FSDP's hooks before and after a sharded module's forward pass are."""
+    """Returns the slots of FSDP's forward pre-hook and forward hook on a sharded module."""
     slots = []
     for name in ("_forward_pre_hooks", "_forward_hooks"):
         table = _member(module, name)
         keys = [key for key, hook in table.items() if _is_fsdps(hook)]
         if len(keys) != 1:
-            detail = f"{type(module).__name__}.{name} has {len(keys)} of them, not one"
+            detail = f"{type(module).__name__}.{name} has {len(keys)} FSDP hooks, not one"
             raise unsupported("torch", "the hooks of fully_shard", detail)
         slots.append((table, keys[0]))
     return slots[0], slots[1]
@@ -69,14 +70,14 @@ def registered_methods(module: nn.Module) -> Iterator[tuple[Slot, Callable[..., 
 
 
 def gathers_of(state: Any) -> Iterator[Slot]:
-    """Yields the places where `refuse_to_gather` stops every gather of FSDP's own."""
+    """Yields the slots in which to put `refuse_to_gather`, to block FSDP's own all-gathers."""
     for group in _groups_of(state):
         _member(group, "unshard")
         yield vars(group), "unshard"
 
 
 def refuse_to_gather(*_: Any, **__: Any) -> NoReturn:
-    """Gradients would go to FSDP's gathered parameters, where nothing clips or even sees them."""
+    """Raises, because gradients would go to FSDP's gathered parameters and never be clipped."""
     detail = "it gathered parameters during optimizer.backward, or else the loss called unshard()"
     raise unsupported("torch", "the hooks of fully_shard", detail)
 

@@ -14,18 +14,21 @@ Method = Callable[..., Any]
 
 
 class ScalerPatch:
-    """Other libraries may wrap or restore the same methods at any time.
+    """Keeps methods of `GradScaler` wrapped for as long as any owner is alive.
 
-    So this never restores a remembered state. It only adds a wrapper on top of what it finds, or
-    takes its own off the top. One that lies buried under another's does nothing without owners,
-    and removes itself when it is next called after it has been uncovered.
+    Other libraries may wrap or restore the same methods at any time, so this never restores a saved
+    state. It only adds its wrapper outermost, or removes it when it is outermost. With no owners, a
+    wrapper inside another library's passes calls through, and removes itself on the first call
+    after it has become outermost.
     """
 
     def __init__(self, interceptors: Mapping[str, Method]) -> None:
         """Each interceptor is called with the method that it wraps, and then its arguments."""
         self._interceptors, self._owners = interceptors, set[object]()
-        self._wrapped = weakref.WeakKeyDictionary[Method, Method]()  # By our wrapper of it.
-        self._lock = threading.RLock()  # A collection of garbage may release an owner within it.
+        # Maps each of our wrappers to the method that it wraps.
+        self._wrapped = weakref.WeakKeyDictionary[Method, Method]()
+        # It is reentrant, since garbage collection may release an owner.
+        self._lock = threading.RLock()
 
     def keep_for(self, owner: object) -> None:
         token = object()
@@ -44,7 +47,7 @@ class ScalerPatch:
                     setattr(GradScaler, name, method := self._wrapped[method])
 
     def require_complete(self) -> None:
-        """Raises if torch's class lacks a method. Until a scaler is used, that does no harm."""
+        """Raises if `GradScaler` lacks one of the methods. That matters only once one is used."""
         for name in self._interceptors:
             member("torch", GradScaler, name)
 

@@ -1,6 +1,6 @@
-"""Checks that the members of another library's objects which we read or replace still exist.
+"""Reads and replaces attributes of another library's objects, and checks that they still exist.
 
-These checks are cheap, so they run at each use, on the very objects that we are given.
+These checks are cheap, so they run at each use, on the user's own objects.
 """
 
 import contextlib
@@ -29,7 +29,10 @@ def member(library: str, owner: Any, name: str) -> Any:
 
 
 def require_signatures(library: str, kind: type, parameters: Mapping[str, str]) -> None:
-    """`parameters` gives the names of each method's parameters after `self`, with spaces."""
+    """Raises if a method's parameters have changed.
+
+    `parameters` maps each method's name to its parameters after `self`, separated by spaces.
+    """
     for name, expected in parameters.items():
         actual = list(inspect.signature(member(library, kind, name)).parameters.values())[1:]
         if any(x.kind is x.VAR_KEYWORD for x in actual):

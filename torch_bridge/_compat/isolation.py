@@ -1,4 +1,4 @@
-"""Computes what is the same for every call, and may be kept, apart from the caller's state."""
+"""Runs code outside the caller's transforms and modes, so that its results are safe to cache."""
 
 import functools
 from collections.abc import Callable
@@ -30,8 +30,8 @@ def isolated(function: Callable[Parameters, Result]) -> Callable[Parameters, Res
     return wrapped
 
 
-def runs_for_real(x: torch.Tensor) -> bool:
-    """Whether operators on `x` compute values now, and nothing records them. vmap may be on."""
+def runs_eagerly(x: torch.Tensor) -> bool:
+    """Whether operators on `x` compute real values, with no tracing or capture. vmap may be on."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     x = torch.func.debug_unwrap(x)

@@ -25,10 +25,10 @@ def trains_in_child_processes(strategy: Any) -> bool:
 
 
 def refuse_if_driving(optimizer: Any) -> None:
-    """Raises if a Trainer that holds `optimizer` is among the callers.
+    """Raises if a Lightning Trainer that holds `optimizer` is on the call stack.
 
-    This is for an optimizer that no wrapper has told of a strategy. The call stack is then the
-    only sign that Lightning runs it.
+    Call this when Lightning has not set `STRATEGY` on a wrapper of the optimizer. The stack is then
+    the only sign that Lightning is running it, with settings that we have not checked.
     """
     for library, package in _PACKAGES.items():
         if kind := getattr(sys.modules.get(package), "Trainer", None):

@@ -1,4 +1,4 @@
-"""A module's private tables. Reading them directly is much faster than its public iterators."""
+"""nn.Module's private dictionaries, which are much faster to read than its public iterators."""
 
 import operator
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch_bridge._compat.probes import expect, find, probe, sample
 
 BatchNorm = find("torch.nn.modules.batchnorm._BatchNorm")
 NormWithStatistics = find("torch.nn.modules.batchnorm._NormBase")
-TABLES = ("_parameters", "_buffers", "_modules")  # Where a module looks for an attribute it lacks.
+TABLES = ("_parameters", "_buffers", "_modules")  # The dictionaries that `__getattr__` searches.
 
 
 @probe("the internals of nn.Module")
@@ -37,21 +37,21 @@ def _by_public_walk(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def _by_own_walk(model: nn.Module) -> dict[str, nn.Module]:
-    """torch's walk passes each module up through a generator for every level above it."""
+    """A faster `named_modules`. torch's yields each module through one generator per ancestor."""
     if type(model).named_modules is not nn.Module.named_modules:
         return _by_public_walk(model)
-    found = {"": model}
-    _add_descendants(model, "", found, {id(model), id(None)})
-    return found
+    by_name = {"": model}
+    _add_descendants(model, "", by_name, {id(model), id(None)})
+    return by_name
 
 
-def _add_descendants(module: Any, prefix: str, found: dict[str, Any], seen: set[int]) -> None:
+def _add_descendants(module: Any, prefix: str, by_name: dict[str, Any], seen: set[int]) -> None:
     for name, child in module._modules.items():
         if id(child) not in seen:
             seen.add(id(child))
-            found[prefix + name] = child
+            by_name[prefix + name] = child
             if len(child._modules):
-                _add_descendants(child, f"{prefix}{name}.", found, seen)
+                _add_descendants(child, f"{prefix}{name}.", by_name, seen)
 
 
 @probe("how a module holds its children")
@@ -63,7 +63,7 @@ def _children() -> None:
     expect(own == public, "they are elsewhere")
 
 
-# `dict(model.named_modules())`
+# Returns the same as `dict(model.named_modules())`.
 modules_by_name: Callable[[nn.Module], dict[str, nn.Module]] = _children.function(
     _by_own_walk, _by_public_walk
 )
@@ -78,5 +78,5 @@ def HOOKS() -> None:
     expect(backward_hooks(module) and backward_hooks(parameter), "they are elsewhere")
 
 
-# Of a module or a parameter.
+# Returns the backward hooks of a module or a parameter.
 backward_hooks: Callable[[Any], Any] = HOOKS.function(operator.attrgetter("_backward_hooks"))

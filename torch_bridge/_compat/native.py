@@ -1,4 +1,4 @@
-"""What the direct route takes from torch's C interfaces: tensors, threads and streams."""
+"""torch's C interfaces for tensors, threads and streams, with which we launch the kernels."""
 
 import contextlib
 import ctypes
@@ -23,12 +23,12 @@ class _ExchangeApi(ctypes.Structure):
     )
 
 
-@probe("its DLPack C interface, which JAXATTN_BRIDGE=jax does without")
+@probe("its DLPack C interface, which you can avoid by setting JAXATTN_BRIDGE=jax")
 def DLPACK() -> None:
     signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(DLTensor))
-    x, found = sample(3, 4)[1:].T, DLTensor()
-    expect(signature(dlpack_describer())(x, found) == 0, "it refuses a tensor")
-    layout = found.data + found.byte_offset, found.shape[: found.ndim], found.strides[: found.ndim]
+    x, view = sample(3, 4)[1:].T, DLTensor()
+    expect(signature(dlpack_describer())(x, view) == 0, "it refuses a tensor")
+    layout = view.data + view.byte_offset, view.shape[: view.ndim], view.strides[: view.ndim]
     expect(layout == (x.data_ptr(), [4, 2], [1, 4]), "it describes a view wrongly")
 
 
@@ -46,7 +46,7 @@ def dlpack_describer() -> int:
 
 @functools.cache
 def parallel_for() -> int | None:
-    """Returns the address of at::parallel_for, or None, with which the kernels start threads.
+    """Returns the address of at::parallel_for. With None, the kernels start their own threads.
 
     It is part of torch's stable C interface, so only the library that holds it can change.
     """
@@ -74,7 +74,7 @@ def _public_stream(device: int) -> int:
 
 
 def _fastest_stream_reader(device: int) -> Callable[[int], int]:
-    """This is no `Probe`, because a new thread would open a context on the first GPU."""
+    """Tests torch's private reader. A `Probe`'s new thread would open a context on GPU 0."""
     stream = torch.cuda.Stream(device)
     with contextlib.suppress(Exception), torch.cuda.stream(stream):
         if (read := torch._C._cuda_getCurrentRawStream)(device) == stream.cuda_stream:

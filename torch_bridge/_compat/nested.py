@@ -1,4 +1,4 @@
-"""What a jagged nested tensor knows of its sequences, without reading their offsets."""
+"""Reads a jagged tensor's cached metadata, which avoids reading its offsets from the GPU."""
 
 from typing import Any
 
@@ -13,8 +13,8 @@ def _attributes() -> None:
     x: Any = torch.nested.nested_tensor_from_jagged(
         sample(3, 4, 5), offsets, min_seqlen=1, max_seqlen=2
     )
-    expect((x._ragged_idx, x.transpose(1, 2)._ragged_idx) == (1, 2), "its ragged axis")
-    expect((x._maybe_min_seqlen, x._maybe_max_seqlen) == (1, 2), "its sequences' lengths")
+    expect((x._ragged_idx, x.transpose(1, 2)._ragged_idx) == (1, 2), "the ragged axis is wrong")
+    expect((x._maybe_min_seqlen, x._maybe_max_seqlen) == (1, 2), "the cached lengths are wrong")
 
 
 @torch.compiler.assume_constant_result  # Dynamo cannot trace a probe.

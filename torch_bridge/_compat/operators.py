@@ -8,7 +8,7 @@ import torch
 
 from torch_bridge._compat.probes import expect, find, probe, sample
 
-# We only recognise these. If one is gone, no model calls it.
+# We only compare calls against these. If torch removes one, no model can call it either.
 grouped_mm = find("torch._grouped_mm")
 weight_norm = find("torch._weight_norm")
 has_compatible_shallow_copy_type = find("torch._has_compatible_shallow_copy_type")  # `Module.to`
@@ -16,7 +16,7 @@ has_compatible_shallow_copy_type = find("torch._has_compatible_shallow_copy_type
 
 @probe("a private function that models call")
 def CALLED_BY_MODELS() -> None:
-    """Our rules compute these in their own way, so they must still mean the same."""
+    """Our rules reimplement these functions, so torch's must still compute the same thing."""
     if hasattr(torch, "_weight_norm"):
         v, g = sample(2, 3) + 1, sample(2, 1) + 1
         expected = g * v / v.norm(dim=1, keepdim=True)
@@ -48,7 +48,7 @@ def _written_arguments(func: Any) -> list[tuple[int, str]]:
     return [
         (position, x.name)
         for position, x in enumerate(arguments)
-        # Batch norm's schemas do not admit that it updates its statistics.
+        # Batch norm's schemas do not declare that it updates its running statistics.
         if (x.alias_info and x.alias_info.is_write) or x.name in ("running_mean", "running_var")
     ]
 

@@ -9,14 +9,17 @@ from torch.overrides import TorchFunctionMode
 
 from torch_bridge._compat.probes import expect, find, probe, sample
 
-# We only recognise these. If one is gone, no model calls it.
+# We only compare calls against these. If torch removes one, no model can call it either.
 pack = find("torch._pack_padded_sequence")
 pad = find("torch._pad_packed_sequence")
 
 
 @probe("how it packs sequences")
 def PACKING() -> None:
-    """Our rules compute both in their own way. And padding must only pass the longest length on."""
+    """Our rules reimplement both functions, so torch's must still compute the same thing.
+
+    `pad_packed_sequence` must also pass the maximum length on to `pad` without using it.
+    """
 
     class Longest(int):
         pass
@@ -36,9 +39,18 @@ def PACKING() -> None:
     packed = rnn.PackedSequence(data, sizes)
     with Recording():
         padded, lengths = rnn.pad_packed_sequence(packed, True, 7.0)
-    expect((padded.tolist(), lengths.tolist()) == ([[0, 1], [3, 7]], [2, 1]), "the padding")
-    expect([func for func, _ in calls] == [torch.Tensor.size, pad], "padding makes other calls")
-    expect(list(map(type, calls[1][1][2:])) == [bool, float, Longest], "the arguments of padding")
+    expect(
+        (padded.tolist(), lengths.tolist()) == ([[0, 1], [3, 7]], [2, 1]),
+        "the padded result is different",
+    )
+    expect(
+        [func for func, _ in calls] == [torch.Tensor.size, pad],
+        "pad_packed_sequence makes other calls",
+    )
+    expect(
+        list(map(type, calls[1][1][2:])) == [bool, float, Longest],
+        "pad_packed_sequence passes other arguments",
+    )
 
 
 def is_asked_by_padding() -> bool:

@@ -1,4 +1,4 @@
-"""Tries out a library's private names on first use, because any release may change them.
+"""Tests a library's private names on first use, because any release may change them.
 
 A probe is a small function that uses some names and checks their effect:
 
@@ -6,8 +6,8 @@ A probe is a small function that uses some names and checks their effect:
     def _versions() -> None:
         expect((x := sample(2))._version < x.add_(1)._version, "a write leaves it as it was")
 
-Code with a slower way asks `_versions.holds`. Code without one calls `_versions.require()`, or
-gets its names through `_versions.function` and `_versions.names`. Nothing runs at import.
+Code that has a fallback reads `_versions.holds`. Other code calls `_versions.require()`, or gets
+the private names through `_versions.function` and `_versions.names`. Nothing runs at import.
 """
 
 import functools
@@ -26,7 +26,7 @@ class UnsupportedVersionError(RuntimeError):
 
 
 def unsupported(library: str, subject: str, detail: str) -> UnsupportedVersionError:
-    """Returns the error for a hook into `library` that no longer works. It has one line."""
+    """Returns a one-line error that says what `library` has changed, and how to proceed."""
     version = getattr(importlib.import_module(library), "__version__", "")
     return UnsupportedVersionError(
         f"{library} {version} has changed {subject} ({detail}); upgrade jaxattn, or install an "
@@ -49,16 +49,16 @@ def sample(*shape: int) -> torch.Tensor:
 class Probe:
     """Runs a check once, and remembers the outcome.
 
-    The first use may come under vmap, a mode, `no_grad` or fake tensors. Those belong to a thread,
-    so the check gets a thread of its own. It must draw no random numbers, and stay on the CPU.
+    The first use may come under vmap, a mode, `no_grad` or fake tensors. Those are thread-local, so
+    the check runs in a new thread. It must draw no random numbers, and stay on the CPU.
     """
 
-    holds: bool  # An ordinary attribute once the check has run.
+    holds: bool  # Whether the check passed. The first read runs it, through `__getattr__`.
 
     def __init__(self, check: Callable[[], None], subject: str, library: str) -> None:
         self._check, self._subject, self._library = check, subject, library
         self._lock, self._failure = threading.Lock(), ""
-        self._functions: list[tuple[Any, Any, Any]] = []  # Each with its target and its fallback.
+        self._functions: list[tuple[Any, Any, Any]] = []  # Each is (function, target, fallback).
 
     def failure(self) -> str | None:
         """Returns None, or else what is wrong, with the library's version and the cure."""
@@ -95,7 +95,8 @@ class Probe:
                 raise AttributeError(name)
             self.require()
             value = getattr(_resolved(module), name)
-            if "holds" in vars(self):  # Or the check itself is asking, and may yet fail.
+            # Cache nothing while the check runs, since it may still fail.
+            if "holds" in vars(self):
                 setattr(stand_in, name, value)
             return value
 
@@ -121,7 +122,8 @@ class Probe:
             try:
                 self._check()
                 chosen = [_resolved(target) for _, target, _ in self._functions]
-            except UnsupportedVersionError as error:  # Of a probe that this one builds on.
+            # Another probe, which this one needs, has failed.
+            except UnsupportedVersionError as error:
                 self._failure = str(error)
             except Exception as error:
                 detail = (str(error).strip() or type(error).__name__).partition("\n")[0]
@@ -129,7 +131,8 @@ class Probe:
             if self._failure:
                 chosen = [fallback for _, _, fallback in self._functions]
             for (function, _, _), callee in zip(self._functions, chosen, strict=False):
-                function.__setstate__((callee, (), None, None))  # Callers hold this very object.
+                # Retarget the partial in place, because callers already hold it.
+                function.__setstate__((callee, (), None, None))
             self.holds = not self._failure
 
 
@@ -147,9 +150,10 @@ def first_failure(*probes: Probe) -> str | None:
 
 
 def find(path: str) -> Any:
-    """Returns what is needed at import, as a base class or a table's key, by its dotted name.
+    """Looks up a dotted name that is needed at import, such as a base class or a dictionary key.
 
-    If it is gone, the result is a class that raises when it is called, so the import goes on.
+    If it is gone, the result is a class that raises when it is called, so that the import
+    still succeeds.
     """
     try:
         return _resolved(path)

@@ -1,4 +1,4 @@
-"""torch's functions on nested containers. Libraries register their output classes with these."""
+"""torch's private pytree functions. Other libraries register their output classes with them."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,19 +8,21 @@ _MODULE = "torch.utils._pytree"
 _registration_errors: list[Exception] = []
 
 
-@probe("its functions on nested containers")
+@probe("its pytree functions")
 def TREES() -> None:
     for error in _registration_errors:
         raise error
     tree = {"a": [1, (2.0,)], "b": None}
     leaves, structure = tree_flatten(tree)
-    expect(leaves == tree_leaves(tree) == [1, 2.0, None], "flattening")
-    expect(tree_unflatten(leaves, structure) == tree, "unflattening")
+    expect(leaves == tree_leaves(tree) == [1, 2.0, None], "tree_flatten")
+    expect(tree_unflatten(leaves, structure) == tree, "tree_unflatten")
     pairs = tree_leaves_with_path(tree, is_leaf=lambda x: type(x) is tuple)
-    expect(pairs[2] == ((MappingKey("b"),), None) and keystr(pairs[1][0]) == "['a'][1]", "paths")
-    expect(tree_flatten_with_path(tree) == (tree_leaves_with_path(tree), structure), "paths")
-    expect(tree_map(max, [1, (4,)], [2, (3,)]) == [2, (4,)], "mapping")
-    expect(tree_map_only(int, str, tree) == {"a": ["1", (2.0,)], "b": None}, "mapping")
+    expect(
+        pairs[2] == ((MappingKey("b"),), None) and keystr(pairs[1][0]) == "['a'][1]", "key paths"
+    )
+    expect(tree_flatten_with_path(tree) == (tree_leaves_with_path(tree), structure), "key paths")
+    expect(tree_map(max, [1, (4,)], [2, (3,)]) == [2, (4,)], "tree_map")
+    expect(tree_map_only(int, str, tree) == {"a": ["1", (2.0,)], "b": None}, "tree_map")
 
 
 if TYPE_CHECKING:

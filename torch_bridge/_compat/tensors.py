@@ -1,4 +1,4 @@
-"""A tensor's private state: its storage, its version and the tensor that it views."""
+"""A tensor's private state: its storage, its version counter and the base of a view."""
 
 import operator
 from collections.abc import Callable
@@ -13,15 +13,15 @@ from torch_bridge._compat.probes import expect, probe, sample
 def VERSIONS() -> None:
     x, y = sample(2), sample(2)
     version, stamp = version_of(x), stamp_of(x)
-    expect((version, stamp) == (version_of(x), stamp_of(x)), "its version moves by itself")
+    expect((version, stamp) == (version_of(x), stamp_of(x)), "its version changes without a write")
     expect(stamp != stamp_of(y), "two tensors look the same")
     x[1:].neg_()
-    expect(version_of(x) > version and stamp_of(x) != stamp, "a write leaves no trace")
+    expect(version_of(x) > version and stamp_of(x) != stamp, "a write keeps its version")
 
 
 def _version_of(x: torch.Tensor) -> int:
-    examples = torch.func.debug_unwrap(x)  # The version of vmap's wrapper never moves.
-    return 0 if examples.is_inference() else examples._version
+    unwrapped = torch.func.debug_unwrap(x)  # The version of vmap's wrapper never changes.
+    return 0 if unwrapped.is_inference() else unwrapped._version
 
 
 def _stamp_of(p: torch.Tensor) -> tuple[int, int]:
@@ -37,12 +37,12 @@ stamp_of: Callable[[torch.Tensor], tuple[int, int]] = VERSIONS.function(_stamp_o
 @probe("how it identifies a tensor's storage")
 def _storages() -> None:
     def check_view(view: torch.Tensor) -> torch.Tensor:
-        expect(storage_of(view) == storage_of(x), "a view seems to have its own")
+        expect(storage_of(view) == storage_of(x), "a view has another id than its base")
         return view
 
     x, y = sample(2), sample(2)
     torch.vmap(check_view)(check_view(x[1:]))
-    expect(len({storage_of(x), storage_of(y), None}) == 3, "two tensors seem to share one")
+    expect(len({storage_of(x), storage_of(y), None}) == 3, "two storages have the same id")
 
 
 _C = _storages.names("torch._C")
@@ -77,7 +77,7 @@ _use_count = VIEWS.function("torch._C._storage_Use_Count")
 
 
 def users_of(storage: torch.UntypedStorage) -> int:
-    """Returns how many tensors lie in this storage."""
+    """Returns how many tensors share this storage."""
     return _use_count(storage._cdata) - 1  # `storage` itself is one.
 
 
@@ -89,7 +89,10 @@ def WITHOUT_DATA() -> None:
             return sample(1)
 
     x = without_data(Empty, (2, 3), torch.bool, torch.device("cpu"))
-    expect((type(x), x.shape, x.dtype) == (Empty, (2, 3), torch.bool), "it is not as asked")
+    expect(
+        (type(x), x.shape, x.dtype) == (Empty, (2, 3), torch.bool),
+        "its type, shape or dtype is wrong",
+    )
     expect(x.logical_not().shape == (1,), "operators do not reach its class")
 
 

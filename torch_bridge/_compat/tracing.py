@@ -1,4 +1,4 @@
-"""What recording operators and replaying them needs of torch's internals."""
+"""The internals of torch that a compiled loss needs, to record operators and replay them."""
 
 import contextlib
 import functools
@@ -12,8 +12,8 @@ from torch_bridge._compat import dispatch, modes
 from torch_bridge._compat.probes import expect, first_failure, probe, sample
 
 _aten: Any = torch.ops.aten
-# `torch.add` and the like parse their arguments several times as fast as `torch.ops` does. For
-# these overloads, the same arguments mean the same there.
+# `torch.add` and the like parse their arguments several times as fast as `torch.ops` does. These
+# overloads take the same arguments either way.
 _WITH_A_PUBLIC_BINDING = """add.Tensor sub.Tensor mul.Tensor div.Tensor neg.default mm.default
     bmm.default addmm.default cat.default stack.default pow.Tensor_Scalar rsqrt.default tanh.default
     sigmoid.default where.self native_layer_norm.default clone.default empty_like.default"""
@@ -24,7 +24,9 @@ def _operators() -> None:
     attention, dropout = _aten._scaled_dot_product_flash_attention, _aten.native_dropout
     expect(has_a_dropout_rate(attention.default), "attention has no dropout_p")
     expect(not has_a_dropout_rate(dropout.default), "dropout seems to be attention")
-    expect(out_of_place_view(_aten.squeeze_.dim) is _aten.squeeze.dim, "a view has no twin")
+    expect(
+        out_of_place_view(_aten.squeeze_.dim) is _aten.squeeze.dim, "squeeze_ has no view variant"
+    )
     expect(out_of_place_view(_aten.resize_.default) is None, "resize_ seems to be a view")
     expect(torch.Tag.dynamic_output_shape in _aten.nonzero.default.tags, "nonzero has no tag")
     item = _aten._local_scalar_dense.default
@@ -39,8 +41,8 @@ def has_a_dropout_rate(operator: Any) -> bool:
 def out_of_place_view(operator: Any) -> Any:
     """Returns `squeeze` for `squeeze_` and the like, and None for `resize_` and the like."""
     name, _, overload = operator.__name__.partition(".")
-    twin = getattr(getattr(_aten, name.removesuffix("_"), None), overload, None)
-    return twin if twin is not None and twin.is_view else None
+    variant = getattr(getattr(_aten, name.removesuffix("_"), None), overload, None)
+    return variant if variant is not None and variant.is_view else None
 
 
 def unsafe_view() -> Any:
@@ -73,10 +75,12 @@ def fastest_binding(operator: Any) -> Callable[..., Any]:
 
 @probe("where it keeps the hooks of all modules")
 def _global_hooks() -> None:
-    """Registering one would affect other threads, so this only looks for the tables."""
-    expect(all(isinstance(x, dict) for x in global_module_hooks()), "they are no dicts")
+    """Only looks for the dictionaries, because registering a hook would affect other threads."""
+    expect(all(isinstance(x, dict) for x in global_module_hooks()), "they are not dicts")
     readers = torch.nn.Module._call_impl.__code__.co_names
-    expect({x for x in readers if x.startswith("_global_")} <= {*_HOOK_TABLES}, "there are more")
+    expect(
+        {x for x in readers if x.startswith("_global_")} <= {*_HOOK_TABLES}, "there are new kinds"
+    )
 
 
 _HOOK_TABLES = (
@@ -94,7 +98,7 @@ def global_module_hooks() -> list[Any]:
 def _inductor() -> None:
     with_graphs = _inductor_setting({"mode": "reduce-overhead"}, "triton.cudagraphs")
     expect(with_graphs is True, "a mode does not list its options")
-    expect(isinstance(_inductor_setting({}, "freezing"), bool), "freezing is no flag")
+    expect(isinstance(_inductor_setting({}, "freezing"), bool), "freezing is not a bool")
 
 
 def _inductor_setting(options: dict[str, Any], name: str) -> Any:

@@ -51,11 +51,12 @@ def require_trainer_methods(trainer_class: type) -> None:
 
 
 def on_device(trainer: Any, inputs: Any) -> Any:
+    """Moves a batch to the trainer's device, as Trainer does before each step."""
     return trainer._prepare_inputs(inputs)
 
 
 def as_the_only_part(trainer: Any) -> contextlib.AbstractContextManager[None]:
-    """Hides the other processes and accumulation steps from `compute_loss`."""
+    """Stops `compute_loss` from scaling for other processes and for gradient accumulation."""
     return replacing(
         "transformers",
         (trainer.args, "average_tokens_across_devices", False),
@@ -65,7 +66,7 @@ def as_the_only_part(trainer: Any) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def before_the_first_step(trainer: Any) -> Iterator[None]:
-    """Lends the attribute that `as_the_only_part` replaces, which Trainer sets only in its loop."""
+    """Temporarily sets an attribute that `as_the_only_part` needs, if Trainer has not yet."""
     name = "current_gradient_accumulation_steps"
     with contextlib.ExitStack() as undo:
         if not hasattr(trainer, name):
@@ -76,7 +77,7 @@ def before_the_first_step(trainer: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def discarding_metrics(trl_trainer: Any) -> Iterator[dict[str, Any]]:
-    """Gives the dictionary that receives the trainer's metrics in place of its own."""
+    """Redirects a TRL trainer's metrics to a temporary dictionary, which it yields."""
     metrics: Any = collections.defaultdict(lambda: collections.defaultdict(list))
     with replacing(
         "trl", (trl_trainer, "_metrics", metrics), (trl_trainer, "_total_train_tokens", 0)
@@ -85,7 +86,7 @@ def discarding_metrics(trl_trainer: Any) -> Iterator[dict[str, Any]]:
 
 
 def with_narrow_head_tiles() -> contextlib.AbstractContextManager[None]:
-    """Makes TRL's fused head take fewer logits at once. If it cannot, that only costs memory."""
+    """Shrinks the chunks of TRL's fused head, if this TRL has the setting. It only saves memory."""
     utils, name = importlib.import_module("trl.trainer.utils"), "_CHUNKED_LOGPROB_CHUNK_SIZE"
     return replacing("trl", *([(utils, name, 4096)] if hasattr(utils, name) else []))
 

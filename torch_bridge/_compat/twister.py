@@ -9,7 +9,7 @@ WORDS = 624  # A Mersenne Twister's state is this many 32-bit words.
 _PLACE = slice(3, 3 + WORDS)  # Within the generator's state, seen as int64.
 
 
-@probe("the state of its CPU generator, without which noise would have only 32 secret bits")
+@probe("the state of its CPU generator, which we must set to seed noise with more than 32 bits")
 def _layout() -> None:
     words = torch.Generator("cpu").manual_seed(5).get_state().numpy().view(np.int64)[_PLACE]
     seeded = np.random.RandomState(5).get_state(legacy=False)["state"]["key"]

@@ -1,4 +1,4 @@
-"""Notices what no mode is told: an autograd.Function, and under torch.compile a `+=`."""
+"""Detects what torch function modes cannot see: an autograd.Function, and a compiled `+=`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +36,10 @@ def _traced_forwards() -> int:
 
 @torch.compiler.assume_constant_result
 def handles_in_place_operator() -> bool:
-    """For a mode's handler under torch.compile, which shows it `x += tensor` as `tensor + x`."""
+    """Whether the call that a mode is handling under torch.compile comes from `+=` or the like.
+
+    Dynamo presents `x += tensor` to the mode as `tensor + x`.
+    """
     handler = _symbolic_convert.InstructionTranslator.current_tx().output.current_tx
     instruction = handler.parent.current_instruction
     return instruction.opname == "BINARY_OP" and instruction.arg in _IN_PLACE

@@ -24,7 +24,7 @@ from torch_bridge._convert.transformers_models import Part
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_STILL_RIGHT = "Per-sample gradients are right without fused attention too"
+_STILL_CORRECT = "Per-sample gradients are still correct without fused attention"
 
 
 class _NoAttentionError(ValueError):
@@ -35,8 +35,8 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
     """Makes `model` use fused attention, in place, and returns it. Its `state_dict` is unchanged.
 
     It converts transformers models, `nn.MultiheadAttention`, the `nn.Transformer*` layers, and
-    modules that call `F.scaled_dot_product_attention` or torch's `flex_attention`. It warns of
-    attention that it has to leave. If it finds none to convert, it raises and changes nothing.
+    modules that call `F.scaled_dot_product_attention` or torch's `flex_attention`. It warns about
+    attention that it cannot convert. If it can convert none, it raises and changes nothing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -53,14 +53,14 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
             else:
                 callers.append(module)
     converted.update(callers)
-    remarks = _describe_what_is_left(model, converted, obstacles)
+    unconverted = _describe_unconverted(model, converted, obstacles)
     if not converted:
-        sentences = f"found no attention to convert in {type(model).__name__}", remarks
-        message = ". ".join([*filter(None, sentences), _STILL_RIGHT])
-        raise ValueError(message) if remarks else _NoAttentionError(message)
-    if remarks:
+        sentences = f"found no attention to convert in {type(model).__name__}", unconverted
+        message = ". ".join([*filter(None, sentences), _STILL_CORRECT])
+        raise ValueError(message) if unconverted else _NoAttentionError(message)
+    if unconverted:
         warnings.warn(
-            f"convert leaves some attention as it is: {remarks}. {_STILL_RIGHT}", stacklevel=2
+            f"some attention was not converted: {unconverted}. {_STILL_CORRECT}", stacklevel=2
         )
 
     with contextlib.ExitStack() as undo:
@@ -70,7 +70,7 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
             if _calls_flex_attention(module):
                 _set_attribute(undo, module, "_jaxattn_flex", _FlexRedirection())
             if isinstance(module, nn.TransformerEncoder):
-                # Its test for nested tensors reads the mask, which vmap cannot.
+                # Its nested-tensor fast path reads the mask's values, which fails under vmap.
                 _set_attribute(undo, module, "use_nested_tensor", False)
         for part in parts:
             registration = _Registration(implementation, part.config, part.original)
@@ -83,7 +83,7 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
 
 
 def convert_if_possible(model: nn.Module) -> None:
-    """Converts a model that is not yet converted. Fusing only saves time, so failure just warns."""
+    """Converts a model unless it is converted already. Fusing only saves time, so failure warns."""
     if any(
         intercept.is_converted(module) or "_jaxattn_registration" in vars(module)
         for module in model.modules()
@@ -93,7 +93,7 @@ def convert_if_possible(model: nn.Module) -> None:
         convert(model)
     except _NoAttentionError:
         pass
-    except (ValueError, TypeError) as error:  # The latter, from a class that forbids subclasses.
+    except (ValueError, TypeError) as error:  # A class that forbids subclasses raises TypeError.
         warnings.warn(f"the model keeps its own attention: {error}", stacklevel=3)
 
 
@@ -119,7 +119,7 @@ def register_with_transformers() -> None:
 
 
 class _Registration:
-    """Registers our attention, also when a converted model is copied, or unpickled elsewhere."""
+    """Registers our attention with transformers, and does so again when copied or unpickled."""
 
     __module__ = "torch_bridge._convert"  # The name that pickled models hold must never change.
 
@@ -137,7 +137,7 @@ class _Registration:
 
 
 class _FlexRedirection:
-    """Hooks torch's flex_attention, also when a converted model is unpickled elsewhere."""
+    """Patches torch's flex_attention, and does so again when a converted model is unpickled."""
 
     __module__ = "torch_bridge._convert"
 
@@ -153,7 +153,7 @@ def _calls_flex_attention(module: nn.Module) -> bool:
 
 
 def _require_available(implementation: str | None) -> None:
-    # Probing for a GPU would start JAX's client. The first call checks the one that torch sees.
+    # Probing for a GPU would start JAX. If torch sees one, the first attention call checks it.
     if implementation in selection.FUSED and not (
         implementation == "cuda" and torch.cuda.is_available()
     ):
@@ -165,17 +165,17 @@ def _require_available(implementation: str | None) -> None:
 
 
 def _parts_to_switch(model: nn.Module) -> tuple[list[Part], dict[nn.Module, str]]:
-    """Returns the transformers parts that can switch, and why each other attention cannot."""
+    """Returns the configs that can switch, and a reason for each attention module that cannot."""
     parts = transformers_models.parts_of(model)
     obstacles = {m: why for p in parts if (why := p.obstacle()) for m in p.attention}
-    served = {module for part in parts for module in part.attention} - obstacles.keys()
+    switchable = {module for part in parts for module in part.attention} - obstacles.keys()
 
     def switches(part: Part) -> bool:
         if part.attention:
-            return served.issuperset(part.attention)
-        # A composite model has no attention of its own, but may make the masks for its parts.
+            return switchable.issuperset(part.attention)
+        # A composite model has no attention of its own, but may make the masks for its submodels.
         inner = {module for holder in part.holders for module in holder.modules()}
-        return not inner.isdisjoint(served) and inner.isdisjoint(obstacles)
+        return not inner.isdisjoint(switchable) and inner.isdisjoint(obstacles)
 
     return list(filter(switches, parts)), obstacles
 
@@ -187,6 +187,7 @@ def _calls_torch(module: nn.Module) -> bool:
 
 
 def _obstacle(module: nn.Module) -> str | None:
+    """Returns why a module that calls torch's attention cannot be converted, or None."""
     if "forward" in vars(module):
         return "its forward was replaced on the instance; call convert before replacing it"
     selected = attention_configs.selected(getattr(module, "config", None))
@@ -195,7 +196,7 @@ def _obstacle(module: nn.Module) -> str | None:
     return mode.obstacle() or (PATCHABLE.failure() if _calls_flex_attention(module) else None)
 
 
-def _describe_what_is_left(
+def _describe_unconverted(
     model: nn.Module, converted: set[nn.Module], obstacles: dict[nn.Module, str]
 ) -> str:
     """Names the first module of each class that keeps its own attention, and the reason."""
@@ -206,7 +207,7 @@ def _describe_what_is_left(
         if module in obstacles:
             left.setdefault(kind, f"at {name!r}: {obstacles[module]}")
         elif kind.endswith("Attention") and known.isdisjoint(module.modules()):
-            left.setdefault(kind, f"at {name!r}: it computes attention in its own way")
+            left.setdefault(kind, f"at {name!r}: it has no call that jaxattn can replace")
     return "; ".join(f"{kind} {why}" for kind, why in left.items())
 
 

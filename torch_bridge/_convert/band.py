@@ -1,4 +1,4 @@
-"""A mask made of a window, padding, packing or a function, kept as options of the kernels."""
+"""Holds a transformers mask as the kernels' options, so that it need not be a dense tensor."""
 
 import functools
 from collections.abc import Callable
@@ -15,11 +15,13 @@ NO_LIMIT = 2**31
 
 
 class Band:
-    """Query `i` sees the keys that are not padding, within `window` of key `i + query_offset`.
+    """A mask described by a sliding window, padding, packed sequences or a mask function.
 
-    `segments` `[B, T]` numbers packed sequences, and keeps each query to its own.
-    `attend` is `attention`, or else `attention` under a mask function that hides further keys.
-    `original` makes the mask that the model's own attention would have got, which may be None.
+    Query `i` sees the keys that are not padding and lie within `window` of key `i + query_offset`.
+    `segments`, `[B, T]`, numbers the packed sequences. A query sees only keys of its own sequence.
+    `is_additive` says that the model's own mask is added to the scores, rather than boolean.
+    `original()` returns the mask that the unconverted model would use, which may be None.
+    `attend`, if given, is `attention` with a mask function applied, which hides further keys.
     """
 
     def __init__(
@@ -37,7 +39,7 @@ class Band:
         self.padding, self.is_additive, self._original = padding, is_additive, original
         self.segments, self.has_function = segments, attend is not None
         self.attend = attention if attend is None else attend
-        self._known: dict[str, Any] = {}
+        self._cache: dict[str, Any] = {}
 
         left, right = window
         self.is_causal = right == 0
@@ -54,15 +56,16 @@ class Band:
             self.options = {"attn_mask": padding}
 
     def original_is_none(self) -> bool:
-        return self._once("original_is_none", lambda: self._original() is None)
+        return self._cached("original_is_none", lambda: self._original() is None)
 
     def empty_rows(self, lse: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Finds the queries that see no key, or returns None if there are none.
 
-        Returns their mask `[B, 1, T, 1]`, and the length `[B]` that covers each example's last one.
-        Under a mask function, only a layer's log-sum-exp `lse` shows them.
+        Returns a mask of them, `[B, 1, T, 1]`, and for each example the number of rows up to its
+        last such query, `[B]`. With a mask function, they are found from a layer's log-sum-exp,
+        `lse`.
         """
-        return self._once("empty_rows", lambda: self._find_empty_rows(lse))
+        return self._cached("empty_rows", lambda: self._find_empty_rows(lse))
 
     def _find_empty_rows(self, lse: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
         (queries, keys), (left, right) = self.shape[2:], self.window
@@ -80,23 +83,23 @@ class Band:
             return None
         return empty[:, None, :, None], (empty * (rows + 1)).amax(-1)
 
-    def _once(self, name: str, find: Callable[[], Any]) -> Any:
+    def _cached(self, name: str, find: Callable[[], Any]) -> Any:
         """Caches a value for all the layers, because computing it waits for the GPU."""
         if torch.compiler.is_compiling():  # Dynamo allows no side effect within a checkpoint.
             return find()
-        if name not in self._known:
-            self._known[name] = find()
-        return self._known[name]
+        if name not in self._cache:
+            self._cache[name] = find()
+        return self._cache[name]
 
 
 def as_tensor(band: Band, dense: Callable[[], Any], dtype: torch.dtype, device: Any) -> Any:
-    """Returns a tensor that a model may treat as the mask `dense()`, and that carries `band`."""
+    """Returns a tensor that behaves like the mask `dense()`, with `band` attached."""
     mask: Any
     if band.is_full and band.padding is not None and not band.is_additive:
         mask = band.padding.expand(band.shape)
     elif _is_recording():
         mask = dense()  # The compiler removes this if nothing reads it.
-    elif not _can_be_lazy():
+    elif not _supports_lazy_masks():
         return dense()
     else:
         mask = tensors.without_data(LazyMask, band.shape, dtype, device)
@@ -115,6 +118,7 @@ def band_of(mask: Any) -> Band | None:
 
 
 def densified(mask: Any) -> Any:
+    """Returns a LazyMask's dense tensor, and any other mask unchanged."""
     if type(mask) is not LazyMask:
         return mask
     if mask.dense is None:
@@ -134,7 +138,7 @@ _METADATA = {
 
 
 class LazyMask(torch.Tensor):
-    """Holds no data, and becomes the dense mask for any operation that needs its values."""
+    """A mask without data, which builds the dense mask when an operation needs its values."""
 
     make_dense: Callable[[], torch.Tensor]
     dense: torch.Tensor | None
@@ -156,7 +160,7 @@ class LazyMask(torch.Tensor):
 
 
 @functools.cache
-def _can_be_lazy() -> bool:
+def _supports_lazy_masks() -> bool:
     needed = tensors.WITHOUT_DATA, tensors.VERSIONS, modes.FUNCTION_MODES, pytree.TREES
     return first_failure(*needed) is None
 
@@ -166,7 +170,7 @@ def _is_recording() -> bool:
 
 
 def _may_be_true(flags: torch.Tensor) -> bool:
-    """Whether any example has a true flag. Where values cannot be read, it assumes so."""
+    """Whether any flag of any example is true. Returns True if the values cannot be read."""
     if _is_recording() or (flags.is_cuda and torch.cuda.is_current_stream_capturing()):
         return True
     flags = torch.func.debug_unwrap(flags)

@@ -1,6 +1,6 @@
 """Guesses, from the names in a module's code, how it computes attention.
 
-A wrong guess costs only time: attention that is missed stays torch's, in every pass.
+A wrong guess costs only time: a module that is missed keeps torch's attention, in both passes.
 """
 
 import ast
@@ -25,7 +25,7 @@ _ANY_ATTENTION = frozenset({*(f.__name__ for f in _TORCH_ATTENTION), "dispatch_a
 FLEX_ATTENTION = frozenset({flex_attention.__name__})
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 _MAX_DEPTH = 4
-_MAX_ENTRIES = 64  # A larger container holds data, and not a choice of functions.
+_MAX_ENTRIES = 64  # A larger container is taken to hold data, not functions.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "jax", "jaxattn", "torch_bridge"}
 
 
@@ -42,12 +42,14 @@ def mentions(module: torch.nn.Module, name: str) -> bool:
     return name in _scan_class(original_class(module), _ANY_ATTENTION)[0]
 
 
-def calls_torch_attention(module: torch.nn.Module, sought: frozenset[str] = _ANY_ATTENTION) -> bool:
-    """`sought` has the names of the attention functions that count."""
-    names, found = _scan_class(original_class(module), sought)
+def calls_torch_attention(
+    module: torch.nn.Module, targets: frozenset[str] = _ANY_ATTENTION
+) -> bool:
+    """Whether the module may call one of the attention functions that `targets` names."""
+    names, found = _scan_class(original_class(module), targets)
     # An attribute may be a function, a diffusers attention processor, or an object with methods.
     attributes = (x for name, x in vars(module).items() if name in names or callable(x))
-    return found or any(_reaches(sought, x, names, _MAX_DEPTH, {}) for x in attributes)
+    return found or any(_reaches(targets, x, names, _MAX_DEPTH, {}) for x in attributes)
 
 
 @functools.cache
@@ -79,40 +81,40 @@ def _methods(cls: type) -> list[Any]:
 
 
 @functools.cache
-def _scan_class(cls: type, sought: frozenset[str]) -> tuple[frozenset[str], bool]:
+def _scan_class(cls: type, targets: frozenset[str]) -> tuple[frozenset[str], bool]:
     """The names in the class's methods, and whether they lead to torch's attention."""
     names = frozenset(name for method in _methods(cls) for name in _names_in(method.__code__))
     starts = [*_methods(cls), *_attributes(cls, names)]
     seen: dict[Any, int] = {}
-    found = any(_reaches(sought, x, names, _MAX_DEPTH, seen) for x in starts)
-    return names, found or not sought.isdisjoint(names)
+    found = any(_reaches(targets, x, names, _MAX_DEPTH, seen) for x in starts)
+    return names, found or not targets.isdisjoint(names)
 
 
 def _reaches(
-    sought: frozenset[str], x: Any, names: frozenset[str], depth: int, seen: dict[Any, int]
+    targets: frozenset[str], x: Any, names: frozenset[str], depth: int, seen: dict[Any, int]
 ) -> bool:
-    """Whether code that holds `x`, and uses `names`, may call torch's attention through it."""
+    """Whether `x` may lead to torch's attention, when used by code that mentions `names`."""
     if any(x is function for function in _TORCH_ATTENTION):  # Perhaps under another name.
-        return x.__name__ in sought
+        return x.__name__ in targets
     key = id(x), None if type(x) is FunctionType else names
     if seen.get(key, -1) >= depth or issubclass(type(x), torch.nn.Module):
-        return False  # Another module is examined, and converted, by itself.
+        return False  # A submodule is examined and converted separately.
     seen[key] = depth
     if type(x) is FunctionType:
         if _is_in_library(x.__globals__.get("__name__")):
             held = [vars(x).get("__wrapped__")]
         else:
             names, depth = _names_in(x.__code__), depth - 1
-            if not sought.isdisjoint(names):
+            if not targets.isdisjoint(names):
                 return True
             held = list(_variables(x, names))
     else:
         held = _contents(x, names)
-    return any(_reaches(sought, y, names, depth, seen) for y in held)
+    return any(_reaches(targets, y, names, depth, seen) for y in held)
 
 
 def _variables(function: FunctionType, names: frozenset[str]) -> Iterator[Any]:
-    """What a function can name: globals, modules that it imports, its closure and its defaults."""
+    """Yields what a function can refer to: its globals, imports, closure and defaults."""
     for scope in (function.__globals__, sys.modules):
         yield from (scope[name] for name in names if name in scope)
     for cell in function.__closure__ or ():
@@ -138,8 +140,8 @@ def _contents(x: Any, names: frozenset[str]) -> list[Any]:
         return []
     if issubclass(kind, type) and issubclass(x, torch.autograd.Function):
         return _attributes(x, {"forward"})
-    found = _attributes(x, names | {"__call__", "__wrapped__"})
-    return [y for method in found for y in _method_and_those_it_names(method, x)]
+    methods = _attributes(x, names | {"__call__", "__wrapped__"})
+    return [y for method in methods for y in _method_and_those_it_names(method, x)]
 
 
 def _method_and_those_it_names(method: Any, instance: Any) -> list[Any]:
@@ -149,7 +151,7 @@ def _method_and_those_it_names(method: Any, instance: Any) -> list[Any]:
 
 
 def _attributes(x: Any, names: Any) -> list[Any]:
-    """Reads the dictionaries of `x` and its classes, so that no property or lazy import runs."""
+    """Reads the named attributes from `__dict__`, so that no property or lazy import runs."""
     is_class = issubclass(type(x), type)
     classes = x.__mro__ if is_class else type(x).__mro__
     scopes = [vars(cls) for cls in classes if not _is_in_library(cls.__module__)]

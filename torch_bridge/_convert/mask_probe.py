@@ -1,4 +1,4 @@
-"""Tries out a mask function that looks like a band, because a release may change what it means."""
+"""Tests that a recognised transformers mask function still computes the window that we expect."""
 
 import functools
 import types
@@ -10,34 +10,35 @@ import torch
 from torch_bridge._compat.isolation import isolated
 from torch_bridge._convert.band import NO_LIMIT
 
-_NEAR = 3  # The positions this close to an edge, or to a query, are all tried.
+_NEAR = 3  # Every key this close to a query, or to an edge of its window, is tested.
 _FAR = 5000
-_verdicts: dict[Any, bool] = {}
+_results: dict[Any, bool] = {}
 
 
 def is_band(
     function: Callable[..., Any], window: tuple[int, int], roles: dict[types.CodeType, str]
 ) -> bool:
-    """Whether the function shows just the keys in the window, and in the query's own sequence.
+    """Whether the function lets a query see exactly the keys in its window and its own sequence.
 
-    It runs on the CPU, on made-up tensors. `roles` says, for each code that closes over a tensor,
-    whether that holds "ids" or "positions". There is one sequence unless some tensor holds ids.
+    The function runs on the CPU, with test data in place of the tensors that it closes over.
+    `roles` maps the code of each such closure to what its tensor holds: "ids" or "positions".
+    Without ids, a row is one sequence.
     """
-    key = _description(function), window
-    if key not in _verdicts:
+    key = _cache_key(function), window
+    if key not in _results:
         try:
-            _verdicts[key] = _agrees(function, window, roles)
+            _results[key] = _agrees(function, window, roles)
         except Exception:
-            _verdicts[key] = False
-    return _verdicts[key]
+            _results[key] = False
+    return _results[key]
 
 
-def _description(x: Any) -> Any:
-    """Returns all that decides a mask function's meaning, apart from its tensors' values."""
+def _cache_key(x: Any) -> Any:
+    """Returns a cache key: all that determines a mask function, except its tensors' values."""
     if isinstance(x, types.FunctionType):
-        return x.__code__, *(_description(cell.cell_contents) for cell in x.__closure__ or ())
+        return x.__code__, *(_cache_key(cell.cell_contents) for cell in x.__closure__ or ())
     if isinstance(x, tuple):
-        return tuple(map(_description, x))
+        return tuple(map(_cache_key, x))
     return x if isinstance(x, int) else type(x)
 
 
@@ -50,7 +51,7 @@ def _agrees(function: Any, window: tuple[int, int], roles: dict[types.CodeType, 
     starts = torch.tensor([[0], [2 * _NEAR]], device="cpu")
     tokens = arange(2 * reach)
     ids = (tokens >= starts).long()
-    made_up, used = {"ids": ids, "positions": tokens - starts * ids}, set()
+    test_data, used = {"ids": ids, "positions": tokens - starts * ids}, set()
 
     def rebuilt(x: Any, role: str | None) -> Any:
         if isinstance(x, types.FunctionType):
@@ -61,7 +62,7 @@ def _agrees(function: Any, window: tuple[int, int], roles: dict[types.CodeType, 
             return types.FunctionType(x.__code__, x.__globals__, None, x.__defaults__, cells)
         if isinstance(x, torch.Tensor):
             used.add(role)
-            return made_up[str(role)]
+            return test_data[str(role)]
         return tuple(rebuilt(y, role) for y in x) if isinstance(x, tuple) else x
 
     near = arange(-_NEAR, _NEAR + 1)
@@ -69,8 +70,8 @@ def _agrees(function: Any, window: tuple[int, int], roles: dict[types.CodeType, 
     steps = [0, -left, right, *(sign * 2**n for sign in (-1, 1) for n in range(3, 20, 2))]
     keys = (queries + torch.cat([step + near for step in steps])).clamp(0, 2 * reach - 1)
     examples = arange(2).view(2, 1, 1, 1)
-    shown = rebuilt(function, None)(examples, examples[:1], queries[None, None], keys[None, None])
+    actual = rebuilt(function, None)(examples, examples[:1], queries[None, None], keys[None, None])
     expected = (keys >= queries - left) & (keys <= queries + right)
     if "ids" in used:
         expected = expected & (ids[examples, queries] == ids[examples, keys])
-    return shown.dtype == torch.bool and bool((shown == expected).all())
+    return actual.dtype == torch.bool and bool((actual == expected).all())

@@ -18,9 +18,12 @@ _Call: Any = collections.namedtuple("_Call", _PARAMETERS, defaults=_DEFAULTS)  #
 def multi_head_attention_forward(implementation: str | None, args: Any, kwargs: Any) -> Any:
     call: Any = _Call(*args, **kwargs)
     if call.need_weights or call.static_k is not None or call.static_v is not None:
-        return F.multi_head_attention_forward(*args, **kwargs)  # Only torch forms the weights.
+        # Fused attention never materialises the attention weights.
+        return F.multi_head_attention_forward(*args, **kwargs)
     if call.is_causal and call.attn_mask is None:
-        raise RuntimeError("is_causal is a hint about attn_mask, so it needs attn_mask, got None")
+        raise RuntimeError(
+            "is_causal=True is only a hint that attn_mask is causal; pass attn_mask too"
+        )
 
     batched = call.query.ndim == 3
     query, key, value = (x if batched else x[:, None] for x in _project(call))

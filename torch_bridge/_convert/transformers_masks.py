@@ -1,4 +1,4 @@
-"""transformers' masks as options of the kernels, so that none is a T x S tensor."""
+"""Translates transformers' masks into the kernels' options, to avoid T x S mask tensors."""
 
 import functools
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def _code_of_closure(factory: str, *arguments: Any) -> Any:
     return make and getattr(make(*arguments), "__code__", None)
 
 
-# These names are not public. If a release renames one, its pattern becomes a mask function.
+# These names are not public. If a release renames one, its pattern is traced as a `mask_mod`.
 _CAUSAL = getattr(masking_utils, "causal_mask_function", None)
 _BIDIRECTIONAL = getattr(masking_utils, "bidirectional_mask_function", None)
 _AND = _code_of_closure("and_masks")
@@ -55,7 +55,7 @@ def make_mask(**arguments: Any) -> Any:
         or (segments is not None and not _is_self_attention(segments, arguments))
         or not _is_confirmed(arguments["mask_function"], window)
     ):
-        window, segments, attend = (NO_LIMIT, NO_LIMIT), None, _under_function(arguments)
+        window, segments, attend = (NO_LIMIT, NO_LIMIT), None, _attention_with_mask_mod(arguments)
         if attend is None:
             return dense()
 
@@ -78,17 +78,17 @@ def _is_confirmed(function: Any, window: tuple[int, int]) -> bool:
     return mask_probe.is_band(function, window, {_SAME_SEQUENCE: "ids", _BY_POSITION: "positions"})
 
 
-def _under_function(arguments: dict[str, Any]) -> Any:
-    """Returns `attention` with the model's function as its `mask_mod`, or None if it cannot be."""
+def _attention_with_mask_mod(arguments: dict[str, Any]) -> Any:
+    """Returns `attention` with the model's mask function applied, or None if that is not fused."""
     if torch.jit.is_tracing():
         return None
     batch, queries, keys, *offsets, function = (arguments[name] for name in _GEOMETRY)
     device = torch.device(arguments.get("device", "cpu"))
-    # As tensors, the offsets of each new token need no new plan.
+    # The offsets are passed as tensors, so that each decoding step reuses the same plan.
     query_offset, key_offset = (_as_scalar(offset, device) for offset in offsets)
 
     def mask_mod(b: Any, h: Any, query: Any, key: Any) -> Any:
-        zero = b.new_zeros(())  # A mask has one head, and perhaps one example, that serves all.
+        zero = b.new_zeros(())  # A mask broadcasts over heads, and perhaps over the batch.
         return function(zero if batch == 1 else b, zero, query + query_offset, key + key_offset)
 
     return calls.with_mask(mask_mod, Grid(batch, 1, queries, keys, device))
@@ -101,7 +101,7 @@ def _as_scalar(offset: Any, device: torch.device) -> Any:
 
 
 def expects_additive_masks(config: Any) -> bool:
-    """Whether the model's own attention had additive masks. A model may compute with its mask."""
+    """Whether the unconverted model gets additive masks. Its own code may depend on that."""
     original = originals.get(id(config))
     return original == "eager" or (original != "sdpa" and not _declares_sdpa(type(config)))
 
@@ -136,16 +136,16 @@ def _without_packing(function: Any) -> tuple[Any, torch.Tensor | None]:
     """Splits a mask function into the pattern within a packed sequence, and the sequences' ids."""
     match _closure_of(function, _AND):
         case [(pattern, last)] if ids := _closure_of(last, _SAME_SEQUENCE):
-            # Some releases apply the pattern to position ids. Within a sequence those are
-            # consecutive, so a band is the same band.
+            # Some releases apply the pattern to position ids. Those are consecutive within a
+            # sequence, so the window is the same.
             inner = [x for x in _closure_of(pattern, _BY_POSITION) if callable(x)]
-            # With int32 ids, no layer has to narrow them.
+            # Cast the ids to int32 once here, rather than in every layer.
             return (inner[0] if len(inner) == 1 else pattern), ids[0].int()
     return function, None
 
 
 def _is_self_attention(segments: torch.Tensor, arguments: dict[str, Any]) -> bool:
-    """Whether the ids are those of exactly the queries and of exactly the keys, all unpadded."""
+    """Whether the segment ids cover exactly the queries and exactly the keys, with no padding."""
     batch, queries, keys, *offsets = (arguments[name] for name in _GEOMETRY[:5])
     return (
         segments.shape == (batch, queries) == (batch, keys)

@@ -19,8 +19,8 @@ from torch_bridge._convert import detection, transformers_probe
 NAME = "jaxattn"
 _OLDEST, _FIRST_UNKNOWN = (5, 17), (6, 0)
 
-# Models pass their forward's keywords on to the attention function. These are among them, and
-# either do not concern attention or are already in the mask.
+# Models pass their forward's keywords on to the attention function. These ones are safe to accept:
+# they do not affect attention, or are covered by the mask or the segment ids.
 BYSTANDERS = frozenset(
     {
         "cache_position",
@@ -43,7 +43,7 @@ BYSTANDERS = frozenset(
 )
 _EAGER_ONLY = {"softcap", "s_aux"}  # transformers' sdpa ignores or refuses these.
 _OPERANDS = {"query", "key", "value", "attention_mask", "position_bias"}
-_SERVED = BYSTANDERS | _EAGER_ONLY | _OPERANDS | {"dropout", "scaling", "is_causal"}
+_SUPPORTED = BYSTANDERS | _EAGER_ONLY | _OPERANDS | {"dropout", "scaling", "is_causal"}
 
 # The attention that each converted config had before, by the config's id. An attribute would be
 # saved in config.json.
@@ -58,7 +58,11 @@ def record_original(config: Any, name: str) -> None:
 
 @dataclasses.dataclass
 class Part:
-    """A config, and the attention modules that read it, each with the nearest model around it."""
+    """The modules of a transformers model that share one config, and so switch attention together.
+
+    `holders` are all the modules that have the config. `attention` maps each attention module among
+    them to the nearest PreTrainedModel that contains it.
+    """
 
     config: Any
     holders: list[nn.Module] = dataclasses.field(default_factory=list)
@@ -87,22 +91,22 @@ class Part:
         attention_configs.select(self.config, name)
 
     def obstacle(self) -> str | None:
-        """Why this part must keep its own attention."""
+        """Returns why these modules must keep their own attention, or None."""
         if reason := _unsupported_version() or transformers_probe.HOOKS.failure():
             return reason
         original = self.original
         if original not in ("eager", "sdpa", "flex_attention") and "flash" not in original:
             return f"jaxattn does not know what {original!r} attention computes"
         if getattr(self.config, "output_attentions", False):
-            return "its config sets output_attentions, and fused attention never forms the weights"
+            return "its config sets output_attentions, which fused attention cannot return"
         for module, owner in self.attention.items():
             if owner is None:
-                return "it is not within a transformers model, which would make its masks"
+                return "it is not inside a PreTrainedModel, which would make its masks"
             if not (supports_sdpa(owner) or supports_other_attention(owner)):
                 return f"{type(owner).__name__} supports only eager attention"
             if not attention_configs.can_switch(owner):
                 return f"{type(owner).__name__} cannot switch its attention"
-            if unknown := sorted(detection.keywords_passed(module) - _SERVED):
+            if unknown := sorted(detection.keywords_passed(module) - _SUPPORTED):
                 return f"jaxattn cannot honour its argument {unknown[0]!r}"
         return None
 
@@ -113,7 +117,7 @@ def is_model(module: nn.Module) -> bool:
 
 
 def _is_config(config: Any) -> bool:
-    """A model's own config counts even without the attribute, so that the probe can say why."""
+    """Whether this is a transformers config. One without `SELECTOR` counts, and fails the probe."""
     if (configs := sys.modules.get("transformers.configuration_utils")) is None:
         return False
     return hasattr(config, attention_configs.SELECTOR) or isinstance(

@@ -14,7 +14,7 @@ _TOKENS, _WINDOW = 4, 2
 
 @probe("how a model selects its attention and its masks", library="transformers")
 def HOOKS() -> None:
-    """A hook that no longer attaches may raise nothing: without ours, masks are just dropped."""
+    """A broken hook may raise nothing: if ours is not called, transformers just drops the mask."""
     import transformers  # It is optional.
 
     from torch_bridge._convert import transformers_attention
@@ -31,7 +31,7 @@ def HOOKS() -> None:
         attention_configs.supports_other_attention,
         attention_configs.can_switch,
     )
-    expect(all(ability(model) for ability in abilities), "a model denies that it can switch")
+    expect(all(ability(model) for ability in abilities), "a model says that it cannot switch")
     attention_configs.select(model.config, name := transformers_attention.register(None))
     expect(attention_configs.selected(model.config) == name, "a config ignores the choice")
 
@@ -46,7 +46,7 @@ def HOOKS() -> None:
 
 
 class _Recorder(TorchFunctionMode):
-    """Notes the options of each call to our attention, which it does not run."""
+    """Records the options of each call to our attention, without running it."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -29,20 +29,22 @@ def flex_attention(
 ) -> Any:
     """A drop-in for `torch.nn.attention.flex_attention.flex_attention`, fused without compiling.
 
-    The functions may capture tensors. Floating ones get gradients, per example under `vmap(grad)`.
+    The functions may capture tensors. Captured float tensors get gradients, including per-sample
+    gradients under `vmap(grad)`.
 
     Args:
         query: `[batch, heads, T, dim]`. All three inputs may lack the batch axis.
         key: `[batch, key_heads, S, dim]`.
         value: `[batch, key_heads, S, value_dim]`.
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns the new score. It gets scalars:
-            the scaled score in float32 or better, and indices in int32, or in int64 if its
-            constants could overflow that.
-        block_mask: As in a compiled FlexAttention, both its lists of blocks and its function count.
+            the scaled score in at least float32, and indices in int32, or in int64 if its
+            arithmetic could overflow int32.
+        block_mask: A `BlockMask`. As in compiled FlexAttention, both its block lists and its
+            `mask_mod` apply.
         kernel_options: Tuning for torch's own kernels, which has no effect here.
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)` returns whether the query sees the key. Use it in
             place of `block_mask`: the blocks that it hides are found and skipped at each call.
-        dropout_p: The share of attention weights to drop.
+        dropout_p: The probability of dropping an attention weight.
         implementation: As for `jaxattn.dot_product_attention`.
 
     Returns:
@@ -54,7 +56,9 @@ def flex_attention(
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, got {type(function).__name__}")
     if return_lse and return_aux is not None:
-        raise ValueError("return_lse excludes return_aux; use return_aux=AuxRequest(lse=True)")
+        raise ValueError(
+            "return_lse cannot be combined with return_aux; use return_aux=AuxRequest(lse=True)"
+        )
     if torch.jit.is_tracing():
         raise NotImplementedError("torch.jit.trace cannot record flex_attention; use torch.export")
     has_batch = query.ndim == 4
@@ -64,7 +68,9 @@ def flex_attention(
     options: dict[str, Any] = {}
     if block_mask is not None:
         if mask_mod is not None:
-            raise ValueError("block_mask excludes mask_mod; join their functions with and_masks")
+            raise ValueError(
+                "block_mask cannot be combined with mask_mod; merge their functions with and_masks"
+            )
         options["block_lists"] = block_masks.lists_of(block_mask, calls.grid_of(query, key))
         options["block_size"], mask_mod = tuple(block_mask.BLOCK_SIZE), block_mask.mask_mod
     with_lse = return_lse if return_aux is None else return_aux.lse
@@ -92,14 +98,14 @@ def flex_attention(
 
 
 def _check_inputs(query: Any, key: Any, value: Any, enable_gqa: bool) -> None:
-    """Checks what the functions' indices depend on. `attention` checks the rest."""
+    """Checks the shapes that give the functions their indices. `attention` checks the rest."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if not isinstance(x, torch.Tensor):
             check_tensor(name, x, query)
         if x.ndim not in (3, 4) or x.ndim != query.ndim:
             raise ValueError(
-                "query, key and value must all be [batch, heads, length, dim], or all lack the "
-                f"batch, got {name} of shape {tuple(x.shape)}"
+                "query, key and value must all be [batch, heads, length, dim], or all be [heads, "
+                f"length, dim], got {name} of shape {tuple(x.shape)}"
             )
     if value.shape[:-1] != key.shape[:-1]:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Finds the mask functions that mean causality or a window, which the kernels have built in."""
+"""Recognises mask functions that are just causality or a sliding window, which are built in."""
 
 import functools
 
@@ -12,9 +12,9 @@ from torch_bridge._attention.flex.lowering import Lowered
 
 @functools.lru_cache(256)
 def window_of(lowered: Lowered, longest: int) -> tuple[int, int] | None:
-    """Returns how far a query sees to each side, if that is all that the mask does.
+    """Returns the mask as a `(left, right)` window, or None if it is anything else.
 
-    It tries every difference of a query and a key that are below `longest`.
+    It evaluates the mask at every distance that sequences of length `longest` can have.
     """
     if lowered.mask is None or not lowered.is_static[lowered.mask]:
         return None
@@ -37,13 +37,13 @@ def window_of(lowered: Lowered, longest: int) -> tuple[int, int] | None:
 
     try:
         with np.errstate(all="ignore"):
-            shown = np.broadcast_to(at_each_difference(lowered.mask), query.shape)
+            is_visible = np.broadcast_to(at_each_difference(lowered.mask), query.shape)
     except NotImplementedError:
         return None
     finally:
         at_each_difference.cache_clear()
-    (places,) = shown.nonzero()
-    if not len(places) or places[-1] - places[0] + 1 != len(places):
+    (indices,) = is_visible.nonzero()
+    if not len(indices) or indices[-1] - indices[0] + 1 != len(indices):
         return None
-    left, right = longest - 1 - int(places[0]), int(places[-1]) - (longest - 1)
-    return NO_LIMIT if shown[0] else left, NO_LIMIT if shown[-1] else right
+    left, right = longest - 1 - int(indices[0]), int(indices[-1]) - (longest - 1)
+    return NO_LIMIT if is_visible[0] else left, NO_LIMIT if is_visible[-1] else right

@@ -1,7 +1,8 @@
-"""torch's BlockMask as the state of each block of scores.
+"""Converts torch's BlockMask to a state for each block of scores: hidden, partial or visible.
 
-A compiled FlexAttention shows a full block whole, hides one that is not listed, and asks `mask_mod`
-only within the others. Lists that were made by hand therefore say more than `mask_mod` does.
+Compiled FlexAttention leaves a full block unmasked, masks a block that is not listed, and calls
+`mask_mod` only in partial blocks. So hand-made block lists can define a mask that differs from
+`mask_mod`, and both must be applied.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from jaxattn._score_functions.blocks import BLOCK, HIDDEN, PARTIAL, VISIBLE
 from torch_bridge._attention.flex.terms import Grid
 
-_WHOLE = 1 << 30  # The block size of torch's empty BlockMask, which serves any length.
+_UNBOUNDED_BLOCK = 1 << 30  # The block size of torch's empty BlockMask, which fits any length.
 
 
 def lists_of(block_mask: Any, grid: Grid) -> list[torch.Tensor]:
@@ -22,15 +23,15 @@ def lists_of(block_mask: Any, grid: Grid) -> list[torch.Tensor]:
             "mask_mod"
         )
     lengths, made_for = (grid.queries, grid.keys), tuple(block_mask.seq_lengths)
-    if made_for != lengths and block_mask.BLOCK_SIZE[0] != _WHOLE:
+    if made_for != lengths and block_mask.BLOCK_SIZE[0] != _UNBOUNDED_BLOCK:
         raise ValueError(f"block_mask was made for the lengths {made_for}, got {lengths}")
     counts = block_mask.kv_num_blocks
     batch, heads = (1, 1, *counts.shape[:-1])[-2:]
     if counts.ndim > 3 or batch not in (1, grid.batch) or heads not in (1, grid.heads):
         raise ValueError(
-            f"block_mask must have 1 or {grid.batch} examples and 1 or {grid.heads} heads, got "
-            f"{tuple(counts.shape[:-1])}; for per-sample gradients, make it within the loss, or "
-            "pass its function as mask_mod"
+            f"block_mask must have a batch size of 1 or {grid.batch} and 1 or {grid.heads} heads, "
+            f"got {tuple(counts.shape[:-1])}; for per-sample gradients, make it inside the loss, "
+            "or pass its function as mask_mod"
         )
     if counts.device != grid.device:
         raise ValueError(
@@ -46,26 +47,26 @@ def lists_of(block_mask: Any, grid: Grid) -> list[torch.Tensor]:
 
 
 def states_of(lists: list[torch.Tensor], size: tuple[int, int], grid: Grid) -> torch.Tensor:
-    """Returns `[batch, heads, query blocks, key blocks]`, for the BlockMask's own block size."""
+    """Returns the states, `[batch, heads, query blocks, key blocks]`, at the BlockMask's size."""
     rows, columns = _block_count(grid.queries, size[0]), _block_count(grid.keys, size[1])
     if lists[0].shape[-1] < rows:
         raise ValueError(f"block_mask must list {rows} blocks of queries, got {lists[0].shape[-1]}")
-    # The entries beyond a row's count mean nothing, and go to a spare last column.
+    # Entries beyond a row's count are unused, so they are scattered to an extra last column.
     spare = max(columns, *(x.shape[-1] for x in lists[1::2]))
-    places = torch.arange(spare + 1, device=grid.device)
+    numbers = torch.arange(spare + 1, device=grid.device)
     states = lists[1].new_full((*lists[0].shape, spare + 1), HIDDEN, dtype=torch.int32)
     for state, counts, indices in zip((PARTIAL, VISIBLE), lists[::2], lists[1::2], strict=False):
-        is_listed = places[: indices.shape[-1]] < counts[..., None]
-        states = states.scatter(-1, torch.where(is_listed, indices, places[-1:]), state)
+        is_listed = numbers[: indices.shape[-1]] < counts[..., None]
+        states = states.scatter(-1, torch.where(is_listed, indices, numbers[-1:]), state)
     return states[(None,) * (4 - states.ndim)][..., :rows, :columns]
 
 
-def suits_the_kernels(size: tuple[int, int]) -> bool:
+def is_multiple_of_kernel_block(size: tuple[int, int]) -> bool:
     return size[0] % BLOCK == size[1] % BLOCK == 0
 
 
-def refined(states: torch.Tensor, size: tuple[int, int], grid: Grid) -> torch.Tensor:
-    """Returns the states of the kernels' blocks, whose side divides both of the present ones."""
+def in_kernel_blocks(states: torch.Tensor, size: tuple[int, int], grid: Grid) -> torch.Tensor:
+    """Splits the states into the kernels' blocks. Both sides of `size` are multiples of `BLOCK`."""
     for axis, side, length in zip((-2, -1), size, (grid.queries, grid.keys), strict=True):
         if side != BLOCK:
             starts = torch.arange(_block_count(length, BLOCK), device=grid.device) * BLOCK
@@ -74,13 +75,13 @@ def refined(states: torch.Tensor, size: tuple[int, int], grid: Grid) -> torch.Te
 
 
 def visible(
-    states: torch.Tensor, size: tuple[int, int], grid: Grid, shown: Any, rows: slice = slice(None)
+    states: torch.Tensor, size: tuple[int, int], grid: Grid, mask: Any, rows: slice = slice(None)
 ) -> torch.Tensor:
-    """Returns these rows of the dense mask, given what `mask_mod` shows there."""
+    """Returns these rows of the dense mask. `mask` is the result of `mask_mod` for those rows."""
     queries, keys = (torch.arange(n, device=grid.device) for n in (grid.queries, grid.keys))
     states = states.index_select(-2, queries[rows] // size[0])
     is_full, is_partial = ((states == x)[..., keys // size[1]] for x in (VISIBLE, PARTIAL))
-    return is_full | (is_partial & shown)
+    return is_full | (is_partial & mask)
 
 
 def _block_count(length: int, side: int) -> int:

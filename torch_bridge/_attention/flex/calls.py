@@ -10,12 +10,12 @@ import torch
 from torch_bridge._attention.arguments import autocast
 from torch_bridge._attention.entry import attention
 from torch_bridge._attention.flex import block_masks, dense, tracing
-from torch_bridge._attention.flex.operands import Functions
+from torch_bridge._attention.flex.operands import TracedFunctions
 from torch_bridge._attention.flex.tape import Tape, Untraceable
 from torch_bridge._attention.flex.terms import Grid
 from torch_bridge._attention.steps import accumulator_dtype
 
-_SCORES_AT_ONCE = 1 << 24  # While each row's maximum is sought.
+_SCORES_PER_CHUNK = 1 << 24  # Limits the memory used to compute `max_scores`.
 _compiled_tapes: dict[str, Tape] = {}
 
 
@@ -32,14 +32,16 @@ def attend(
     mask_mod: Any,
     **options: Any,
 ) -> Any:
-    """Returns what `attention` does, followed with `return_max` by each row's largest logit.
+    """Returns the results of `attention`, and with `return_max` also each row's largest logit.
 
-    `options` are its keywords, and perhaps a BlockMask's `block_lists` and `block_size`.
+    `options` are the keywords of `attention`, and optionally a BlockMask's `block_lists` and
+    `block_size`.
     """
     device = query.device
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         query, key, value = autocast({"query": query, "key": key, "value": value}).values()
-        with torch.autocast(device.type, enabled=False):  # As in torch, it spares the functions.
+        # As in torch, autocast does not apply inside the score and mask functions.
+        with torch.autocast(device.type, enabled=False):
             return attend(query, key, value, score_mod, mask_mod, **options)
     if torch.compiler.is_dynamo_compiling():
         try:
@@ -47,11 +49,11 @@ def attend(
         except Exception:
             pass
         else:
-            return _attend_compiled(query, key, value, _name_of(*traced), captured, **options)
+            return _attend_compiled(query, key, value, _register_tape(*traced), captured, **options)
     return _attend_eagerly(query, key, value, score_mod, mask_mod, **options)
 
 
-# After a graph break, torch.compile would otherwise compile the parts of a trace one by one.
+# Otherwise, after a graph break, torch.compile would compile the tracer's functions one by one.
 @torch.compiler.disable
 def _attend_eagerly(
     query: Any, key: Any, value: Any, score_mod: Any, mask_mod: Any, **options: Any
@@ -60,7 +62,7 @@ def _attend_eagerly(
         traced, captured = tracing.trace(score_mod, mask_mod, query.dtype, query.device)
     except tracing.BranchError:
         raise
-    except Exception as error:  # If the function itself is at fault, it raises again below.
+    except Exception as error:  # A bug in the user's function raises again below.
         reason = str(error)
     else:
         try:
@@ -71,9 +73,9 @@ def _attend_eagerly(
 
 
 def with_mask(mask_mod: Any, grid: Grid) -> Callable[..., Any] | None:
-    """Returns `attention` under a mask function as it is now, for all the layers of a model.
+    """Traces `mask_mod` once, and returns `attention` with it applied, for all layers to share.
 
-    It returns None if a dense mask would be no larger than what the function needs.
+    It returns None if the function cannot be fused, or would need as much memory as a dense mask.
     """
     if not torch.compiler.is_dynamo_compiling():
         return _with_mask_eagerly(mask_mod, grid)
@@ -81,10 +83,10 @@ def with_mask(mask_mod: Any, grid: Grid) -> Callable[..., Any] | None:
         traced, captured = tracing.trace(None, mask_mod, torch.float32, grid.device)
     except Exception:
         return None
-    if tracing.needs_sizes(traced.calls):  # Only running such a tape would show whether it can run.
+    if tracing.needs_sizes(traced.calls):  # Such a tape may still fail when it is lowered.
         return None
     captured = [x.clone() if isinstance(x, torch.Tensor) else x for x in captured]
-    return functools.partial(_attend_compiled, name=_name_of(*traced), captured=captured)
+    return functools.partial(_attend_compiled, name=_register_tape(*traced), captured=captured)
 
 
 @torch.compiler.disable
@@ -92,18 +94,18 @@ def _with_mask_eagerly(mask_mod: Any, grid: Grid) -> Callable[..., Any] | None:
     try:
         traced, captured = tracing.trace(None, mask_mod, torch.float32, grid.device)
         like = torch.empty(0, device=grid.device)
-        functions = Functions(traced, captured, grid, torch.float32, like)
+        functions = TracedFunctions(traced, captured, grid, torch.float32, like)
         fused = functions.lowered.fused(with_mask=True)
         if isinstance(fused, str) or fused.plan.note:
             return None
         return functools.partial(attention, **cast(dict[str, Any], functions.keywords(None, None)))
-    except Exception:  # If the function itself is at fault, making the dense mask raises too.
+    except Exception:  # A bug in the function raises again when the dense mask is made.
         return None
 
 
 @torch.compiler.assume_constant_result
-def _name_of(*fields: Any) -> str:
-    """A graph cannot hold a tape's functions, so it holds a name that no other tape has."""
+def _register_tape(*fields: Any) -> str:
+    """Stores a tape under a new name, because an FX graph can hold a string but not a tape."""
     name = uuid.uuid4().hex
     _compiled_tapes[name] = Tape(*fields)
     return name
@@ -128,22 +130,22 @@ def _attend_traced(
     **options: Any,
 ) -> Any:
     grid = grid_of(query, key)
-    functions = Functions(traced, captured, grid, accumulator_dtype(query.dtype), query)
+    functions = TracedFunctions(traced, captured, grid, accumulator_dtype(query.dtype), query)
     states = block_masks.states_of(block_lists, block_size, grid) if block_lists else None
-    is_narrow = query.dtype != torch.float64  # Or `attention` refuses it, or warns, by itself.
-    keywords = functions.keywords(states, block_size) if is_narrow else ""
+    # float64 takes the dense path with no reason given, since `attention` warns or raises for it.
+    keywords = functions.keywords(states, block_size) if query.dtype != torch.float64 else ""
     scale = options.get("scale")
     if isinstance(keywords, str):
         if keywords:
-            dense.announce(options.get("implementation"), keywords)
+            dense.report_fallback(options.get("implementation"), keywords)
         logits = functions.logits(dense.scores_of(query, key, scale), 0)
         mask = functions.dense_mask(states, block_size)
         return _attend_densely(logits, mask, value, grid, return_max, options)
     results = attention(query, key, value, **options, **keywords)
     if not return_max:
         return results
-    # The kernels' running maximum is not exact on every back end.
-    maxima, step = [], max(_SCORES_AT_ONCE // max(grid.batch * grid.heads * grid.keys, 1), 1)
+    # The maximum is recomputed, because the CUDA kernels' running maximum is approximate.
+    maxima, step = [], max(_SCORES_PER_CHUNK // max(grid.batch * grid.heads * grid.keys, 1), 1)
     with torch.no_grad():
         for first in range(0, max(grid.queries, 1), step):
             rows = query[:, :, first : first + step]
@@ -174,7 +176,7 @@ def _attend_untraced(
         states = block_masks.states_of(block_lists, block_size, grid)
         mask = block_masks.visible(states, block_size, grid, mask)
     reason = f"score_mod or mask_mod cannot be traced, because {reason}"
-    dense.announce(options.get("implementation"), reason)
+    dense.report_fallback(options.get("implementation"), reason)
     return _attend_densely(logits, mask, value, grid, return_max, options)
 
 

@@ -15,25 +15,25 @@ from torch_bridge._attention.flex import terms
 from torch_bridge._attention.flex.terms import AXES, Grid
 from torch_bridge._attention.steps import accumulator_dtype
 
-_NARROWEST = 8  # A head dim whose rows are aligned in every dtype.
+_DUMMY_HEAD_DIM = 8  # The smallest head dim whose rows are aligned in every dtype.
 
 
 def scores_of(query: torch.Tensor, key: torch.Tensor, scale: float | None) -> torch.Tensor:
-    wide = accumulator_dtype(query.dtype)
+    accumulator = accumulator_dtype(query.dtype)
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else scale
-    key = key.to(wide).repeat_interleave(query.shape[1] // key.shape[1], 1)
-    return (query.to(wide) * scale) @ key.mT
+    key = key.to(accumulator).repeat_interleave(query.shape[1] // key.shape[1], 1)
+    return (query.to(accumulator) * scale) @ key.mT
 
 
 def attend(logits: torch.Tensor, mask: Any, value: torch.Tensor, grid: Grid, **options: Any) -> Any:
-    """The logits are the bias of a call whose own scores are zero, so all else is as usual."""
-    query = value.new_zeros(grid.batch, grid.heads, grid.queries, _NARROWEST)
-    key = value.new_zeros(*value.shape[:-1], _NARROWEST)
+    """Attends with precomputed logits, by passing them as the bias of zero queries and keys."""
+    query = value.new_zeros(grid.batch, grid.heads, grid.queries, _DUMMY_HEAD_DIM)
+    key = value.new_zeros(*value.shape[:-1], _DUMMY_HEAD_DIM)
     return attention(query, key, value, bias=logits.expand(grid.shape), attn_mask=mask, **options)
 
 
-def announce(implementation: str | None, reason: str) -> None:
-    """Raises if the caller has named a fused back end, and warns if they have named none."""
+def report_fallback(implementation: str | None, reason: str) -> None:
+    """Raises if the caller asked for a fused back end, and warns if `implementation` is None."""
     if selection.refuse(implementation, reason).reason:
         _warn_once(reason)
 
@@ -56,11 +56,14 @@ def apply(function: Callable[..., Any], grid: Grid, *scores: torch.Tensor) -> to
 
     def at_one_score(*values: torch.Tensor) -> torch.Tensor:
         with _ScalarIndices():
-            return function(*[x.clone() for x in values])  # It may write into them.
+            # The function may write to its arguments.
+            return function(*[x.clone() for x in values])
 
     return terms.over_all_scores(at_one_score, [*scores, *positions])
 
 
 class _ScalarIndices(TorchFunctionMode):
+    """Lets a function index with scalar tensors under vmap."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return terms.call_at_one_score(func, args, kwargs or {})

@@ -1,4 +1,4 @@
-"""Turns a tape into the graph that both frameworks share, and has that split for the kernels."""
+"""Lowers a tape to the graph that JAX and torch share, and splits it into a program and terms."""
 
 import functools
 import inspect
@@ -17,18 +17,19 @@ from torch_bridge._attention.flex.pointwise import Scalar
 from torch_bridge._attention.flex.tape import Argument, Call, Signature, Tape, Type
 
 _LOGGER = logging.getLogger("torch_bridge")
-_ONLY_WITH_TWO = (torch.min, torch.max, torch.Tensor.min, torch.Tensor.max)  # Or they reduce.
+# These are elementwise with two tensors, and reductions with one.
+_MIN_AND_MAX = (torch.min, torch.max, torch.Tensor.min, torch.Tensor.max)
 
 
 class Fused(NamedTuple):
-    """A tape's program and terms. `text` is the program as our operators take it."""
+    """A tape's program and terms. `text` is the program in JSON, as our operators take it."""
 
     plan: hoisting.Plan
     text: str
 
 
 class Lowered:
-    """A tape as a graph, with the way in which torch computes each of its values."""
+    """A tape as a graph, together with the torch call that computes each of the graph's values."""
 
     def __init__(
         self,
@@ -40,17 +41,17 @@ class Lowered:
     ) -> None:
         self.types = tape.Types(traced.calls, signature, dtype, indices)
         self.graph, self._longest = Graph(_name(dtype)), longest
-        # The graph's value for each value of the tape, and for each captured tensor.
+        # Maps each value of the tape, and each captured tensor, to its number in the graph.
         self.numbers = {tape.SCORE: Graph.score}
         for n in range(tape.BATCH, tape.ARGUMENTS):
             self.numbers[n] = self.graph.apply("cast", _name(indices), n)
-        # Where a graph's value is one of those, its call or the place of its captured tensor.
+        # Maps a number in the graph back to its torch call, or to the index of its captured tensor.
         self.sources: dict[int, Call | int] = {}
         self.broadcasts: set[int] = set()  # The values whose calls need no vmap.
-        for place, (kind, _) in enumerate(signature):
+        for index, (kind, _) in enumerate(signature):
             if isinstance(kind, torch.dtype):
-                self.numbers[~place] = self._opaque("a captured tensor", ~place, [])
-                self.sources[self.numbers[~place]] = place
+                self.numbers[~index] = self._opaque("a captured tensor", ~index, [])
+                self.sources[self.numbers[~index]] = index
         for number, call in enumerate(traced.calls, tape.ARGUMENTS):
             self._add(number, call)
         self.score = self._output("score_mod", traced.score, _name(dtype))
@@ -61,7 +62,7 @@ class Lowered:
         self.longest_in_int32 = overflow.longest_without_overflow(
             self.graph, self.dependences, longest
         )
-        self.is_static: list[bool] = []  # Whether a value is made of positions and numbers alone.
+        self.is_static: list[bool] = []  # Whether a value needs only indices and constants.
         for n, value in enumerate(self.graph.values):
             is_given = n == Graph.score or type(self.sources.get(n)) is int
             self.is_static.append(not is_given and all(self.is_static[x] for x in value.args))
@@ -84,7 +85,7 @@ class Lowered:
     def _add(self, number: int, call: Call) -> None:
         references, name = tape.references(call), pointwise.NAMES.get(call[0])
         tensors = [x for x in references if x in self.numbers]
-        if call[0] in _ONLY_WITH_TWO and len(tensors) != 2:
+        if call[0] in _MIN_AND_MAX and len(tensors) != 2:
             name = None
         is_pointwise = name is not None and all(map(self.types.is_scalar, (number, *references)))
         first_new, is_copy = len(self.graph.values), name in pointwise.COPIES
@@ -109,30 +110,30 @@ class Lowered:
             return graph.apply("cast", dtype, self.numbers[args[0]])
         if name in pointwise.FILLS:
             return graph.constant(pointwise.FILLS[name], dtype)
-        if (place := pointwise.FILLS_WITH_ARGUMENT.get(name)) is not None:
-            given = args[place] if place < len(args) else dict(kwargs).get("fill_value")
+        if (index := pointwise.FILLS_WITH_ARGUMENT.get(name)) is not None:
+            given = args[index] if index < len(args) else dict(kwargs).get("fill_value")
             return self._operand(given, dtype).number if type(given) is int else None
         rule = pointwise.RULES.get(name.removeprefix("logical_"))
         if rule is None or not all(type(x) is int or x[0] == "constant" for x in args):
             return None
-        within = self._dtype_within(name, call, result.dtype)
-        if within == "bool" and name in ("add", "mul"):
+        compute_dtype = self._compute_dtype(name, call, result.dtype)
+        if compute_dtype == "bool" and name in ("add", "mul"):
             rule = pointwise.RULES["or" if name == "add" else "and"]
         condition = pointwise.CONDITIONS.get(name, ())
 
-        def operand(place: int | str, x: Argument) -> Any:
-            return self._operand(x, "bool" if place in condition else within)
+        def operand(index: int | str, x: Argument) -> Any:
+            return self._operand(x, "bool" if index in condition else compute_dtype)
 
         try:
-            operands = [operand(place, x) for place, x in enumerate(args)]
+            operands = [operand(index, x) for index, x in enumerate(args)]
             keywords = {name: operand(name, x) for name, x in kwargs}
             inspect.signature(rule).bind(*operands, **keywords)
         except (TypeError, OverflowError):  # The rule lacks a keyword, or a number does not fit.
             return None
-        found = rule(*operands, **keywords)
-        return None if found is NotImplemented else found.to(dtype).number
+        value = rule(*operands, **keywords)
+        return None if value is NotImplemented else value.to(dtype).number
 
-    def _dtype_within(self, name: str, call: Call, result: torch.dtype) -> str:
+    def _compute_dtype(self, name: str, call: Call, result: torch.dtype) -> str:
         """Returns the dtype in which torch computes a call."""
         inputs = list(map(self.types, tape.references(call)))
         if name in (*pointwise.COMPARISONS, "isnan"):
@@ -154,12 +155,14 @@ class Lowered:
     def _output(self, function: str, argument: Argument | None, dtype: str) -> int | None:
         if argument is None:
             return None
-        found = self.types(argument) if type(argument) is int else None
-        if found is None or not self.types.is_scalar(argument):
-            got = f"shape {found.shape}" if found else "no tensor"
+        output = self.types(argument) if type(argument) is int else None
+        if output is None or not self.types.is_scalar(argument):
+            got = f"shape {output.shape}" if output else "no tensor"
             raise ValueError(f"{function} must return a scalar tensor, got {got}")
-        if dtype == "bool" and getattr(found, "dtype", type(found)) not in (torch.bool, bool):
-            raise TypeError(f"mask_mod must return a boolean, got {getattr(found, 'dtype', found)}")
+        if dtype == "bool" and getattr(output, "dtype", type(output)) not in (torch.bool, bool):
+            raise TypeError(
+                f"mask_mod must return a boolean, got {getattr(output, 'dtype', output)}"
+            )
         return self._operand(argument, dtype).number
 
 
@@ -169,7 +172,7 @@ lowered = functools.lru_cache(256)(Lowered)
 def for_lengths(
     traced: Tape, signature: Signature, dtype: torch.dtype, longest: int, lengths: Sequence[int]
 ) -> Lowered:
-    """torch's eager code has int64 indices. The kernels' int32 serves where it gives the same."""
+    """Lowers with int32 indices if they cannot overflow, and otherwise with torch's int64."""
     if all(kind is not int or abs(x) < 2**31 for kind, x in signature):
         narrow = lowered(traced, signature, dtype, longest, torch.int32)
         limit = narrow.longest_in_int32

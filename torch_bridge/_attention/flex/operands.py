@@ -1,4 +1,4 @@
-"""Turns a tape, and what it has captured this time, into keywords of `entry.attention`."""
+"""Turns a tape, and the values that it captured in this call, into keywords of `attention`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,16 +12,19 @@ from torch_bridge._attention.flex import bands, block_masks, lowering, pointwise
 from torch_bridge._attention.flex.lowering import Fused, Lowered
 from torch_bridge._attention.flex.tape import Tape
 from torch_bridge._attention.flex.terms import Evaluator, Grid
-from torch_bridge._compat.isolation import runs_for_real
+from torch_bridge._compat.isolation import runs_eagerly
 from torch_bridge._compat.native import current_stream
 
 _USUAL_LONGEST = 2**20  # All lengths up to this share a plan.
-_LONGEST = 2**30 - 1024  # It is kMaxLength in common_ffi/call.cc.
+_LONGEST = 2**30 - 1024  # This equals kMaxLength in common_ffi/call.cc.
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class Functions:
-    """A call's traced functions. `like` is a tensor of the call, such as the query."""
+class TracedFunctions:
+    """One call's traced score and mask functions, as kernel operands or as dense tensors.
+
+    `like` is any tensor of the call, such as the query. It tells whether the call runs eagerly.
+    """
 
     def __init__(
         self, traced: Tape, captured: Sequence[Any], grid: Grid, dtype: torch.dtype, like: Any
@@ -32,21 +35,24 @@ class Functions:
         is_usual = grid.queries <= _USUAL_LONGEST and grid.keys <= _USUAL_LONGEST
         longest = _USUAL_LONGEST if is_usual else _LONGEST
         self.lowered = lowering.for_lengths(traced, signature, dtype, longest, grid[2:4])
-        self.grid, self._rows, kept = grid, slice(None), None
-        self._is_real = runs_for_real(like)
-        if self._is_real:
+        self.grid, self._rows, cache = grid, slice(None), None
+        self._is_eager = runs_eagerly(like)
+        if self._is_eager:
             stream = current_stream(like.get_device()) if like.is_cuda else None
-            kept = _kept_for(self.lowered, grid, stream)
-        self.evaluator, self._is_usual = Evaluator(self.lowered, captured, grid, kept), is_usual
+            cache = _cache_for(self.lowered, grid, stream)
+        self.evaluator, self._is_usual = Evaluator(self.lowered, captured, grid, cache), is_usual
 
     def keywords(self, states: torch.Tensor | None, size: Any) -> dict[str, Any] | str:
-        """Returns the keywords, or why the kernels cannot serve. `states` are a BlockMask's."""
+        """Returns the keywords of `attention`, or the reason why the functions cannot be fused.
+
+        `states` and `size` are the block states and the block size of a BlockMask, if there is one.
+        """
         keywords: dict[str, Any] = {}
         lowered, with_mask = self.lowered, self.lowered.mask is not None
-        if states is not None and not block_masks.suits_the_kernels(size):
+        if states is not None and not block_masks.is_multiple_of_kernel_block(size):
             keywords["attn_mask"], with_mask = self.dense_mask(states, size), False
         elif states is not None:
-            keywords["blocks"] = block_masks.refined(states, size, self.grid)
+            keywords["blocks"] = block_masks.in_kernel_blocks(states, size, self.grid)
         elif window := self._window():
             keywords["local_window_size"], with_mask = window, False
         if lowered.score is None and not with_mask:
@@ -64,22 +70,26 @@ class Functions:
         }
 
     def logits(self, scores: torch.Tensor, first_row: int) -> torch.Tensor:
-        """Applies the score function to some rows of scores. `dense_mask` is then for those."""
+        """Applies the score function to some rows, and selects those rows for `dense_mask`."""
         self._rows = slice(first_row, first_row + scores.shape[-2])
-        self.evaluator.give_rows(scores, first_row)
+        self.evaluator.select_rows(scores, first_row)
         return self.evaluator.value(self.lowered.score or Graph.score, "dense")
 
     def dense_mask(self, states: torch.Tensor | None, size: Any) -> torch.Tensor | None:
         if self.lowered.mask is None:
             return None
-        shown = self.evaluator.value(self.lowered.mask, "dense")
+        mask = self.evaluator.value(self.lowered.mask, "dense")
         if states is None:
-            return shown
-        return block_masks.visible(states, size, self.grid, shown, self._rows)
+            return mask
+        return block_masks.visible(states, size, self.grid, mask, self._rows)
 
     def _window(self) -> tuple[int, int] | None:
-        """A recording must hold for other lengths. Otherwise, the next power of two is enough."""
-        if self._is_real:
+        """Returns the mask as a sliding window, if it is one.
+
+        An eager call checks lengths up to the next power of two. A trace must also hold for other
+        lengths.
+        """
+        if self._is_eager:
             return bands.window_of(self.lowered, 1 << max(self.grid[2:4]).bit_length())
         return bands.window_of(self.lowered, _USUAL_LONGEST) if self._is_usual else None
 
@@ -90,26 +100,33 @@ class Functions:
 
         def bounds_of(slot: int) -> blocks.Interval:
             arguments = terms[slot], functions.terms[slot], queries, keys, torch
-            return kept([slot], ("bounds", parts[slot]), lambda _: blocks.extremes(*arguments))
+            return cached_if_static(
+                [slot], ("bounds", parts[slot]), lambda _: blocks.extremes(*arguments)
+            )
 
         def states(_: Evaluator) -> torch.Tensor:
             return blocks.states_within(functions, {x: bounds_of(x) for x in slots}, torch)
 
-        def kept(read: list[int], name: Any, compute: Callable[[Evaluator], Any]) -> Any:
-            is_static = all(self.evaluator.keeps(*parts[slot][:2]) for slot in read)
-            return self.evaluator.keep(name, compute) if is_static else compute(self.evaluator)
+        def cached_if_static(
+            read: list[int], name: Any, compute: Callable[[Evaluator], Any]
+        ) -> Any:
+            is_static = all(self.evaluator.is_cacheable(*parts[slot][:2]) for slot in read)
+            return self.evaluator.cached(name, compute) if is_static else compute(self.evaluator)
 
-        return kept(slots, "blocks", states)
+        return cached_if_static(slots, "blocks", states)
 
 
 @functools.lru_cache(32)
-def _kept_for(lowered: Lowered, grid: Grid, stream: int | None) -> dict[Any, torch.Tensor]:
-    """Each stream has its own, because another could read a vector before it is written."""
+def _cache_for(lowered: Lowered, grid: Grid, stream: int | None) -> dict[Any, torch.Tensor]:
+    """Returns the cache of static terms. Streams do not share one, which would be a data race."""
     return {}
 
 
 def _without_symbols(traced: Tape, captured: Sequence[Any], grid: Grid) -> list[Any]:
-    """Under torch.compile, a symbolic integer in arithmetic becomes a tensor, and so stays free."""
+    """Replaces the symbolic numbers of torch.compile with tensors or Python numbers.
+
+    An integer that is used in arithmetic becomes a tensor, so a new value needs no recompilation.
+    """
     in_arithmetic = {
         ~x
         for func, args, _ in traced.calls
@@ -118,10 +135,10 @@ def _without_symbols(traced: Tape, captured: Sequence[Any], grid: Grid) -> list[
         if type(x) is int
     }
 
-    def plain(place: int, x: Any) -> Any:
-        if isinstance(x, torch.SymInt) and place in in_arithmetic:
+    def plain(index: int, x: Any) -> Any:
+        if isinstance(x, torch.SymInt) and index in in_arithmetic:
             return torch.full((), cast(int, x), dtype=torch.int32, device=grid.device)
         kinds = dict(zip(_SYMBOLIC, (int, float, bool), strict=True))
         return kinds[type(x)](x) if type(x) in kinds else x
 
-    return [plain(place, x) for place, x in enumerate(captured)]
+    return [plain(index, x) for index, x in enumerate(captured)]

@@ -1,16 +1,16 @@
-"""Tells whether int32 indices give a function what torch's eager code gives it with int64 ones."""
+"""Finds the lengths at which int32 indices cannot overflow. torch's eager code uses int64."""
 
 from collections.abc import Sequence
 
 from jaxattn._score_functions.graph import Dependence, Graph
 
-_SMALL = 256  # The size assumed for an example's or a head's number, and for a captured integer.
+_ASSUMED_BOUND = 256  # Assumed for a batch index, a head index and a captured integer.
 _FAST_GROWING = ("pow", "__pow__", "lshift", "__lshift__", "bitwise_left_shift")
 
 
-def longest_without_overflow(graph: Graph, found: Sequence[Dependence], longest: int) -> int:
-    """Returns a length, at most `longest`, up to which positions and constants fit in int32."""
-    for value, dependence in zip(graph.values, found, strict=True):
+def longest_without_overflow(graph: Graph, dependences: Sequence[Dependence], longest: int) -> int:
+    """Returns a length, at most `longest`, up to which arithmetic on the indices fits in int32."""
+    for value, dependence in zip(graph.values, dependences, strict=True):
         grows = value.op == "opaque" and value.detail in _FAST_GROWING
         if grows and value.dtype == "int32" and dependence.on & {"query", "key"}:
             return 0
@@ -24,7 +24,7 @@ def _overflows(graph: Graph, length: int) -> bool:
     for op, dtype, args, detail in graph.values:
         inputs = [sizes[x] for x in args]
         if dtype != "int32" or op in ("opaque", "batch", "head"):
-            size = 1 if dtype == "bool" else _SMALL
+            size = 1 if dtype == "bool" else _ASSUMED_BOUND
         elif op in ("query", "key", "constant"):
             size = abs(detail) if op == "constant" else length
         elif op in ("add", "sub", "mul"):

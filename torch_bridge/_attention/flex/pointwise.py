@@ -1,7 +1,8 @@
 """torch's elementwise functions, written in the few operations that the kernels have.
 
-A rule's slopes are torch's, also at ties and kinks. It returns NotImplemented for options that it
-cannot honour, and a function without a rule can still be applied to anything but the score.
+Each rule has the same derivative as torch's function, even at ties and kinks. A rule returns
+NotImplemented for options that it does not support. A function without a rule can still be applied
+to anything but the score, because torch then computes it as a term.
 """
 
 import functools
@@ -18,7 +19,7 @@ from torch_bridge._compat.isolation import isolated
 
 
 class Scalar:
-    """A value of a graph. Both sides of an operator must have one dtype, or one is a number."""
+    """Builds graph values with Python's operators. Operands share a dtype, or one is a number."""
 
     def __init__(self, graph: Graph, number: int) -> None:
         self.graph, self.number = graph, number
@@ -26,6 +27,7 @@ class Scalar:
         self.is_float = "float" in self.dtype
 
     def like(self, x: Any) -> "Scalar":
+        """Returns `x` as a Scalar. A Python number becomes a constant of this one's dtype."""
         return x if type(x) is Scalar else Scalar(self.graph, self.graph.constant(x, self.dtype))
 
     def apply(self, op: str, *others: Any, dtype: str | None = None) -> "Scalar":
@@ -35,15 +37,16 @@ class Scalar:
     def to(self, dtype: str) -> "Scalar":
         return self.apply("cast", dtype=dtype)
 
-    def test(self, op: str, other: Any) -> "Scalar":
+    def compare(self, op: str, other: Any) -> "Scalar":
         return self.apply(op, other, dtype="bool")
 
     def unless(self, condition: "Scalar", other: Any) -> "Scalar":
+        """Returns `other` where `condition` is true, and this value elsewhere."""
         return condition.apply("where", self.like(other), self, dtype=self.dtype)
 
     @property
     def constant(self) -> Any:
-        """Its number if it is a constant, and otherwise None."""
+        """The Python number if this is a constant, and otherwise None."""
         value = self.graph.values[self.number]
         return value.detail if value.op == "constant" else None
 
@@ -75,7 +78,9 @@ def _remainder(a: Scalar, b: Scalar) -> Any:
 def _rounds_up(a: Scalar, b: Scalar) -> Scalar:
     """Whether the quotient, rounded towards zero, is above the true one."""
     rest = a.apply("rem", b)
-    return rest.test("ne", 0).apply("and", rest.test("lt", 0).apply("xor", b.test("lt", 0)))
+    return rest.compare("ne", 0).apply(
+        "and", rest.compare("lt", 0).apply("xor", b.compare("lt", 0))
+    )
 
 
 def _power(base: Scalar, exponent: Scalar) -> Any:
@@ -92,33 +97,33 @@ def _clamp(x: Scalar, min: Any = None, max: Any = None) -> Any:
     for bound, beyond, nearest in ((min, "lt", "maximum"), (max, "gt", "minimum")):
         if bound is None:
             continue
-        slope = _slope_at_a_bound(bound.constant is None) if x.is_float else 0.5
+        slope = _clamp_grad_at_bound(bound.constant is None) if x.is_float else 0.5
         if slope == 0.5:
             x = x.apply(nearest, bound)
         else:
-            is_clamped = x.test(beyond if slope else beyond.replace("t", "e"), bound)
-            x = x.unless(is_clamped.apply("or", bound.test("ne", bound)), bound)
+            is_clamped = x.compare(beyond if slope else beyond.replace("t", "e"), bound)
+            x = x.unless(is_clamped.apply("or", bound.compare("ne", bound)), bound)
     return x
 
 
 @functools.cache
 @isolated
-def _slope_at_a_bound(is_tensor: bool) -> float:
-    """Releases of torch differ in this."""
+def _clamp_grad_at_bound(is_tensor: bool) -> float:
+    """Returns the derivative of `clamp` exactly at its bound, which depends on torch's version."""
     x = torch.zeros((), device="cpu", requires_grad=True)
     bound: Any = x.detach() if is_tensor else 0
-    # A checkpoint's hooks would count what this saves.
+    # Override any checkpoint's saved-tensor hooks, which would count the tensors saved here.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
         return float(torch.autograd.grad(x.clamp(min=bound), x)[0])
 
 
 def _softplus(x: Scalar, beta: Any = 1, threshold: Any = 20) -> Scalar:
-    is_linear = (x * beta).test("gt", threshold)
+    is_linear = (x * beta).compare("gt", threshold)
     return ((x * beta).unless(is_linear, 0).apply("exp").apply("log1p") / beta).unless(is_linear, x)
 
 
 def _log_sigmoid(x: Scalar) -> Scalar:
-    is_negative, negated = x.test("lt", 0), x.apply("neg")
+    is_negative, negated = x.compare("lt", 0), x.apply("neg")
     tail = negated.unless(is_negative, x).apply("exp").apply("log1p")
     return x.like(0).unless(is_negative, x) - tail
 
@@ -130,7 +135,7 @@ def _gelu(x: Scalar, approximate: str = "none") -> Any:
 
 
 def _logical(op: str) -> Callable[..., Scalar]:
-    """transformers and torch begin each combination of masks with its neutral element."""
+    """Drops a neutral operand, with which `and_masks` and `or_masks` begin."""
 
     def rule(a: Scalar, b: Scalar) -> Scalar:
         neutral = op == "and"
@@ -139,21 +144,21 @@ def _logical(op: str) -> Callable[..., Scalar]:
     return rule
 
 
-def _same(op: str) -> Callable[..., Scalar]:
+def _primitive(op: str) -> Callable[..., Scalar]:
     return lambda x, *others: x.apply(op, *others)
 
 
 def _comparison(op: str) -> Callable[..., Scalar]:
-    return lambda a, b: a.test(op, b)
+    return lambda a, b: a.compare(op, b)
 
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 # Each rule gets its operands in the dtype of the computation, except for a condition.
 RULES: dict[str, Callable[..., Any]] = {
-    **{op: _same(op) for op in ("neg", "exp", "log", "log1p", "tanh", "sigmoid", "sqrt")},
+    **{op: _primitive(op) for op in ("neg", "exp", "log", "log1p", "tanh", "sigmoid", "sqrt")},
     **{op: _comparison(op) for op in COMPARISONS},
     **{op: _logical(op) for op in ("and", "or", "xor")},
-    "not": _same("not"),
+    "not": _primitive("not"),
     "add": lambda a, b, *, alpha=1: a + b * alpha,
     "sub": lambda a, b, *, alpha=1: a - b * alpha,
     "rsub": lambda a, b, *, alpha=1: b - a * alpha,
@@ -169,37 +174,38 @@ RULES: dict[str, Callable[..., Any]] = {
     "exp2": lambda x: (x * math.log(2)).apply("exp"),
     "log2": lambda x: x.apply("log") / math.log(2),
     "log10": lambda x: x.apply("log") / math.log(10),
-    "abs": lambda x: x.apply("abs").unless(x.test("eq", 0), 0) if x.is_float else x.apply("abs"),
-    "sign": lambda x: x.test("gt", 0).to(x.dtype) - x.test("lt", 0).to(x.dtype),
+    "abs": lambda x: x.apply("abs").unless(x.compare("eq", 0), 0) if x.is_float else x.apply("abs"),
+    "sign": lambda x: x.compare("gt", 0).to(x.dtype) - x.compare("lt", 0).to(x.dtype),
     "minimum": lambda a, b: a.apply("minimum", b),
     "maximum": lambda a, b: a.apply("maximum", b),
     "clamp": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min),
     "clamp_max": lambda x, max: _clamp(x, None, max),
-    "relu": lambda x, inplace=False: x.unless(x.test("le", 0), 0),
+    "relu": lambda x, inplace=False: x.unless(x.compare("le", 0), 0),
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: x.unless(
-        x.test("le", 0), x * negative_slope
+        x.compare("le", 0), x * negative_slope
     ),
     "silu": lambda x, inplace=False: x * x.apply("sigmoid"),
     "softplus": _softplus,
     "logsigmoid": _log_sigmoid,
     "gelu": _gelu,
-    "isnan": lambda x: x.test("ne", x),
+    "isnan": lambda x: x.compare("ne", x),
     "where": lambda condition, input, other: other.unless(condition, input),
     "where_method": lambda x, condition, other: other.unless(condition, x),
     "masked_fill": lambda x, mask, value: x.unless(mask, value),
     "detach": lambda x: x.apply("stop_gradient") if x.is_float else x,
 }
-# The argument that is a condition, by its place and by its keyword.
+# The position and the keyword of each function's boolean condition.
 CONDITIONS = {
     "where": (0, "condition"),
     "where_method": (1, "condition"),
     "masked_fill": (1, "mask"),
 }
-# These read no value of their first argument. Each has its number, or the place of that argument.
+# These ignore the values of their first argument. FILLS gives the fill value, and
+# FILLS_WITH_ARGUMENT gives the position of the argument that holds it.
 FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
 FILLS_WITH_ARGUMENT = {"full_like": 1, "new_full": 2, "new_tensor": 1}
-COPIES = ("cast", *FILLS, *FILLS_WITH_ARGUMENT)  # They take only a dtype from some argument.
+COPIES = ("cast", *FILLS, *FILLS_WITH_ARGUMENT)  # These use some argument only for its dtype.
 
 _ALIASES = {
     "cast": "to type_as Tensor.float Tensor.double Tensor.half Tensor.bfloat16 Tensor.long "
@@ -234,16 +240,17 @@ _OTHERS = """logical_and logical_or logical_xor logical_not floor ceil round tru
 
 
 def _functions(name: str) -> list[Any]:
-    place, _, name = name.rpartition(".")
+    owner, _, name = name.rpartition(".")
     is_operator = name.startswith("__")
-    places = [
+    modules = [
         torch.Tensor,
-        *([] if place else [operator] if is_operator else [torch, F, torch.special]),
+        *([] if owner else [operator] if is_operator else [torch, F, torch.special]),
     ]
-    return [x for module in places if callable(x := getattr(module, name, None))]
+    return [x for module in modules if callable(x := getattr(module, name, None))]
 
 
-# Every function here broadcasts, so it computes a term for all positions in one call.
+# Maps each elementwise function of torch's to its name here. All of them broadcast, so one call
+# computes a term for all positions.
 NAMES: dict[Any, str] = {
     func: name
     for name in (*RULES, *COPIES, *_OTHERS.split())

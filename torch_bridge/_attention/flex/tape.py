@@ -14,8 +14,8 @@ from torch_bridge._compat.isolation import isolated
 SCORE, BATCH, HEAD, QUERY, KEY = range(5)
 ARGUMENTS = 5
 
-# An argument is a value's number, or `~i` for the i-th captured tensor or number, or else a tuple
-# of a tag and contents: ("constant", x), ("tuple", *items), ("list", *items) or ("slice", *items).
+# An argument is one of: the number of a value; `~i`, for the i-th captured tensor or Python number;
+# or a tagged tuple: ("constant", x), ("tuple", *items), ("list", *items) or ("slice", *items).
 Argument = Any
 Call = tuple[Callable[..., Any], tuple[Argument, ...], tuple[tuple[str, Argument], ...]]
 # For each captured tensor its dtype and shape, and for each captured number its type and value.
@@ -30,11 +30,14 @@ _CONTAINERS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 class Untraceable(Exception):
-    """A function does something that a tape cannot hold. The message says what."""
+    """A score or mask function does something that cannot be recorded. The message says what."""
 
 
 class Tape(NamedTuple):
-    """It holds no tensor and no number, so it is the same at each call of the same code."""
+    """The recorded calls of a score and a mask function, and the result of each.
+
+    Captured tensors and numbers are held by index, so the same code always gives an equal tape.
+    """
 
     calls: tuple[Call, ...]
     score: Argument | None
@@ -42,7 +45,7 @@ class Tape(NamedTuple):
 
 
 class Type(NamedTuple):
-    """Of a value at one score. Only a tape that `needs_sizes` knows more than the shape's rank."""
+    """The dtype and shape of a value for one score. Sizes are 1 unless the tape `needs_sizes`."""
 
     dtype: torch.dtype
     shape: tuple[int, ...] = ()
@@ -64,9 +67,10 @@ def arguments_of(call: Call, look_up: Callable[[int], Any]) -> tuple[list[Any], 
 
 
 def references(call: Call) -> list[int]:
-    found: list[int] = []
-    arguments_of(call, found.append)
-    return found
+    """Returns the numbers of the values and captured items that a call reads."""
+    numbers: list[int] = []
+    arguments_of(call, numbers.append)
+    return numbers
 
 
 def indices_of(call: Call) -> Sequence[int] | None:
@@ -87,7 +91,7 @@ def needs_sizes(calls: tuple[Call, ...]) -> bool:
 
 
 def signature_of(captured: Sequence[Any], with_sizes: bool) -> Signature:
-    """Without sizes, one plan serves tensors of every length."""
+    """Describes the captured values for a cache key. Without sizes, one plan fits all lengths."""
     return tuple(
         (x.dtype, tuple(map(int, x.shape)) if with_sizes else (1,) * x.ndim)
         if isinstance(x, torch.Tensor)
@@ -142,7 +146,7 @@ class Types:
 @functools.lru_cache(1024)
 @isolated
 def _result_type(call: Call, inputs: tuple[tuple[int, type, Any], ...]) -> Type:
-    """Asks torch, on tensors that stand in for the inputs."""
+    """Finds the type of a call's result by running the call on dummy tensors."""
     # Meta kernels are written in Python, and much slower than the CPU's are on one element.
     is_small = call[0] in pointwise.NAMES and not any(getattr(x, "shape", ()) for *_, x in inputs)
     device = "cpu" if is_small else "meta"
@@ -156,14 +160,14 @@ def _result_type(call: Call, inputs: tuple[tuple[int, type, Any], ...]) -> Type:
     try:
         result = call[0](*args, **kwargs)
     except Exception as error:
-        raise Untraceable(f"{name_of(call)} fails on tensors without values: {error}") from error
+        raise Untraceable(f"{name_of(call)} fails on dummy tensors: {error}") from error
     if not isinstance(result, torch.Tensor):
         raise Untraceable(f"{name_of(call)} returns a {type(result).__name__}")
     return Type(result.dtype, tuple(result.shape))
 
 
 def _as_plain_integers(index: Any) -> Iterator[Any]:
-    """Indexing reads the value of a scalar tensor, which a meta tensor lacks."""
+    """Replaces scalar tensor indices with 0, because indexing would read a meta tensor's value."""
     for x in index if type(index) is tuple else (index,):
         is_integer = isinstance(x, torch.Tensor) and not x.ndim and x.dtype != torch.bool
         yield 0 if is_integer else x

@@ -1,7 +1,8 @@
 """Computes a traced function's values with torch's own operators, for many positions at once.
 
 So autograd, vmap and the per-sample rules treat a captured tensor as they do anywhere else. Each
-value has four leading axes, for examples, heads, queries and keys, of size 1 where it is constant.
+value has four leading axes: batch, heads, queries and keys. An axis has size 1 if the value does
+not depend on it.
 """
 
 import functools
@@ -26,7 +27,7 @@ AXES = 4
 
 
 class Grid(NamedTuple):
-    """The shape of a call's scores, and where they are."""
+    """The shape and the device of a call's attention scores."""
 
     batch: int
     heads: int
@@ -40,50 +41,53 @@ class Grid(NamedTuple):
 
 
 class Evaluator:
-    """`kept` holds, from call to call, the vectors that depend on no captured tensor."""
+    """Computes the values of a lowered function for one call.
+
+    `cache` is shared between calls, and holds the vectors that depend on no captured tensor.
+    """
 
     def __init__(
-        self, lowered: Lowered, captured: Sequence[Any], grid: Grid, kept: dict[Any, Any] | None
+        self, lowered: Lowered, captured: Sequence[Any], grid: Grid, cache: dict[Any, Any] | None
     ) -> None:
-        self._lowered, self._captured, self._grid, self._kept = lowered, captured, grid, kept
-        self._known: dict[tuple[int, str], torch.Tensor] = {}
+        self._lowered, self._captured, self._grid, self._cache = lowered, captured, grid, cache
+        self._values: dict[tuple[int, str], torch.Tensor] = {}
 
-    def give_rows(self, scores: torch.Tensor, first_row: int) -> None:
-        """Makes the dense values those of these scores, which may be some of the queries'."""
+    def select_rows(self, scores: torch.Tensor, first_row: int) -> None:
+        """Sets the scores that dense values are computed from. Their rows start at `first_row`."""
         rows = self._arange(scores.shape[-2]).view(1, 1, -1, 1) + first_row
-        self._known = {(Graph.score, "dense"): scores, (Graph.query, "dense"): rows}
+        self._values = {(Graph.score, "dense"): scores, (Graph.query, "dense"): rows}
 
     def operand(self, part: Part, term: Term) -> torch.Tensor:
         """Returns a term as the kernels read it."""
-        if self.keeps(part.value, part.kind):
-            return self.keep(part, lambda evaluator: evaluator.operand(part, term))
+        if self.is_cacheable(part.value, part.kind):
+            return self.cached(part, lambda evaluator: evaluator.operand(part, term))
         x = self.value(part.value, part.kind)
         if part.half == "high":  # In per-sample gradients, a shift would run once for each example.
             x, part = x // 2**32, part._replace(half=None)
         x = hoisting.as_operand(x, part, term, torch)
         return x if part.kind == "dense" else x.flatten(2)
 
-    def keep(self, name: Any, compute: Callable[["Evaluator"], Any]) -> Any:
-        """Returns `compute(evaluator)`, which must read no captured tensor."""
-        if self._kept is None:
+    def cached(self, name: Any, compute: Callable[["Evaluator"], Any]) -> Any:
+        """Returns `compute(evaluator)` from the cache. `compute` must read no captured tensor."""
+        if self._cache is None:
             return compute(self)
-        if name not in self._kept:
+        if name not in self._cache:
             fresh = Evaluator(self._lowered, self._captured, self._grid, None)
-            self._kept[name] = isolated(compute)(fresh)
-        return self._kept[name]
+            self._cache[name] = isolated(compute)(fresh)
+        return self._cache[name]
 
     def value(self, number: int, kind: str) -> torch.Tensor:
         """Returns a value of the graph, at the positions that a term of this kind holds."""
         if self._lowered.dependences[number].kind == "head":
             kind = "head"
-        if (number, kind) not in self._known:
-            if self.keeps(number, kind):
-                return self.keep((number, kind), lambda evaluator: evaluator.value(number, kind))
-            self._known[number, kind] = self._compute(number, kind)
-        return self._known[number, kind]
+        if (number, kind) not in self._values:
+            if self.is_cacheable(number, kind):
+                return self.cached((number, kind), lambda evaluator: evaluator.value(number, kind))
+            self._values[number, kind] = self._compute(number, kind)
+        return self._values[number, kind]
 
-    def keeps(self, number: int, kind: str) -> bool:
-        return self._kept is not None and kind != "dense" and self._lowered.is_static[number]
+    def is_cacheable(self, number: int, kind: str) -> bool:
+        return self._cache is not None and kind != "dense" and self._lowered.is_static[number]
 
     def _arange(self, count: int) -> torch.Tensor:
         return torch.arange(count, dtype=torch.int32, device=self._grid.device)
@@ -124,7 +128,7 @@ class Evaluator:
             table = look_up(args[0])
             leading = [_positions_along(table, axis) for axis in range(AXES)]
             return _look_up(table, [*leading, *indices], AXES)
-        # The captured tensors stay as they are, so that the per-sample rules know them.
+        # Captured tensors are passed unchanged, so that the per-sample rules recognise parameters.
         mapped = sorted({x for x in tape.references(call) if x >= 0})
 
         def with_values(*values: torch.Tensor) -> Any:
@@ -149,29 +153,33 @@ def _positions_along(x: torch.Tensor, axis: int) -> Any:
 
 
 def _look_up(table: torch.Tensor, indices: list[Any], rank: int) -> torch.Tensor:
-    """Returns `table[indices]`, for ints and tensors of this rank, with a sound gradient."""
+    """Returns `table[indices]`, with a gradient that is deterministic and summed in float32.
+
+    Each index is an int, or a tensor with `rank` axes.
+    """
     for axis in reversed(range(len(indices))):
         if not isinstance(indices[axis], torch.Tensor):
             table = table.select(axis, indices.pop(axis))
     if not indices:
         return table[(None,) * rank]
-    may_get_gradient = table.requires_grad or functorch.transform_depth()  # vmap hides the flag.
+    # Under vmap, `requires_grad` is False even for a tensor that gets a gradient.
+    may_get_gradient = table.requires_grad or functorch.transform_depth()
     if not (may_get_gradient and table.is_floating_point()):
         return table[tuple(indices)]
     # Thousands of positions share an entry, so its gradient must not be summed in 16 bits.
-    wide = table.float() if table.dtype in (torch.float16, torch.bfloat16) else table
+    upcast = table.float() if table.dtype in (torch.float16, torch.bfloat16) else table
     if not table.is_cpu:
-        return wide[tuple(indices)].to(table.dtype)
+        return upcast[tuple(indices)].to(table.dtype)
     # On a CPU, the gradient of indexing is summed by several threads in no fixed order.
-    rows = wide.flatten(0, len(indices) - 1)
-    places = torch.arange(rows.shape[0], device=rows.device).view(table.shape[: len(indices)])
-    places = places[tuple(indices)]
-    found = rows.index_select(0, places.flatten())
-    return found.view(*places.shape, *rows.shape[1:]).to(table.dtype)
+    rows = upcast.flatten(0, len(indices) - 1)
+    row_numbers = torch.arange(rows.shape[0], device=rows.device).view(table.shape[: len(indices)])
+    row_numbers = row_numbers[tuple(indices)]
+    entries = rows.index_select(0, row_numbers.flatten())
+    return entries.view(*row_numbers.shape, *rows.shape[1:]).to(table.dtype)
 
 
 def call_at_one_score(func: Any, args: Any, kwargs: Any) -> Any:
-    """Makes a call under vmap, where indexing by a scalar tensor would try to read its value."""
+    """Calls `func` under vmap. Indexing by a scalar tensor is rewritten, as it calls `item()`."""
     if func is tape.GET_ITEM:
         x, index = args
         index = index if type(index) is tuple else (index,)
@@ -186,14 +194,14 @@ def _is_integer_scalar(x: Any) -> bool:
 
 
 def _select(x: torch.Tensor, index: tuple[Any, ...], is_scalar: list[bool]) -> torch.Tensor:
-    """A scalar tensor acts as an int does: it removes its axis before the rest is applied."""
+    """Indexes as if each scalar tensor were an int, which removes its axis before other indices."""
     widths = [
         0 if part is None or part is ... else part.ndim if _is_mask(part) else 1 for part in index
     ]
     widths = [x.ndim - sum(widths) if y is ... else n for y, n in zip(index, widths, strict=True)]
-    chosen = [place for place, flag in enumerate(is_scalar) if flag]
-    x = x.movedim([sum(widths[:place]) for place in chosen], list(range(len(chosen))))
-    x = _look_up(x, [index[place][None] for place in chosen], 1).squeeze(0)
+    chosen = [position for position, flag in enumerate(is_scalar) if flag]
+    x = x.movedim([sum(widths[:position]) for position in chosen], list(range(len(chosen))))
+    x = _look_up(x, [index[position][None] for position in chosen], 1).squeeze(0)
     return x[tuple(part for part, flag in zip(index, is_scalar, strict=True) if not flag)]
 
 

@@ -1,7 +1,8 @@
-"""Runs score and mask functions on symbols, which note each torch call and compute nothing.
+"""Traces score and mask functions by running them on symbols, which record each torch call.
 
-That takes a few microseconds for each call, so a function is traced anew every time, and what it
-captures is always current. torch.compile runs this same code, and guards what the function reads.
+Recording takes a few microseconds per torch call, so a function is traced again every time, and its
+captured values are always current. torch.compile runs this same code, and guards what the function
+reads.
 """
 
 import functools
@@ -24,7 +25,7 @@ _REFLECTED = {getattr(torch.Tensor, f"__r{name}__"): f"__{name}__" for name in _
 
 
 class BranchError(TypeError):
-    """No way of running the function can serve this."""
+    """A function branches in Python on its arguments, so not even the fallback can run it."""
 
 
 def trace(
@@ -38,7 +39,7 @@ def trace(
 
 
 class _Recorder(TorchFunctionMode):
-    """As the innermost mode, it keeps symbols from the others. They see every other call."""
+    """Records the calls on symbols. Only calls without symbols run, and reach outer modes."""
 
     def __init__(self, score_dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
@@ -58,7 +59,8 @@ class _Recorder(TorchFunctionMode):
         if _has_symbol(args) or _has_symbol(tuple(kwargs.values())):
             if _writes(func) or kwargs.get("inplace") or kwargs.get("out") is not None:
                 raise Untraceable("it writes into a tensor")
-            if name := _reflects(func):  # torch.compile turns `symbol / tensor` into one of these.
+            # torch.compile turns `symbol / tensor` into `tensor.__rtruediv__(symbol)`.
+            if name := _unreflected_name(func):
                 func, args = getattr(operator, name), args[::-1]
             symbol = self.record(func, args, kwargs)
             if not torch.compiler.is_dynamo_compiling():
@@ -66,7 +68,7 @@ class _Recorder(TorchFunctionMode):
             if func is torch.Tensor.matmul and (symbol.ndim or args[0].ndim > 1):
                 raise Untraceable("torch.compile may have swapped the sides of @; use torch.matmul")
             if handles_in_place_operator():
-                return (args[0] if type(args[0]) is Symbol else args[1]).become(symbol)
+                return (args[0] if type(args[0]) is Symbol else args[1]).assign(symbol)
             return symbol
         self.require_no_custom_function()
         result = func(*args, **kwargs)
@@ -74,7 +76,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def require_no_custom_function(self) -> None:
-        """On symbols, an autograd.Function would run its forward and lose its backward."""
+        """Refuses an autograd.Function: the tape would record its forward and lose its backward."""
         if autograd_progress() != self.progress:
             raise Untraceable("it calls an autograd.Function")
 
@@ -88,7 +90,7 @@ class _Recorder(TorchFunctionMode):
     def argument(self, x: Any) -> Argument:
         if type(x) is Symbol:
             if x.recorder is not self:
-                raise Untraceable("it keeps a value from an earlier call")
+                raise Untraceable("it reuses a traced value from an earlier call")
             return x.number
         if isinstance(x, (int, float, torch.Tensor, torch.SymInt, torch.SymFloat)):
             self.captured.append(x)
@@ -99,7 +101,7 @@ class _Recorder(TorchFunctionMode):
             return "slice", self.argument(x.start), self.argument(x.stop), self.argument(x.step)
         if x is None or x is ... or isinstance(x, _CONSTANTS):
             return "constant", x
-        if isinstance(x, numbers.Real):  # One of NumPy's.
+        if isinstance(x, numbers.Real):  # A NumPy scalar.
             return self.argument(int(x) if isinstance(x, numbers.Integral) else float(x))
         raise Untraceable(f"it passes a {type(x).__name__} to torch")
 
@@ -117,7 +119,7 @@ class _Recorder(TorchFunctionMode):
 
 
 @torch.compiler.assume_constant_result
-def _reflects(func: Any) -> str:
+def _unreflected_name(func: Any) -> str:
     return _REFLECTED.get(func, "")
 
 
@@ -134,7 +136,7 @@ def needs_sizes(calls: tuple[Call, ...]) -> bool:
 
 @torch.compiler.assume_constant_result
 def _type_of(calls: Any, signature: Any, score: torch.dtype, number: int) -> str:
-    """torch.compile fails on a constant result that is a tuple."""
+    """Returns the dtype and the shape as a string, because torch.compile fails on a tuple here."""
     dtype, shape = _types(calls, signature, score)(number)
     return " ".join([str(dtype).removeprefix("torch."), *map(str, shape)])
 
@@ -150,7 +152,7 @@ def _has_symbol(items: Any) -> bool:
 
 
 class Symbol:
-    """Stands for a tensor at one score. It has a tensor's operators and methods."""
+    """Stands for a tensor while a function is traced. It has a tensor's operators and methods."""
 
     __array_ufunc__ = None  # So that NumPy's scalars defer to its operators.
 
@@ -159,7 +161,7 @@ class Symbol:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """torch accepts a symbol because it has this. The recorder comes first while it is on."""
+        """Lets torch's functions accept a symbol. During a trace, the recorder handles the call."""
         raise Untraceable("a value from within the function is used outside of it")
 
     @property
@@ -188,7 +190,7 @@ class Symbol:
         return self.dtype.is_floating_point
 
     def to(self, *args: Any, dtype: Any = None, device: Any = None, **_: Any) -> "Symbol":
-        """Every value is on the query's device, so only a dtype counts."""
+        """Records only a change of dtype, because every value is on the query's device."""
         for x in args:
             if isinstance(x, (Symbol, torch.Tensor)):
                 return self.recorder.record(torch.Tensor.type_as, (self, x))
@@ -204,12 +206,12 @@ class Symbol:
         def call(*args: Any, **kwargs: Any) -> "Symbol":
             kwargs.pop("device", None)
             result = self.recorder.record(method, (self, *args), kwargs)
-            return self.become(result) if is_in_place else result
+            return self.assign(result) if is_in_place else result
 
         return call
 
-    def become(self, result: "Symbol") -> "Symbol":
-        """An operation in place changes the value under every name that it has."""
+    def assign(self, result: "Symbol") -> "Symbol":
+        """Applies an in-place operation, which every reference to this symbol then sees."""
         self.number = self.recorder.record(torch.Tensor.type_as, (result, self)).number
         return self
 
@@ -222,7 +224,7 @@ class Symbol:
     def __bool__(self) -> NoReturn:
         raise BranchError(
             "a score_mod or mask_mod cannot branch in Python on its arguments, because one call "
-            "serves all scores; use torch.where, & and | in place of if, and, or, min and max"
+            "covers all scores; use torch.where, & and | in place of `if`, `and`, `or`, min and max"
         )
 
 
@@ -235,7 +237,7 @@ def _reflected(func: Callable[..., Any]) -> Callable[..., Symbol]:
 
 
 def _in_place(func: Callable[..., Any]) -> Callable[..., Symbol]:
-    return lambda self, other: self.become(self.recorder.record(func, (self, other)))
+    return lambda self, other: self.assign(self.recorder.record(func, (self, other)))
 
 
 for _name in f"{_ARITHMETIC} lt le gt ge eq ne neg pos abs invert".split():
