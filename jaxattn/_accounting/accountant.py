@@ -15,15 +15,17 @@ NAMES = ("pld", "rdp")
 # Composing by Fourier transform loses about this much probability to rounding with each step.
 _ROUNDING_PER_STEP = 1e-16
 # Delta must be this many times the total rounding error. At 10, "prv" can understate epsilon.
-_LEAST_DELTA_OVER_ROUNDING = 100
+_MIN_DELTA_OVER_ROUNDING = 100
 # A small epsilon or a small delta needs higher orders than the libraries try by default.
 HIGH_ORDERS = (80, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096)
 _WHOLE_ORDERS = (*range(2, 64), *HIGH_ORDERS)
 
 
 class Bound(NamedTuple):
+    """An epsilon, and the accountant that it came from."""
+
     epsilon: float
-    accountant: str  # The one that computed it. It is "rdp" where a tighter one cannot be trusted.
+    accountant: str  # It is "rdp" where a tighter one cannot be trusted.
 
 
 class Accountant:
@@ -76,7 +78,7 @@ class Accountant:
 
 def convolution_resolves(delta: float, history: History) -> bool:
     """Whether delta is well above the rounding error of the "pld" and "prv" accountants."""
-    return delta >= _LEAST_DELTA_OVER_ROUNDING * _ROUNDING_PER_STEP * steps_in(history)
+    return delta >= _MIN_DELTA_OVER_ROUNDING * _ROUNDING_PER_STEP * steps_in(history)
 
 
 def _pld_epsilon(history: History, delta: float) -> float:

@@ -11,7 +11,7 @@ from jaxattn._accounting.history import History
 
 BoundFn = Callable[[History, float], Bound]
 
-_LEAST_NOISE, _MOST_NOISE = 2.0**-4, 2.0**20
+_MIN_NOISE, _MAX_NOISE = 2.0**-4, 2.0**20
 _TOLERANCE = 2e-4  # Relative, on the noise multiplier.
 
 
@@ -27,13 +27,13 @@ def least_noise(bound_of: BoundFn, epsilon: float, delta: float, rate: float, st
     # The accountant is slow for small multipliers, so the search starts from a large one.
     high, stride = math.log(4), math.log(2)
     while excess(high) > 0:
-        if (high := high + stride) > math.log(_MOST_NOISE):
+        if (high := high + stride) > math.log(_MAX_NOISE):
             raise ValueError(
                 f"no noise gives an epsilon as small as {epsilon:g} at delta {delta:g}; raise "
                 "target_epsilon or target_delta"
             )
     while excess(low := high - stride) <= 0:
-        if (high := low) <= math.log(_LEAST_NOISE):
+        if (high := low) <= math.log(_MIN_NOISE):
             return math.exp(high)
     root = optimize.brentq(excess, low, high, xtol=_TOLERANCE)
     while excess(root) > 0:

@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public functions `factored_grads` and `clipped_grad_sum`."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, overload
@@ -19,6 +19,8 @@ from jaxattn._core.varying import vary, varying_axes
 
 
 class ClippedGradSum(NamedTuple):
+    """The sum of the clipped gradients, and each example's unclipped gradient norm and loss."""
+
     grads: Any
     norms: jax.Array
     losses: jax.Array
@@ -44,13 +46,13 @@ def factored_grads(
 
     Args:
         loss_fn: `loss_fn(params, batch)` is a scalar. It is shown a batch of one example.
-        params: A pytree, or an Equinox or NNX module. Its floating-point leaves are trained, but
-            not an Equinox module's Python floats, of an NNX module only its `Param` variables, and
-            of an `nnx.State` no `BatchStat`. What the loss writes into it is dropped.
+        params: A pytree, or an Equinox or NNX module. Its floating-point leaves are trained, except
+            an Equinox module's Python floats, an NNX module's variables other than `Param`, and
+            the `BatchStat` of an `nnx.State`. What the loss writes into it is dropped.
         batch: A pytree of arrays that share a leading example axis, which may be empty. It may
-            also hold lists with one item for each example, and lone numbers and strings, which
-            every example gets as they are. Those must not be computed from the examples, as a
-            count of the batch's tokens is.
+            also hold lists with one item for each example, and single numbers and strings, which
+            all examples share. Those must not depend on the examples, so a count of the batch's
+            tokens is not allowed.
         has_aux: If true, `loss_fn` returns `(loss, aux)`, where `aux` is a pytree of arrays.
         key: If given, `loss_fn` gets a third argument: `jax.random.split(key, examples)[i]` for
             example `i`. Inside `shard_map` a replicated key is split over all devices' examples;
@@ -115,17 +117,17 @@ def clipped_grad_sum(
     are those of `factored_grads`.
 
     Args:
-        max_grad_norm: The clip norm C, above 0. It may be traced; one that is then not above 0
-            gives NaN.
+        max_grad_norm: The clip norm C, above 0. It may be traced, and then gives NaN if it is
+            not above 0.
         clipping: "flat" adds `g * min(1, C / |g|)`, and "automatic" `g * C / (|g| + 0.01)`.
             "per_layer" clips parts of the gradient each to its own bound. `max_grad_norm` is then
-            a list with a bound for each trained leaf; a prefix tree of `params`, or a dict from
-            dotted prefixes of the leaves' paths, with a bound for each subtree; or a number, which
-            is shared out equally. An example adds at most the root of the bounds' sum of squares,
-            or that number. Of a dict's prefixes the longest wins, and "" covers the rest. Weights
-            that are stacked for `scan` are one leaf.
-        is_padding: `bool[examples]`. These add nothing, whatever they hold, and their norms,
-            losses and `aux` are zero.
+            a list with a bound for each trained leaf, or a prefix tree of `params` with a bound for
+            each subtree. Or it is a dict from dotted prefixes of the leaves' paths to bounds, where
+            the longest prefix wins and "" covers the rest. Or it is a number C, and each of the n
+            trained leaves gets `C / sqrt(n)`. An example adds at most the L2 norm of the bounds.
+            Weights that are stacked for `scan` are one leaf.
+        is_padding: `bool[examples]`. The examples that it marks add nothing, whatever they hold,
+            and their norms, losses and `aux` are zero.
         microbatch_size: At most this many examples are in memory at once, over all devices, but
             at least one on each. It changes only the rounding.
 
@@ -133,7 +135,7 @@ def clipped_grad_sum(
         `grads`, like `params`, in float32 or better and with None for what is not trained; `norms`,
         `[examples]`, of the whole gradient before clipping; and `losses`, `[examples]`. With
         `has_aux`, a pair of that and `aux`, each leaf of which is stacked on a new first axis.
-        Noise on `grads` makes none of the others private.
+        Adding noise to `grads` does not make the norms, the losses or `aux` private.
     """
     objective = Objective(loss_fn, params, batch, key, has_aux, wrt)
     policy = arguments.clipping(clipping, max_grad_norm, params, objective.skeleton)

@@ -23,9 +23,10 @@ from jaxattn._clipping.jaxpr.forms import from_forms
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class FactoredGrads:
-    """Every example's gradient, held as factors where those are smaller. Nothing here is private.
+    """Every example's gradient, held as factors where those are smaller.
 
-    It is a pytree, so `jit` can take and return it. All results are in float32 or better.
+    It is a pytree, so `jit` can take and return it. All results are in float32 or better, and none
+    of them is differentially private.
 
     Attributes:
         losses: `[examples]`.
@@ -36,7 +37,7 @@ class FactoredGrads:
     losses: jax.Array
     aux: Any
     _forms: Shared  # A list, with the form of each parameter in `_used`.
-    _used: tuple[int, ...] = dataclasses.field(metadata=STATIC)  # The others' gradients are zero.
+    _used: tuple[int, ...] = dataclasses.field(metadata=STATIC)  # All other gradients are zero.
     _skeleton: Skeleton = dataclasses.field(metadata=STATIC)
     _placement: Placement = dataclasses.field(metadata=STATIC)
 
@@ -45,12 +46,12 @@ class FactoredGrads:
     @overload
     def norms(self, per_parameter: bool) -> Any: ...
     def norms(self, per_parameter: bool = False) -> Any:
-        """The L2 norms, as `[examples]`, or as a tree like `params` with one such array a leaf."""
+        """The L2 norms, as `[examples]`. With `per_parameter`, a tree like `params` of those."""
         count = len(self._skeleton.names)
         grouping = Grouping(self._used, count) if per_parameter else Grouping.whole(len(self._used))
         spec, shape = P(None, *self._placement.batch_spec()), (grouping.norms, len(self.losses))
-        found = jnp.unstack(self._array(queries.norms, shape, spec, grouping=grouping))
-        return self._skeleton.fill(found) if per_parameter else found[0]
+        rows = jnp.unstack(self._array(queries.norms, shape, spec, grouping=grouping))
+        return self._skeleton.fill(rows) if per_parameter else rows[0]
 
     def dot(self, direction: Any) -> jax.Array:
         """Each gradient's inner product with `direction`, a tree like `params`, as `[examples]`.
@@ -58,7 +59,7 @@ class FactoredGrads:
         Its leaves for what is not trained are ignored, and may be None or missing.
         """
         arrays = self._skeleton.read(direction, "direction")
-        used, spec = [arrays[place] for place in self._used], self._placement.batch_spec()
+        used, spec = [arrays[index] for index in self._used], self._placement.batch_spec()
         return self._array(queries.dot, self.losses.shape, spec, used)
 
     def gram(self) -> jax.Array:
@@ -77,10 +78,10 @@ class FactoredGrads:
             raise TypeError(f"dim must be a static integer, got {dim!r}")
         if dim < 1:
             raise ValueError(f"dim must be at least 1, got {dim}")
-        size, place = len(self.losses), self._placement
+        size, placement = len(self.losses), self._placement
         keys = _keys(seed, self._used)
-        options = {"dim": int(dim), "shards": place.shards(size)}
-        return self._array(queries.project, (size, dim), place.batch_spec(), keys, **options)
+        options = {"dim": int(dim), "shards": placement.shards(size)}
+        return self._array(queries.project, (size, dim), placement.batch_spec(), keys, **options)
 
     def weighted_sum(self, weights: ArrayLike) -> Any:
         """The sum of each gradient times its weight, as a tree like `params`.
@@ -94,13 +95,13 @@ class FactoredGrads:
                 f"weights must hold one real number for each of the {len(self.losses)} examples, "
                 f"got {weights.dtype}{list(weights.shape)}"
             )
-        skeleton, found = self._skeleton, {}
+        skeleton, by_index = self._skeleton, {}
         if self._used:
-            specs = tuple(skeleton.specs[place] for place in self._used)
+            specs = tuple(skeleton.specs[index] for index in self._used)
             sums = self._run(queries.weighted_sums, specs, weights)
-            found = dict(zip(self._used, sums, strict=True))
+            by_index = dict(zip(self._used, sums, strict=True))
         return skeleton.fill(
-            found[i].astype(sum_dtype(x)) if i in found else jnp.zeros(x.shape, sum_dtype(x))
+            by_index[i].astype(sum_dtype(x)) if i in by_index else jnp.zeros(x.shape, sum_dtype(x))
             for i, x in enumerate(skeleton.types)
         )
 
@@ -123,17 +124,17 @@ class FactoredGrads:
 
 @functools.partial(jax.jit, static_argnums=range(4))
 def _run(
-    query: Callable[..., Any], place: Placement, specs: Any, options: Any, *arguments: Any
+    query: Callable[..., Any], placement: Placement, specs: Any, options: Any, *arguments: Any
 ) -> Any:
     def run(forms: Shared, *arrays: Any) -> Any:
         return query(from_forms(forms.tree()), *arrays, **dict(options))
 
-    with place.context():
-        return place.automatic(run, specs)(*arguments)
+    with placement.context():
+        return placement.automatic(run, specs)(*arguments)
 
 
-def _keys(seed: Any, places: tuple[int, ...]) -> jax.Array:
-    """One key for each parameter. JAX's default generator has no say in them."""
+def _keys(seed: Any, indices: tuple[int, ...]) -> jax.Array:
+    """Returns a key for each parameter, which does not depend on JAX's default PRNG."""
     if isinstance(seed, numbers.Integral):
         words = jnp.array([int(seed) >> 32 & 0xFFFFFFFF, int(seed) & 0xFFFFFFFF], jnp.uint32)
     elif jnp.issubdtype(getattr(seed, "dtype", float), jnp.integer) and not seed.shape:
@@ -141,4 +142,4 @@ def _keys(seed: Any, places: tuple[int, ...]) -> jax.Array:
     else:
         raise TypeError(f"seed must be an integer, got {seed!r}")
     key = jax.random.wrap_key_data(words, impl="threefry2x32")
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.array(places, jnp.uint32))
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.array(indices, jnp.uint32))

@@ -48,10 +48,12 @@ def clipped_sum(traced: Traced, options: Options, is_real: jax.Array, bounds: ja
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
+    """Runs one example's gradient over a batch. Programs that compare equal share an executable."""
+
     gradient: Gradient = dataclasses.field(compare=False)
     placement: Placement
     options: Any
-    identity: Hashable = None  # Stands for the gradient when programs are compared.
+    identity: Hashable = None  # The gradient's fingerprint, which is compared in its place.
 
     def factors(self, consts: Arrays, params: Arrays, examples: Arrays) -> tuple[Arrays, Shared]:
         if not len(examples[0]):
@@ -70,9 +72,9 @@ class _Program:
         if not len(is_real):
             sums = [jnp.zeros_like(x, sum_dtype(x)) for x in params]
             return sums, [is_real.astype(sum_dtype(params)), *self._no_results(is_real)]
-        place, shared = self.placement, [*consts, *params]
+        placement, shared = self.placement, [*consts, *params]
         factor = self._factoring(shared, examples)
-        by_example = [place.batch_spec()] * (1 + len(self.gradient.results))
+        by_example = [placement.batch_spec()] * (1 + len(self.gradient.results))
         out_specs = [jax.typeof(x).sharding.spec for x in params], by_example
 
         def run(shared: Arrays, examples: Arrays, is_real: jax.Array, bounds: jax.Array) -> Results:
@@ -85,19 +87,19 @@ class _Program:
                 return sums, [norms, *(gradients.keep(x, 0, is_real) for x in results)]
 
             size = len(is_real)
-            plan = Microbatches.of(size, place.shards(size), self.options.microbatch_size)
+            plan = Microbatches.of(size, placement.shards(size), self.options.microbatch_size)
             if plan.steps == 1:
                 return step(examples, is_real)
-            return _in_steps(step, plan, zeros, examples, is_real)
+            return _scan_microbatches(step, plan, zeros, examples, is_real)
 
-        with place.context():
-            return place.automatic(run, out_specs)(shared, examples, is_real, bounds)
+        with placement.context():
+            return placement.automatic(run, out_specs)(shared, examples, is_real, bounds)
 
     def _factoring(self, shared: Arrays, examples: Arrays) -> Callable[..., tuple[Arrays, Shared]]:
-        """The one backward pass, as a function of arguments that are sharded like these."""
-        place = self.placement
-        in_specs = [*map(place.shared_spec, shared)], [*map(place.batch_spec, examples)]
-        return place.explicit(self._examples, in_specs)
+        """Returns the backward pass that gives the factors, for arguments sharded like these."""
+        placement = self.placement
+        in_specs = [*map(placement.shared_spec, shared)], [*map(placement.batch_spec, examples)]
+        return placement.explicit(self._examples, in_specs)
 
     def _examples(self, shared: Arrays, examples: Arrays) -> tuple[Arrays, Shared]:
         def mapped(may_loop: bool) -> tuple[Arrays, Shared, Shared]:
@@ -106,7 +108,7 @@ class _Program:
 
         try:
             results, own, heads = mapped(may_loop=False)
-        except Exception:  # Any fault but a missing batching rule comes again.
+        except Exception:  # If no batching rule was missing, this raises the error again.
             results, own, heads = mapped(may_loop=True)
         forms = jax.tree.map(
             lambda x, head: head or x,
@@ -119,17 +121,21 @@ class _Program:
     def _example(
         self, shared: Arrays, example: Arrays, may_loop: bool
     ) -> tuple[Arrays, Shared, Shared]:
-        """Returns the results; and the forms in two parts, of which the heads are not mapped."""
+        """Returns one example's results, its gradients' forms, and the `Head`s within those.
+
+        All examples share the heads, so they are returned separately, and `vmap` does not map them.
+        """
         inputs = [*(Node(x, is_shared=True) for x in shared), *map(Node, example)]
         # This also writes out every gradient in full. Where we take factors, that is dead code.
         nodes = tape.record(self.gradient.jaxpr, inputs, may_loop)
         count = len(self.gradient.results)
         loss, *aux = (jnp.asarray(node.value) for node in nodes[:count])
         forms = enumerate(map(uses.cheapest_form, nodes[count:]))
-        used = {place: form for place, form in forms if form is not None}
+        used = {index: form for index, form in forms if form is not None}
         own = jax.tree.map(lambda x: None if is_head(x) else x, used, is_leaf=is_head)
         heads = map_tokens(lambda _: None, used)
-        # XLA must not compute an array for the norm and again, rounded otherwise, for the sum.
+        # The barrier keeps XLA from computing a factor twice, with different rounding in the norm
+        # and in the sum.
         own, heads = (lax.optimization_barrier(Shared.of(x)) for x in (own, heads))
         return [loss.astype(sum_dtype(loss)), *aux], own, heads
 
@@ -149,21 +155,21 @@ class _Program:
     ) -> tuple[Arrays, jax.Array]:
         sums, norms = list(totals or zeros), jnp.zeros_like(is_real)
         if forms:
-            found, norms = clip.clip_and_sum(
+            clipped, norms = clip.clip_and_sum(
                 from_forms(list(forms.values())),
                 is_real,
                 bounds.astype(sum_dtype([forms, zeros])),
                 self.options.rule,
                 self.options.grouping.select(list(forms)),
-                totals and [totals[place] for place in forms],
+                totals and [totals[index] for index in forms],
             )
-            for place, total in zip(forms, found, strict=True):
-                sums[place] = total.astype(zeros[place].dtype)
+            for index, total in zip(forms, clipped, strict=True):
+                sums[index] = total.astype(zeros[index].dtype)
         return sums, norms.astype(sum_dtype(zeros))
 
 
 def _call(method: Callable[..., Any], traced: Traced, options: Options | None, *others: Any) -> Any:
-    """An eager call reuses an equal program's executable."""
+    """Runs a method of `_Program` under `jit`. Eager calls reuse an equal program's executable."""
     program = _Program(traced.gradient, traced.placement, options)
     arguments = traced.consts, traced.weights, traced.examples, *others
     if not is_concrete(arguments):
@@ -189,7 +195,7 @@ def _with_example_axes(forms: Any) -> Any:
     return jax.tree.map(move, forms, is_leaf=lambda x: isinstance(x, Operand | gradients.Dense))
 
 
-def _in_steps(
+def _scan_microbatches(
     step: Callable[[Arrays, jax.Array, Arrays | None], Results],
     plan: Microbatches,
     zeros: Arrays,
@@ -200,7 +206,7 @@ def _in_steps(
 
     def add(totals: Arrays, index: jax.Array) -> Results:
         examples, is_real = jax.tree.map(lambda x: plan.take(x, index), split)
-        if plan.width == 1:  # Whoever asks for one example at a time is short of memory.
+        if plan.width == 1:  # Memory must be short, so accumulate in place, which is slower.
             return step(examples, is_real, totals)
         sums, results = step(examples, is_real, None)
         return list(map(jnp.add, totals, sums)), results

@@ -28,7 +28,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     ignore_index: int | None = -100,
 ) -> jax.Array:
-    """Each token's cross-entropy under the logits `hidden @ weight.T + bias`, which never exist.
+    """Each token's cross-entropy for the logits `hidden @ weight.T + bias`, without storing them.
 
     They are computed a tile of the vocabulary at a time, in the loss, in its gradient, and in
     `clipped_grad_sum`, `factored_grads` and the privacy engine.
@@ -38,7 +38,7 @@ def linear_cross_entropy(
             float32 or better if those differ. Their sums and the softmax are in float32 or better.
         weight: `[vocabulary, width]`, like an embedding table. Pass a Flax `Dense` as `kernel.T`.
         labels: Integers, `[...]`. One outside the vocabulary gives a loss and a gradient of NaN.
-        bias: `[vocabulary]`. Without softcap and smoothing, a value of `-inf` leaves its row out.
+        bias: `[vocabulary]`. Without softcap and smoothing, a value of `-inf` excludes that token.
         logit_scale: A static number above 0 that multiplies the logits, including the bias.
         softcap: If given, the scaled logits z become `softcap * tanh(z / softcap)`.
         label_smoothing: The share of the target that is spread evenly over the vocabulary.
@@ -93,7 +93,7 @@ def _check_operands(
 def _on_any_mesh(
     options: Options, ignored: int | None, operands: dict[str, jax.Array]
 ) -> jax.Array:
-    """JAX cannot type a tile of an explicitly sharded vocabulary, so XLA places the tiles."""
+    """Runs with automatic mesh axes, because JAX cannot slice an explicitly sharded vocabulary."""
     run = functools.partial(_losses, options, ignored)
     meshes = [jax.sharding.get_abstract_mesh()]
     meshes += [jax.typeof(x).sharding.mesh for x in operands.values()]

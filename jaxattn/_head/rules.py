@@ -1,8 +1,8 @@
 """How the head behaves under JAX's transforms.
 
 The part of the derivative that comes from the head's parameters is a linear primitive. Unlike the
-backward rule of a `custom_vjp`, it meets `vmap` before it is transposed, and takes the mapped axis
-for more tokens. So `grad(vmap(...))` forms one gradient, and not one for each row.
+backward rule of a `custom_vjp`, it is batched before it is transposed, and treats the mapped axis
+as more tokens. So `grad(vmap(...))` forms one weight gradient, and not one for each mapped row.
 """
 
 import functools
@@ -76,10 +76,10 @@ def _transpose_tangent(cotangents: Any, *leaves: Any, structure: Any) -> list[An
     logit_grads = LogitGrads(head, kept, unstable.instantiate_zeros(cotangents))
     grads = softmax.parameter_grads(logit_grads)
     sources, of_sources = jax.tree.flatten(logit_grads)
-    found = _marker().bind(grads.weight, *sources, structure=of_sources), grads.bias
+    both = _marker().bind(grads.weight, *sources, structure=of_sources), grads.bias
     wanted = [
         grad if unstable.is_undefined_primal(x) else None
-        for x, grad in zip(direction, found, strict=True)
+        for x, grad in zip(direction, both, strict=True)
         if x is not None
     ]
     return [None] * (len(leaves) - len(wanted)) + wanted

@@ -28,6 +28,8 @@ class Options(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Head:
+    """The output layer of a language model, or one tile of its vocabulary."""
+
     weight: jax.Array  # [vocabulary, width]
     bias: jax.Array | None  # [vocabulary], in the dtype of the sums.
     options: Options = dataclasses.field(metadata={"static": True})
@@ -65,7 +67,7 @@ class Softmax(NamedTuple):
 
     hidden: jax.Array
     labels: jax.Array
-    largest: jax.Array  # Among the logits other than the label's.
+    largest: jax.Array  # The largest logit other than the label's.
     unit: jax.Array  # The probability of that logit.
     miss: jax.Array  # One minus the label's probability.
 
@@ -73,11 +75,11 @@ class Softmax(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LogitGrads:
-    """The gradient of the head's output before scale and softcap, as a recipe for its tiles."""
+    """All that is needed to compute the gradient by `hidden @ weight.T`, one tile at a time."""
 
     head: Head
     softmax: Softmax
-    cotangents: jax.Array  # Of the tokens' losses.
+    cotangents: jax.Array  # The gradients by the tokens' losses.
 
     def tile(self, tile: Tile) -> jax.Array:
         """`[..., tile.size]`, in the dtype of the sums."""
@@ -162,11 +164,11 @@ def parameter_grads(grads: LogitGrads) -> Head:
     # XLA's CPU back end is twice as fast at this order of the product, which the barriers keep.
     columns = lax.optimization_barrier(hidden.reshape(-1, hidden.shape[-1]).T)
 
-    def write(found: Head, tile: Tile) -> Head:
+    def write(totals: Head, tile: Tile) -> Head:
         left = grads.tile(tile).reshape(-1, tile.size)
         weight = lax.optimization_barrier(head.multiply(columns, left, (1, 0))).T
         bias = None if head.bias is None else left.sum(0)
-        return jax.tree.map(tile.put, found, Head(weight, bias, head.options))
+        return jax.tree.map(tile.put, totals, Head(weight, bias, head.options))
 
     return tiles.fold(write, jax.tree.map(jnp.zeros_like, head), head.vocabulary)
 
@@ -186,6 +188,6 @@ def parameter_tangent(
         return (grads.tile(tile) * moved).sum(-1, keepdims=True)
 
     def add(total: jax.Array, tile: Tile) -> jax.Array:
-        return total + jax.checkpoint(lambda: change(tile))()  # Or a transpose keeps every tile.
+        return total + jax.checkpoint(lambda: change(tile))()  # Or reverse mode saves all tiles.
 
     return tiles.fold(add, jnp.zeros_like(softmax.miss), head.vocabulary)

@@ -11,14 +11,17 @@ from jax import lax
 State = TypeVar("State")
 
 # A tile's logits are then about as large as an activation, and its products are still efficient.
-_MOST_ROWS = 1024
+_MAX_ROWS = 1024
 _ALIGNMENT = 128
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tile:
-    """Some rows of the vocabulary. The last tile starts early, as padding would copy the head."""
+    """Consecutive rows of the vocabulary.
+
+    The last tile overlaps the one before it, because padding the vocabulary would copy the weight.
+    """
 
     start: jax.Array
     first: jax.Array  # The rows before this one belong to the previous tile, and count as zeros.
@@ -28,30 +31,30 @@ class Tile:
         return lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
 
     def put(self, x: jax.Array, rows: jax.Array, axis: int = 0) -> jax.Array:
-        """The tiles come last to first, so the rows that one repeats are written again."""
+        """Writes the tile's rows. Tiles run last to first, so an overlap's owner writes it last."""
         return lax.dynamic_update_slice_in_dim(x, rows.astype(x.dtype), self.start, axis)
 
     def rows(self, rank: int) -> jax.Array:
-        """Their numbers, along the last of `rank` axes."""
+        """Returns the rows' indices in the vocabulary, along the last of `rank` axes."""
         return lax.broadcast_to_rank(self.start + lax.iota(self.start.dtype, self.size), rank)
 
     def owns(self, rank: int) -> jax.Array:
         return self.rows(rank) >= self.first
 
     def local(self, indices: jax.Array) -> jax.Array:
-        """The places of these rows within the tile, or `size` for those of other tiles."""
+        """Converts indices in the vocabulary to indices in the tile, or to `size` if outside it."""
         start, first = self.start.astype(indices.dtype), self.first.astype(indices.dtype)
         is_own = (first <= indices) & (indices < start + self.size)
         return jnp.where(is_own, indices - start, self.size)
 
 
 def tile_size(vocabulary: int) -> int:
-    count = -(-vocabulary // _MOST_ROWS)
+    count = -(-vocabulary // _MAX_ROWS)
     return min(vocabulary, -(-vocabulary // (count * _ALIGNMENT)) * _ALIGNMENT)
 
 
 def fold(visit: Callable[[State, Tile], State], state: State, vocabulary: int) -> State:
-    """Passes `state` through all tiles. The trip count is known, so no GPU's host waits."""
+    """Passes `state` through all tiles. The trip count is static, so a GPU needs no host sync."""
     size = tile_size(vocabulary)
 
     def step(state: State, first: jax.Array) -> tuple[State, None]:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxattn._core.optional import require_installed
 
 # A secret from the operating system is longer than this, except once in four billion times.
-_MOST_BITS_OF_A_TYPED_SEED = 96
+_MAX_USER_SEED_BITS = 96
 
 
 class Purpose(enum.IntEnum):
@@ -65,7 +65,7 @@ class Randomness:
         state = dict(state)
         secret = state.pop("secret")
         if "is_seeded" not in state:  # Earlier releases pickled even an unseeded engine's secret.
-            state["is_seeded"] = secret.bit_length() <= _MOST_BITS_OF_A_TYPED_SEED
+            state["is_seeded"] = secret.bit_length() <= _MAX_USER_SEED_BITS
             if not state["is_seeded"]:
                 warnings.warn(
                     "this engine was pickled with its secret, so every load of it repeats the same "

@@ -27,7 +27,10 @@ class Microbatch(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """An empty batch holds one example as padding, so that its step runs like any other."""
+    """One step's sampled examples, stacked by shape.
+
+    An empty batch holds one example as padding, so that its step runs like any other.
+    """
 
     items: np.ndarray  # The examples' numbers in the data set, one group after another.
     stacks: list[Stack]
@@ -89,15 +92,18 @@ class Sampler:
             sizes = groups.sizes[units] if groups else sizes
         return Batch(items, self.source.read(items), sizes if groups else None, not len(units))
 
-    def microbatch_size(self, most: int | None, shards: int) -> int:
-        """Returns a multiple of `shards`, at most what nearly any batch, or a mean group, needs."""
+    def microbatch_size(self, limit: int | None, shards: int) -> int:
+        """Returns the size to compile for: a multiple of `shards`, limited by `limit`.
+
+        It is no larger than is needed to hold nearly any batch, or a group of average size.
+        """
         units, rate, _, expected, groups, _ = self.sampling
         if groups:
             needed = math.ceil(groups.sizes.mean())
         else:
             needed = min(math.ceil(expected + 2 * math.sqrt(expected * (1 - rate))), units)
         per_shard = -(-needed // shards)
-        return shards * max(min(per_shard, most // shards) if most else per_shard, 1)
+        return shards * max(min(per_shard, limit // shards) if limit else per_shard, 1)
 
     def _units(self, randomness: Randomness) -> np.ndarray:
         sampling = self.sampling

@@ -22,6 +22,8 @@ _RULES = ("flat", "per_layer", "automatic", "adaptive")
 
 
 class StepClipping(NamedTuple):
+    """The clipping rule and the bounds for one step."""
+
     rule: Rule
     grouping: Grouping
     bounds: tuple[float, ...]

@@ -46,13 +46,15 @@ class ClippedBatch:
         self._batch, self._devices, self._parts = batch, devices, batch.microbatches(size)
         self._key = None if loss.key is None else devices.replicate(loss.key)
         self._traced: dict[int, Traced] = {}  # One for each shape of example.
-        for number, part in {part.stack: part for part in self._parts}.items():
-            examples = batch.stacks[number].structure.unflatten(self._examples(part))
+        for stack_index, part in {part.stack: part for part in self._parts}.items():
+            examples = batch.stacks[stack_index].structure.unflatten(self._examples(part))
             objective = Objective(
                 loss.loss_fn, loss.params, examples, self._key, loss.has_aux, loss.wrt
             )
             traced = objective.trace(data=data, stacklevel=3)
-            self._traced[number] = traced._replace(consts=[*map(devices.replicate, traced.consts)])
+            self._traced[stack_index] = traced._replace(
+                consts=[*map(devices.replicate, traced.consts)]
+            )
         self._require_equal_aux_shapes()
         self.skeleton, self.given_weights = objective.skeleton, traced.weights
         self._weights = [devices.replicate(x) for x in traced.weights]

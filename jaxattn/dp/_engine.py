@@ -184,7 +184,7 @@ class PrivacyEngine:
             size = sampler.microbatch_size(self._microbatch_size, devices.shards)
             clipped = ClippedBatch(loss, batch, devices, size, sampler.source.given)
             clipping = self._bounds.for_step(params, clipped.skeleton)
-            self._processes.require_one_step(batch, clipped, clipping.bounds, loss.key)
+            self._processes.require_same_step(batch, clipped, clipping.bounds, loss.key)
             self._warn_of_many_shapes(batch)
             if randomness.is_seeded and not ledger.first_weights:
                 ledger.first_weights = _digest_of(clipped.given_weights)
@@ -193,7 +193,7 @@ class PrivacyEngine:
             with jax.set_mesh(None):  # The noise takes each parameter's sharding as it is drawn.
                 grads = self._release(sums, clipped, clipping.sensitivity)
         grads = clipped.skeleton.fill(map(devices.sharded_like, clipped.given_weights, grads))
-        grads = modules.as_nnx_grad_gives(grads)
+        grads = modules.to_nnx_state(grads)
         if self._target:
             self._target.warn_if_passed(ledger, stacklevel=2)
         return (grads, aux) if has_aux else grads

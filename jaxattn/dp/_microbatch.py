@@ -24,7 +24,7 @@ class Sums(NamedTuple):
 
     clipped: Arrays
     open_group: Arrays  # With `group_by`, what earlier microbatches added to this group's mean.
-    centred_count: jax.Array  # How many units were within the bound, less half of all units.
+    centred_count: jax.Array  # For adaptive clipping: the sum of 1/2 if unclipped, and else -1/2.
 
 
 class Shared(NamedTuple):
@@ -38,6 +38,8 @@ class Shared(NamedTuple):
 
 
 class Rows(NamedTuple):
+    """The arguments that differ between the microbatches of a step."""
+
     examples: Arrays
     items: jax.Array  # The examples' indices in the data set.
     is_real: jax.Array
@@ -85,7 +87,10 @@ class Program:
             return add_group(sums._replace(open_group=mean), rows.ends_group, shared.bounds), aux
 
     def _keys(self, shared: Shared, rows: Rows) -> Arrays:
-        """Derives each example's key from its index in the data set. Its row depends on others."""
+        """Derives each example's key from its index in the data set.
+
+        Its row in the batch will not do, because that depends on which others were sampled.
+        """
         if (key := shared.key) is None:
             return []
         key = jax.random.fold_in(jax.random.fold_in(key, shared.secret[0]), shared.secret[1])
@@ -117,10 +122,12 @@ def _centred_count(norms: jax.Array, is_real: jax.Array, bounds: jax.Array) -> j
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(this: Program) -> Callable[..., Any]:
-    by_parameter: Any = list(this.shardings)
-    replicated: Any = this.replicated
-    sums = Sums(by_parameter, by_parameter if this.by_group else [], replicated)
+def _compiled(microbatch: Program) -> Callable[..., Any]:
+    by_parameter: Any = list(microbatch.shardings)
+    replicated: Any = microbatch.replicated
+    sums = Sums(by_parameter, by_parameter if microbatch.by_group else [], replicated)
     return jax.jit(
-        functools.partial(Program.add, this), out_shardings=(sums, replicated), donate_argnums=0
+        functools.partial(Program.add, microbatch),
+        out_shardings=(sums, replicated),
+        donate_argnums=0,
     )

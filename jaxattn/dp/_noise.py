@@ -19,7 +19,7 @@ from jaxattn._mechanisms.sampling import Sampling
 
 
 class Spec(NamedTuple):
-    """The layout of a parameter's gradient sum, and of its noise. It is float32 or wider."""
+    """The layout of a parameter's gradient, or of its sum and noise, which are float32 or wider."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

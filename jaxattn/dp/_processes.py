@@ -52,7 +52,7 @@ class Processes:
             randomness.secret = int.from_bytes(first)
         self._shared_secret = randomness.fingerprint()
 
-    def require_one_step(
+    def require_same_step(
         self, batch: Batch, clipped: ClippedBatch, bounds: Any, key: jax.Array | None
     ) -> None:
         """Raises in every process unless all are about to take the same step."""

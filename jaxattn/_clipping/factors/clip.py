@@ -16,7 +16,7 @@ from jaxattn._clipping.factors.rules import Rule
 from jaxattn._clipping.factors.stacking import Stacks
 
 Sums = list[jax.Array]
-_State = tuple[Sums, jax.Array]  # With the examples' norms.
+_State = tuple[Sums, jax.Array]  # The sums, and the examples' norms.
 
 
 @jax.named_scope("jaxattn_clipping")  # Names these operations in a profile.
@@ -28,11 +28,11 @@ def clip_and_sum(
     grouping: Grouping | None = None,
     totals: Sums | None = None,
 ) -> tuple[Sums, jax.Array]:
-    """The sum over the real examples, for each parameter, and every example's norm.
+    """Returns each parameter's clipped sum over the examples that are not padding, and the norms.
 
-    `max_norms` has one bound for each norm of `grouping`, which by default is the whole gradient's.
-    Given `totals`, it adds the sums to them in place. That saves memory the size of a gradient,
-    and costs a pass over the factors.
+    `max_norms` has one bound for each norm of `grouping`. By default there is one norm, of the
+    whole gradient. Given `totals`, it adds the sums to them in place. That saves memory the size of
+    a gradient, and costs a pass over the factors.
     """
     grouping = grouping or Grouping.whole(len(gradients))
     run = functools.partial(_clip_and_sum, is_real, max_norms.reshape(-1), rule, grouping, totals)
@@ -40,9 +40,9 @@ def clip_and_sum(
 
 
 def stacks_to_sum(platform: Platform, gradients: Sequence[Gradients], weights: jax.Array) -> Stacks:
-    """The stacks in which to take `weighted_sum`, with weights like these."""
+    """Decides which parameters to stack, so that one call of `weighted_sum` serves them all."""
     summed = functools.partial(weighted_sum, weights=weights)
-    return Stacks.of(summed, gradients, platform.most_stacked_bytes)
+    return Stacks.of(summed, gradients, platform.max_stacked_bytes)
 
 
 def _clip_and_sum(
@@ -82,9 +82,9 @@ def _clip_and_sum(
             add_directly, state, is_pending, gradients, stacks, grouping, max_norms.dtype
         )
 
-    if totals is not None:  # A cond would copy them.
+    if totals is not None:  # `lax.cond` would copy the totals.
         return with_direct_path()
-    # This is the one place where a GPU's host waits, unless an example takes the direct path.
+    # On a GPU this is the only host synchronisation, unless an example takes the direct path.
     sums, final_norms = lax.cond(
         is_trusted.all(),
         lambda: (stacks.map(weighted_sum, gradients, each), norms),

@@ -1,4 +1,4 @@
-"""The direct path: forms the gradient of an example whose ghost norm cannot be trusted."""
+"""The direct path: materialises an example's gradient if its ghost norm is too inexact to use."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -22,11 +22,11 @@ State = TypeVar("State")
 
 
 class Formed(NamedTuple):
-    """One example's gradient. Its norms are `units * lengths`, both of which are `[norms]`."""
+    """One example's materialised gradient. Its norms are `units * lengths`, both `[norms]`."""
 
     stacks: list[jax.Array]  # As `Stacks.map` gives them.
-    units: jax.Array  # The largest element, so that no square overflows or underflows.
-    lengths: jax.Array
+    units: jax.Array  # The largest magnitude. Dividing by it keeps the squares in range.
+    lengths: jax.Array  # The norms after that division.
 
 
 def for_each_pending(
@@ -38,7 +38,11 @@ def for_each_pending(
     grouping: Grouping,
     dtype: jnp.dtype,
 ) -> State:
-    """Folds `visit(state, is_this_example, formed)` over the pending examples."""
+    """Materialises the gradient of each example in `is_pending`, one at a time.
+
+    Each updates the state by `visit(state, is_this_example, formed)`, where `is_this_example` is a
+    one-hot mask over the batch.
+    """
 
     def step(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         state, is_pending = carry
@@ -51,7 +55,7 @@ def for_each_pending(
 
 
 def by_stack(values: jax.Array, stacks: Stacks, grouping: Grouping) -> list[jax.Array]:
-    """From one value for each norm, to one for each parameter of each stack."""
+    """Turns one value for each norm into a vector for each stack, with one value per parameter."""
     return [values[jnp.array(grouping.select(places).places)] for places in stacks.members]
 
 
@@ -60,7 +64,7 @@ def along_stack(values: jax.Array, stack: jax.Array) -> jax.Array:
 
 
 def total_norm(norms: jax.Array) -> jax.Array:
-    """The norm of a vector of norms, whose squares may be out of range."""
+    """Returns the L2 norm of a vector of norms, even if their squares overflow or underflow."""
     if len(norms) == 1:
         return norms[0]
     unit = _as_unit(norms.max())
@@ -71,13 +75,13 @@ def _form(
     gradients: Sequence[Gradients], is_next: jax.Array, stacks: Stacks, dtype: jnp.dtype
 ) -> list[jax.Array]:
     def pick(x: jax.Array, axis: int) -> jax.Array:
-        # Indexing would gather a sharded batch. A sum sends one example.
+        # Indexing would all-gather a sharded batch. A masked sum communicates only one example.
         return keep(x, axis, is_next).sum(axis, x.dtype, keepdims=True)
 
     def form(example: Gradients) -> jax.Array:
-        if isinstance(example, Dense):  # XLA would store a product with `one`, and twice.
+        if isinstance(example, Dense):  # With `one`, XLA would store two scaled copies.
             return weighted_sum(example, jnp.ones(1, dtype))
-        # The norm must be of the very bits that are added, so no product may be computed twice.
+        # The norm and the sum must read identical bits, so XLA must not compute the product twice.
         return lax.optimization_barrier(weighted_sum(example, one))
 
     if len(is_next) > 1:

@@ -1,7 +1,8 @@
-"""One parameter's gradients for a batch of examples: whole, as factors, or as a recipe for those.
+"""One parameter's per-example gradients: dense, as two factors, or as factors computed in tiles.
 
-In the shapes, g is the group (a layer of a scan, or an expert), b the example, t the row, and p and
-q the two sides. Every array keeps the dtype in which the loss computed it.
+In the shapes, g is the group (a layer of a scan, or an expert), b the example, t the row (such as a
+token), and p and q the widths of the left and the right factor. Every array keeps the dtype in
+which the loss computed it.
 """
 
 import dataclasses
@@ -35,9 +36,9 @@ class Product:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Scatter:
-    """A product whose left rows are one-hot."""
+    """The gradient of a lookup: a product whose left rows are one-hot, and are held as indices."""
 
-    indices: jax.Array  # [g, b, t], all in bounds. Only in a tile of `Tiled`, p stands for no row.
+    indices: jax.Array  # [g, b, t], below p. In a tile of `Tiled`, p marks a row of another tile.
     right: jax.Array  # [g, b, t, q]
 
 
@@ -71,10 +72,10 @@ class Dense:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tiled:
-    """The gradient of a head's weight, whose left factor is as large as the logits.
+    """The gradient of the weight of `linear_cross_entropy`, for one group.
 
-    So each pass over it computes that factor again, a tile of the vocabulary at a time. There is
-    one group.
+    Its left factor is as large as the logits, and so is not stored. Each pass computes it again, a
+    tile of the vocabulary at a time.
     """
 
     heads: list[tuple[LogitGrads, jax.Array]]  # Each call's left factor, and its right one.
@@ -89,7 +90,7 @@ class Tiled:
 
     @property
     def is_formed(self) -> bool:
-        """Whether each example's tile of the gradient is cheaper than its Gram matrices."""
+        """Whether to materialise each example's tile of the gradient, instead of Gram matrices."""
         size, rows = tiles.tile_size(self.vocabulary), sum(x.shape[2] for x in self._rights())
         looked_up = self.scatter.right.shape[2] if self.scatter else 0
         return rows >= min(size, self.layout.size(RIGHT)) or looked_up >= size
@@ -99,9 +100,10 @@ class Tiled:
         return join_rows([*self._rights(), *([self.scatter.right] if self.scatter else [])])
 
     def left(self, tile: tiles.Tile) -> jax.Array:
-        """The bound on an example's share needs the same bits here in every pass.
+        """Computes the columns of the left factor for one tile.
 
-        So barriers keep XLA from fusing these operations with any that differ between passes.
+        The clipping bound holds only if every pass gets the same bits. So barriers keep XLA from
+        fusing these operations with any that differ between passes.
         """
         lefts = []
         for grads, _ in self.heads:
@@ -142,12 +144,12 @@ def map_examples(function: Callable[[jax.Array, int], jax.Array], gradients: Gra
 
 
 def keep(x: jax.Array, axis: int, is_kept: jax.Array) -> jax.Array:
-    """Zeroes the other examples. A weight of zero would not remove a NaN."""
+    """Zeroes the examples that are not kept. Multiplying by zero would not remove a NaN."""
     return jnp.where(lax.broadcast_in_dim(is_kept, x.shape, [axis]), x, jnp.zeros_like(x))
 
 
 def over_groups(function: Callable[[Any], Any], factors: Any) -> Any:
-    """`function(factors)`, for a function that keeps the first axis, the groups, apart.
+    """Returns `function(factors)`. The function must treat the groups, on axis 0, independently.
 
     Large groups go one at a time, so that the function's temporaries are those of one layer.
     """
@@ -168,7 +170,7 @@ def weighted_sum(
     weights: jax.Array,
     clean: Callable[[jax.Array, int, jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
-    """The sum of the examples' gradients, each times its weight, for `arrange`.
+    """Sums the examples' gradients times their weights. `arrange` gives it the parameter's shape.
 
     `clean(array, example_axis, weights)` is applied to each array just before it is read.
     """

@@ -9,8 +9,10 @@ import numpy as np
 
 
 class Grouping(NamedTuple):
-    places: tuple[int, ...]  # For each parameter, the place of its norm.
-    norms: int  # How many there are. One that has no parameter is zero.
+    """Assigns each parameter to a norm. Only per-layer clipping and norms have more than one."""
+
+    places: tuple[int, ...]  # For each parameter, the index of its norm.
+    norms: int  # How many norms there are. A norm that has no parameter is zero.
 
     @classmethod
     def whole(cls, parameters: int) -> "Grouping":
@@ -27,12 +29,12 @@ class Grouping(NamedTuple):
         # A segment sum would add serially, and with atomics on a GPU.
         counts = [0] * self.norms
         members = np.full((self.norms, np.bincount(self.places).max()), len(self.places))
-        for parameter, place in enumerate(self.places):
-            members[place, counts[place]] = parameter
-            counts[place] += 1
+        for parameter, norm in enumerate(self.places):
+            members[norm, counts[norm]] = parameter
+            counts[norm] += 1
         return reduction(jnp.take(values, members, 0, fill_value=0), 1)
 
     def spread(self, values: jax.Array) -> list[jax.Array]:
         """From `[norms, ...]` to one array for each parameter."""
         rows = jnp.unstack(values)
-        return [rows[place] for place in self.places]
+        return [rows[norm] for norm in self.places]

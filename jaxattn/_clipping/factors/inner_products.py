@@ -68,7 +68,7 @@ def ghost_gram(product: Product, dtype: Any) -> jax.Array:
     """
     left, right = product.left.astype(dtype), product.right.astype(dtype)
     g, b, t, p = left.shape
-    # A strip of the rows' inner products is at most as large as the factors.
+    # Each step pairs this many examples with all, so that its result is no larger than the factors.
     height = min(b, max(1, (p + right.shape[3]) // t))
 
     def strip(step: jax.Array) -> jax.Array:
@@ -77,8 +77,8 @@ def ghost_gram(product: Product, dtype: Any) -> jax.Array:
         def inner(x: jax.Array) -> jax.Array:
             x = lax.dynamic_index_in_dim(x, group, keepdims=False)
             some = lax.dynamic_slice_in_dim(x, start, height)
-            found = _einsum("ip,jp->ij", some.reshape(height * t, -1), x.reshape(b * t, -1))
-            return found.reshape(height, t, b, t)
+            products = _einsum("ip,jp->ij", some.reshape(height * t, -1), x.reshape(b * t, -1))
+            return products.reshape(height, t, b, t)
 
         rows = (inner(left) * inner(right)).sum((1, 3))
         rows = _without_overlap(rows, 0, start, step % strips * height)
@@ -146,7 +146,10 @@ def _renumbered(scatter: Scatter) -> Scatter:
 
 
 def _without_overlap(x: jax.Array, axis: int, start: jax.Array, first: jax.Array) -> jax.Array:
-    """The last slice starts early, to have the size of the others. Zeroes what it repeats."""
+    """Zeroes the part of a slice before `first`, which the previous slice has covered.
+
+    Only the last slice has such a part. It starts early, to have the same size as the others.
+    """
     return jnp.where(lax.broadcasted_iota(start.dtype, x.shape, axis) >= first - start, x, 0)
 
 

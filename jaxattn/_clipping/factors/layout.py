@@ -1,6 +1,8 @@
 """Where the elements of a `[groups, left, right]` product lie in a parameter's gradient.
 
-The gradient may be that product after any transposes, reshapes, slices and flips.
+The gradient may be that product after any transposes, reshapes, slices and flips. Its row-major
+index is described as a mixed-radix number, each digit of which comes from one of the product's
+three axes, called sides.
 """
 
 import dataclasses
@@ -23,13 +25,13 @@ class Digit(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Keeps these values of one digit, in this order."""
+    """A slice or a flip of the gradient. It keeps these values of one digit, in this order."""
 
     digit: Digit
     kept: range
 
     def apply(self, x: jax.Array, axis: int) -> jax.Array:
-        """To an array whose `axis` is the index on the digit's side."""
+        """Cuts a factor, whose `axis` is the digit's side."""
         before, after, kept = x.shape[:axis], x.shape[axis + 1 :], self.kept
         _, stride, size = self.digit
         higher = x.shape[axis] // (size * stride)
@@ -41,7 +43,7 @@ class Cut(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The digits of an array's row-major index, which a reshape leaves as they are."""
+    """The digits of a gradient's row-major index, most significant first. A reshape keeps them."""
 
     digits: tuple[Digit, ...]
 
@@ -83,13 +85,13 @@ class Layout:
         return self._merged([Digit(GROUP, self.size(GROUP), count), *self.digits])
 
     def transposed(self, shape: Sequence[int], permutation: Sequence[int]) -> "Layout | None":
-        """None where an axis of `shape` is not a whole number of digits."""
+        """The layout after a transpose, or None if an axis is not a whole number of digits."""
         if (axes := self._by_axis(shape)) is None:
             return None
         return self._merged(digit for axis in permutation for digit in axes[axis])
 
     def sliced(self, shape: Sequence[int], axis: int, kept: range) -> "tuple[Layout, Cut] | None":
-        """Also returns what to do to the factors. None unless the axis is a single digit."""
+        """The layout after a slice, and the factors' cut. None unless the axis is one digit."""
         axes = self._by_axis(shape)
         if axes is None or len(axes[axis]) != 1 or not kept:
             return None

@@ -1,4 +1,4 @@
-"""Each example's squared gradient norm. That of a factored gradient is a ghost norm."""
+"""Each example's squared gradient norm. For factors it is a ghost norm, from Gram matrices."""
 
 import collections
 import dataclasses
@@ -40,40 +40,43 @@ def norms_and_weights(
     max_norms: jax.Array,
     rule: Rule,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The squared norms and clipping weights, `[norms, b]`, and the examples to trust, `[b]`."""
-    dtype, most_bytes = max_norms.dtype, platform.most_stacked_bytes
-    plain: dict[int, Dense] = {}  # The norm of each is that of its elements.
+    """Returns the squared norms and clipping weights, `[norms, b]`, and a mask `[b]`.
+
+    The mask is False for an example whose norm is too inexact, and which needs the direct path.
+    """
+    dtype, max_bytes = max_norms.dtype, platform.max_stacked_bytes
+    plain: dict[int, Dense] = {}  # Arrays whose squared elements add up to the squared norm.
     by_groups = collections.defaultdict[int, dict[int, Factored]](dict)
     tiled: dict[int, Tiled] = {}
-    for place, g in enumerate(gradients):
+    for index, g in enumerate(gradients):
         if isinstance(g, Tiled):
-            tiled[place] = g
+            tiled[index] = g
         elif isinstance(g, Factored) and g.product:
-            by_groups[g.layout.shape[0]][place] = g
+            by_groups[g.layout.shape[0]][index] = g
         else:
-            plain[place] = Dense(g.right(), 1) if isinstance(g, Factored) else g
+            plain[index] = Dense(g.right(), 1) if isinstance(g, Factored) else g
 
     measure, arrays = functools.partial(_plain_norms, dtype=dtype), list(plain.values())
-    stacks = Stacks.of(measure, arrays, most_bytes)
-    found, order = stacks.map(measure, arrays), [list(plain)[i] for i in stacks.order]
+    stacks = Stacks.of(measure, arrays, max_bytes)
+    parts, order = stacks.map(measure, arrays), [list(plain)[i] for i in stacks.order]
     factors = []
     for alike in by_groups.values():
         shared = Shared.of(list(alike.values()))
         factors += _floats(shared)
         stacked = over_groups(lambda part: _ghost_norms(platform, part.tree(), dtype), shared)
-        found.append(stacked.sum(0))
+        parts.append(stacked.sum(0))
         order += alike
-    for place, head in tiled.items():
+    for index, head in tiled.items():
         if head.is_formed:
-            found.append(_formed_tile_norms(head, dtype)[None])
+            parts.append(_formed_tile_norms(head, dtype)[None])
         else:
             factors += _floats(head)
-            found.append(_ghost_tile_norms(platform, head).swapaxes(0, 1).astype(dtype))
-        order.append(place)
+            parts.append(_ghost_tile_norms(platform, head).swapaxes(0, 1).astype(dtype))
+        order.append(index)
 
     # Not a chain of additions, which XLA would copy into every use of the weights.
     squares = SquaredNorms(
-        *jnp.unstack(grouping.select(order).reduce(jnp.concatenate(found)), axis=1)
+        *jnp.unstack(grouping.select(order).reduce(jnp.concatenate(parts)), axis=1)
     )
     limits = jnp.finfo(dtype if all(x.dtype == jnp.float64 for x in factors) else jnp.float32)
     most_error = products.arithmetic(*factors).most_error
@@ -83,7 +86,7 @@ def norms_and_weights(
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _plain_norms(dense: Dense, dtype: Any) -> jax.Array:
-    """`SquaredNorms`, as `[3, b]`."""
+    """Returns the three fields of `SquaredNorms`, stacked as `[3, b]`."""
     x = dense.value
     value = jnp.square(x.astype(dtype)).sum([i for i in range(x.ndim) if i != dense.example_axis])
     underflow = jnp.finfo(dtype).tiny * (x.size // len(value))
@@ -94,7 +97,7 @@ def _ghost_norms(platform: Platform, gradients: Sequence[Factored], dtype: Any) 
     """`SquaredNorms`, as `[g, parameters, 3, b]`, of parameters that have equally many groups."""
     pairs = [(g.product.left, g.right()) for g in gradients if g.product]
     factors = Shared.of(pairs)
-    stacks = Stacks.of(platform.gram, factors.arrays, platform.most_stacked_bytes)
+    stacks = Stacks.of(platform.gram, factors.arrays, platform.max_stacked_bytes)
     matrices = factors.tree(stacks.unstack(stacks.map(platform.gram, factors.arrays)))
     parts = []
     for g, pair, (left, right) in zip(gradients, pairs, matrices, strict=True):
@@ -102,13 +105,13 @@ def _ghost_norms(platform: Platform, gradients: Sequence[Factored], dtype: Any) 
             left = _with_lookups(left, _columns(pair[0], g.scatter.indices), g.scatter.indices)
         widths = pair[0].shape[3], pair[1].shape[3]
         parts.append(_Grams(left, right, widths, products.arithmetic(*pair)))
-    stacks = Stacks.of(_from_grams, parts, platform.most_stacked_bytes)
-    found = jnp.concatenate([x.astype(dtype) for x in stacks.map(_from_grams, parts)])
-    return jnp.moveaxis(jnp.take(found, np.argsort(stacks.order), 0, mode="clip"), 2, 0)
+    stacks = Stacks.of(_from_grams, parts, platform.max_stacked_bytes)
+    stacked = jnp.concatenate([x.astype(dtype) for x in stacks.map(_from_grams, parts)])
+    return jnp.moveaxis(jnp.take(stacked, np.argsort(stacks.order), 0, mode="clip"), 2, 0)
 
 
 def _formed_tile_norms(head: Tiled, dtype: Any) -> jax.Array:
-    """`SquaredNorms`, as `[3, b]`, of the very tiles that `weighted_sum` adds."""
+    """`SquaredNorms`, as `[3, b]`, of exactly the tiles that `weighted_sum` adds."""
     return tiles.total(lambda tile: _plain_norms(head.tile(tile), dtype), head.vocabulary)
 
 

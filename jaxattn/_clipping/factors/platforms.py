@@ -15,13 +15,15 @@ Result = TypeVar("Result")
 
 
 class Platform(NamedTuple):
+    """The settings with which one kind of device computes norms and sums."""
+
     gram: Callable[[jax.Array], jax.Array]
     widens_factors: bool  # Without tensor cores, nothing is gained by 16-bit products.
-    most_stacked_bytes: int  # About what it can copy in the time that it takes to start a kernel.
+    max_stacked_bytes: int  # Stacking an item saves a launch, and pays off up to about this size.
 
 
-CPU = Platform(products.gram_on_cpu, widens_factors=True, most_stacked_bytes=2**17)
-GPU = Platform(products.gram_on_gpu, widens_factors=False, most_stacked_bytes=2**23)
+CPU = Platform(products.gram_on_cpu, widens_factors=True, max_stacked_bytes=2**17)
+GPU = Platform(products.gram_on_gpu, widens_factors=False, max_stacked_bytes=2**23)
 
 
 def on_platform(

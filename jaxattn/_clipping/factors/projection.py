@@ -1,9 +1,9 @@
 """A random projection of one parameter's per-example gradients: a count sketch.
 
 The flattened gradient is cut into blocks of `dim` elements. Every element gets a random sign, every
-block a random rotation, and the blocks are added up. So two elements meet with a probability of at
-most 1 / dim, and inner products vary no more than under a dense matrix of random signs. The map
-depends only on the key and the parameter's size, and not on the form that holds the gradient.
+block a random rotation, and the blocks are added up. So two elements share a bucket with a
+probability of at most 1 / dim, and inner products vary no more than under a dense matrix of random
+signs. The map depends only on the key and the parameter's size, and not on the gradient's form.
 """
 
 import functools
@@ -42,7 +42,7 @@ class _Sketch(NamedTuple):
         return cls(shifts, jax.random.bits(second, (blocks, -(-dim // _WORD)), jnp.uint32), dim)
 
     def of_whole(self, x: jax.Array) -> jax.Array:
-        """From one example's gradient to `[dim]`. It needs no scatter, and so no atomics."""
+        """Projects one example's dense gradient to `[dim]`, without a scatter or atomics."""
         blocks, dim = len(self.shifts), self.dim
         x = jnp.pad(x.ravel(), (0, blocks * dim - x.size)).reshape(blocks, dim)
         buckets = lax.broadcasted_iota(jnp.int32, x.shape, 1)
@@ -52,7 +52,7 @@ class _Sketch(NamedTuple):
         return _signed(x, jnp.repeat(self.signs, _WORD, 1)[:, :dim], buckets).sum(0)
 
     def of_elements(self, x: jax.Array, flat_indices: jax.Array) -> jax.Array:
-        """From some elements of one example's gradient, whose others are zero, to `[dim]`."""
+        """Projects a sparse gradient, given as its values and their flat indices, to `[dim]`."""
         blocks = flat_indices // self.dim
         buckets = (flat_indices - self.shifts[blocks]) % self.dim
         signed = _signed(x, self.signs[blocks, buckets // _WORD], buckets)

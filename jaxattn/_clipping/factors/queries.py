@@ -1,4 +1,4 @@
-"""What `FactoredGrads` computes from all parameters' gradients, of which there is at least one."""
+"""The computations behind the methods of `FactoredGrads`. Each needs at least one parameter."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,8 +19,8 @@ from jaxattn._clipping.factors.platforms import Platform, on_platform
 def norms(gradients: Sequence[Gradients], *, grouping: Grouping, dtype: Any) -> jax.Array:
     """Returns `[norms, b]`. An example whose ghost norm is not trusted takes the direct path."""
 
-    def correct(found: jax.Array, is_this: jax.Array, formed: direct.Formed) -> jax.Array:
-        return jnp.where(is_this[None], (formed.units * formed.lengths)[:, None], found)
+    def correct(estimates: jax.Array, is_this: jax.Array, formed: direct.Formed) -> jax.Array:
+        return jnp.where(is_this[None], (formed.units * formed.lengths)[:, None], estimates)
 
     def run(platform: Platform, gradients: Sequence[Gradients]) -> jax.Array:
         squares, is_trusted = _squared_norms(platform, gradients, grouping, dtype)
@@ -87,7 +87,7 @@ def weighted_sums(
 def _squared_norms(
     platform: Platform, gradients: Sequence[Gradients], grouping: Grouping, dtype: Any
 ) -> tuple[jax.Array, jax.Array]:
-    """Also returns the examples to trust: those that clipping to a norm of 1 would."""
+    """Returns the squared norms, and which examples' norms are exact enough to clip to 1."""
     ones = jnp.ones(grouping.norms, dtype)
     squares, _, is_trusted = norms_and_weights(platform, gradients, grouping, ones, "flat")
     return squares, is_trusted
@@ -96,7 +96,7 @@ def _squared_norms(
 def _where_trusted(
     is_trusted: jax.Array, ghost: jax.Array, exact: Callable[[], jax.Array]
 ) -> jax.Array:
-    """Replaces only the other examples' entries, so that they change no bit of the rest."""
+    """Takes the entries of untrusted examples from `exact`, and leaves all others unchanged."""
     are_trusted = is_trusted[:, None] & is_trusted[None]
     return lax.cond(is_trusted.all(), lambda: ghost, lambda: jnp.where(are_trusted, ghost, exact()))
 
@@ -106,5 +106,8 @@ def _total(parts: Sequence[jax.Array]) -> jax.Array:
 
 
 def _finite_unless_weighted(x: jax.Array, axis: int, weights: jax.Array) -> jax.Array:
-    """A weight of zero removes a NaN. Finite values stay, for the derivative by that weight."""
+    """Zeroes NaN and infinity in the examples whose weight is zero.
+
+    Their finite values stay, because the derivative by that weight needs them.
+    """
     return jnp.where(jnp.isfinite(x) | lax.broadcast_in_dim(weights != 0, x.shape, [axis]), x, 0)

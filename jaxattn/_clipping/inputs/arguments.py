@@ -33,8 +33,8 @@ def is_real(is_padding: Any, size: int) -> jax.Array:
         return jnp.asarray(np.ones(size, bool))
     is_padding = jnp.asarray(is_padding)
     if (is_padding.dtype, is_padding.shape) != (bool, (size,)):
-        found = f"{is_padding.dtype}{list(is_padding.shape)}"
-        raise ValueError(f"is_padding must be bool[{size}], one flag an example, got {found}")
+        actual = f"{is_padding.dtype}{list(is_padding.shape)}"
+        raise ValueError(f"is_padding must be bool[{size}], one for each example, got {actual}")
     return ~is_padding
 
 
@@ -42,19 +42,19 @@ def check_key(key: Any) -> None:
     is_array = isinstance(key, ARRAYS)
     is_typed = is_array and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if not (key.ndim == 0 if is_typed else is_array and (key.dtype, key.ndim) == (np.uint32, 1)):
-        found = f"{key.dtype}{list(key.shape)}" if is_array else repr(key)
-        raise TypeError(f"key must be one PRNG key, such as jax.random.key(0), got {found}")
+        actual = f"{key.dtype}{list(key.shape)}" if is_array else repr(key)
+        raise TypeError(f"key must be one PRNG key, such as jax.random.key(0), got {actual}")
 
 
 def _bound(value: Any) -> Any:
     if isinstance(value, unstable.Tracer) and not value.shape:
         value = jnp.asarray(value, float)
-        return jnp.where(value > 0, value, jnp.nan)  # It cannot be refused, so make it show.
+        return jnp.where(value > 0, value, jnp.nan)  # A traced value cannot raise an error.
     return check_max_grad_norm(value)
 
 
 def with_dotted_keys(bounds: Any) -> Any:
-    """JAX sorts a dict's keys, which it cannot do to a mix of strings, indices and paths."""
+    """Turns a dict's keys into dotted strings, as JAX cannot sort keys of mixed types."""
     if type(bounds) is not dict:
         return bounds
     paths = (key if isinstance(key, tuple) else (key,) for key in bounds)

@@ -1,7 +1,7 @@
 """Takes a batch apart into what is traced for each example, and what all examples share.
 
 Arrays have a leading example axis. A list with one item for each example is a column: if its items
-are numbers it becomes an array, and otherwise it stays on the host. Lone values are shared.
+are numbers it becomes an array, and otherwise it stays on the host. Scalars are shared.
 """
 
 import numbers
@@ -18,15 +18,17 @@ _SHARED = (*ARRAYS, numbers.Number, str, bytes)
 
 
 class Batch:
+    """A checked batch, from which the loss's batches of one example are built."""
+
     def __init__(self, batch: Any) -> None:
         if isinstance(batch, Mapping) and jax.tree_util.all_leaves([batch]):
             batch = dict(batch)  # Such as a tokenizer's BatchEncoding.
         self.size = _size(batch)
-        found, self._structure = jax.tree.flatten_with_path(batch, self._is_column)
-        self._leaves = [x for _, x in found]
+        with_paths, self._structure = jax.tree.flatten_with_path(batch, self._is_column)
+        self._leaves = [x for _, x in with_paths]
         self._arrays: dict[int, jax.Array] = {}
-        self.columns: dict[int, str] = {}  # Their names, by their places among the leaves.
-        for place, (path, x) in enumerate(found):
+        self.columns: dict[int, str] = {}  # Their names, by their indices among the leaves.
+        for index, (path, x) in enumerate(with_paths):
             name = f"batch{jax.tree_util.keystr(path)}"
             if self._is_column(x):
                 if len(x) != self.size:
@@ -34,17 +36,17 @@ class Batch:
                         f"{name} has {len(x)} items for {self.size} examples: give one for each "
                         "example, or let loss_fn close over what all examples share"
                     )
-                self.columns[place] = name
+                self.columns[index] = name
                 if (array := _as_array(x)) is not None:
-                    self._arrays[place] = array
+                    self._arrays[index] = array
             elif _has_examples(x):
-                self._arrays[place] = jnp.asarray(x)
+                self._arrays[index] = jnp.asarray(x)
             elif not isinstance(x, _SHARED):
                 raise TypeError(
                     f"{name} must be an array, a list, a number or a string, got "
                     f"{type(x).__name__}: let loss_fn close over what all examples share"
                 )
-        self.given = [self._leaves[place] for place in self._arrays]  # As the caller holds them.
+        self.given = [self._leaves[index] for index in self._arrays]  # As the caller holds them.
         self.arrays = list(self._arrays.values())
         self.ambiguous = _ambiguous_lists(batch, self.size)
         self.was_read = False  # Whether the loss has touched a stand-in.
@@ -55,19 +57,22 @@ class Batch:
         Without a row, the columns on the host are stand-ins that report any use.
         """
         leaves = list(self._leaves)
-        for place, x in zip(self._arrays, example, strict=True):
-            leaves[place] = x[None]
-        for place in self.columns:
+        for index, x in zip(self._arrays, example, strict=True):
+            leaves[index] = x[None]
+        for index in self.columns:
             if row is not None:
-                leaves[place] = self._leaves[place][row : row + 1]
-            elif place not in self._arrays:
-                leaves[place] = _StandIn(self)
+                leaves[index] = self._leaves[index][row : row + 1]
+            elif index not in self._arrays:
+                leaves[index] = _StandIn(self)
         return jax.tree.unflatten(self._structure, leaves)
 
     def kinds(self) -> tuple[list[int], np.ndarray]:
-        """Sorts the examples by their columns. Returns a row of each kind, and each one's kind."""
+        """Finds the columns' distinct rows.
+
+        Returns one example that has each distinct row, and for every example the number of its row.
+        """
         rows: dict[Hashable, int] = {}
-        items = list(zip(*(self._leaves[place] for place in self.columns), strict=True))
+        items = list(zip(*(self._leaves[index] for index in self.columns), strict=True))
         firsts = [rows.setdefault(_identity(row), i) for i, row in enumerate(items)]
         distinct, kinds = np.unique(firsts, return_inverse=True)
         return distinct.tolist(), kinds.astype(np.int32)
@@ -109,10 +114,10 @@ def _has_examples(x: Any) -> bool:
 
 def _ambiguous_lists(batch: Any, size: int) -> list[str]:
     """The names of the inner lists that could hold fields, or one array for each example."""
-    found = jax.tree.leaves_with_path(batch, lambda x: type(x) is list and x is not batch)
+    with_paths = jax.tree.leaves_with_path(batch, lambda x: type(x) is list and x is not batch)
     return [
         f"batch{jax.tree_util.keystr(path)}"
-        for path, items in found
+        for path, items in with_paths
         if type(items) is list and len(items) == size > 1 and all(map(_has_examples, items))
         if len({(x.dtype, x.ndim) for x in items}) == 1
     ]

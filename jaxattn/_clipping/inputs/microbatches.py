@@ -23,7 +23,10 @@ class Microbatches:
         return cls(shards, shard_size, -(-shard_size // steps), steps)
 
     def split(self, x: jax.Array, fill: bool | None = None) -> jax.Array:
-        """`[examples in a step, steps, ...]`. Spare places hold `fill`, or repeat examples."""
+        """Reshapes a batch to `[examples in a step, steps, ...]`.
+
+        The padding that this may need holds `fill`, or else repeats examples.
+        """
         rest = x.shape[1:]
         x = x.reshape(self.shards, self.shard_size, *rest)
         if spare := self.width * self.steps - self.shard_size:

@@ -17,6 +17,8 @@ _STATE_CURE = "call eval() on the layer, or use one without state, such as Layer
 
 
 class Leaf(NamedTuple):
+    """One leaf of `params`, with what is needed to name it and to decide whether it is trained."""
+
     path: tuple[Any, ...]  # Of keys, indices and attribute names, as NNX's filters take them.
     value: Any
     variable: Any  # The NNX variable that holds it, or None.
@@ -29,28 +31,28 @@ class Structure(NamedTuple):
     outer: Any  # The treedef down to the NNX modules.
     inner: Any  # The treedef with each module's state in its place.
     graph: Any  # The modules' `nnx.GraphDef`, or None if there are none.
-    modules: tuple[int, ...]  # Their places among the leaves of `outer`.
+    modules: tuple[int, ...]  # Their indices among the leaves of `outer`.
 
     def unflatten(self, leaves: Iterable[Any]) -> Any:
         tree = self.inner.unflatten(leaves)
         if not self.modules:
             return tree
         nodes = self.outer.flatten_up_to(tree)
-        state = _nnx("State")({i: nodes[place] for i, place in enumerate(self.modules)})
-        for place, module in zip(self.modules, _nnx("merge")(self.graph, state), strict=True):
-            nodes[place] = module
+        state = _nnx("State")({i: nodes[index] for i, index in enumerate(self.modules)})
+        for index, module in zip(self.modules, _nnx("merge")(self.graph, state), strict=True):
+            nodes[index] = module
         return self.outer.unflatten(nodes)
 
 
 def flatten(params: Any) -> tuple[list[Leaf], Structure]:
     equinox, variable = _class("equinox", "Module"), _nnx("Variable")
     nodes, outer = jax.tree.flatten(params, lambda x: isinstance(x, _nnx("Module")))
-    modules = tuple(place for place, x in enumerate(nodes) if isinstance(x, _nnx("Module")))
+    modules = tuple(index for index, x in enumerate(nodes) if isinstance(x, _nnx("Module")))
     graph, is_parameter = None, []
     if modules:
-        graph, states = _nnx("split")([nodes[place] for place in modules])
-        for i, place in enumerate(modules):
-            nodes[place] = _ModuleState(states[i].raw_mapping if i in states else {})
+        graph, states = _nnx("split")([nodes[index] for index in modules])
+        for i, index in enumerate(modules):
+            nodes[index] = _ModuleState(states[i].raw_mapping if i in states else {})
     tree = jax.tree.unflatten(outer, nodes)
     for node in _nodes(tree, (equinox, _ModuleState, variable)):
         parts = _nodes(node, variable)
@@ -79,7 +81,7 @@ def nnx_selection(wrt: Any, leaves: list[Leaf]) -> list[bool]:
     return [x.variable is not None and bool(matches(x.path, x.variable)) for x in leaves]
 
 
-def as_nnx_grad_gives(grads: Any) -> Any:
+def to_nnx_state(grads: Any) -> Any:
     """Turns an NNX module of gradients into a `State` of its trained variables."""
     if not isinstance(grads, _nnx("Module")):
         return grads
@@ -88,7 +90,10 @@ def as_nnx_grad_gives(grads: Any) -> Any:
 
 @contextlib.contextmanager
 def watching_state(params: Any, messages: list[str]) -> Iterator[None]:
-    """Refuses a write to NNX state outside `params`. One inside adds a warning to `messages`."""
+    """Catches the loss's writes to NNX state.
+
+    A write outside `params` raises, and one inside adds a warning to `messages`.
+    """
     variable, exempt = _nnx("Variable"), (_nnx("Param"), _nnx("RngState"))
     nodes = jax.tree.leaves_with_path(params, lambda x: isinstance(x, variable)) if variable else []
     state = [
@@ -107,7 +112,7 @@ def watching_state(params: Any, messages: list[str]) -> Iterator[None]:
     if written:
         messages.append(
             f"loss_fn writes params{jax.tree_util.keystr(written[0])}, and the write is dropped, "
-            f"because it would hold an example without noise: {_STATE_CURE}"
+            f"because it would reveal the example without noise: {_STATE_CURE}"
         )
 
 
@@ -131,7 +136,7 @@ def _key(entry: Any) -> Any:
 
 
 def _class(module: str, name: str) -> Any:
-    """The empty tuple, of which nothing is an instance, if the module is not imported."""
+    """Looks up a class, or returns `()`, which no `isinstance` matches, if it is not imported."""
     return getattr(sys.modules.get(module), name, ())
 
 

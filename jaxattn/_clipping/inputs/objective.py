@@ -52,9 +52,10 @@ class Objective:
             self._keys.append(manual.example_keys(key, self.batch.size, axes))
 
     def trace(self, *others: Any, data: Sequence[Any] = (), stacklevel: int = 2) -> Traced:
-        """`others` are the program's other arguments, which may be traced or vary over devices.
+        """Traces one example's gradient, and warns of likely mistakes in the loss.
 
-        `data` holds the arrays that the batch was drawn from, which the loss must not close over.
+        `others` are the program's other arguments, which may be traced or vary over devices. `data`
+        holds the arrays that the batch was drawn from, which the loss must not close over.
         """
         try:
             traced = self._trace(self._loss, [], others)
@@ -81,7 +82,7 @@ class Objective:
         return traced
 
     def _trace_each_kind(self, others: Any) -> Traced:
-        """For a loss that needs Python values of its example: one branch for each distinct row."""
+        """Traces a loss that reads a column's Python values, with one branch per distinct row."""
         rows, kinds = self.batch.kinds()
         branches = [functools.partial(self._loss, row=row) for row in rows]
         if len(rows) == 1:
@@ -100,15 +101,18 @@ class Objective:
     def _trace(self, loss: Callable[..., Any], first: Arrays, others: Any) -> Traced:
         inputs = self._weights, [*first, *self.batch.arrays, *self._keys]
         weights, examples = vary(inputs, varying_axes([inputs, others]))
-        place = Placement.of(weights, examples)
-        with place.context():
+        placement = Placement.of(weights, examples)
+        with placement.context():
             gradient, consts = tracing.trace(
                 loss,
-                [place.loss_type(x, x.shape, place.shared_spec(x)) for x in weights],
-                [place.loss_type(x, x.shape[1:], P(*place.batch_spec(x)[1:])) for x in examples],
+                [placement.loss_type(x, x.shape, placement.shared_spec(x)) for x in weights],
+                [
+                    placement.loss_type(x, x.shape[1:], P(*placement.batch_spec(x)[1:]))
+                    for x in examples
+                ],
                 is_eager=tracing.is_concrete([inputs, others]),
             )
-        return Traced(gradient, place, consts, weights, examples)
+        return Traced(gradient, placement, consts, weights, examples)
 
     def _loss(self, weights: Arrays, example: Arrays, row: int | None = None) -> tuple[Any, Any]:
         """The loss and its `aux`. `example` is one slice of each array, and then the key."""
@@ -127,6 +131,6 @@ class Objective:
                 raise TypeError("loss_fn must return a scalar, got a pair: pass has_aux=True")
             return result, None
         if not isinstance(result, tuple | list) or len(result) != 2:
-            found = jax.tree.map(jnp.shape, result)
-            raise TypeError(f"with has_aux, loss_fn must return (loss, aux), got shapes {found}")
+            shapes = jax.tree.map(jnp.shape, result)
+            raise TypeError(f"with has_aux, loss_fn must return (loss, aux), got shapes {shapes}")
         return result[0], result[1]

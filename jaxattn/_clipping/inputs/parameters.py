@@ -20,19 +20,19 @@ class Skeleton:
 
     structure: Structure
     all_names: tuple[str, ...]  # Dotted paths, such as "layers.0.kernel".
-    places: tuple[int, ...]  # Among all leaves.
+    places: tuple[int, ...]  # Indices among all leaves.
     types: tuple[jax.ShapeDtypeStruct, ...]
-    specs: tuple[Any, ...]  # How each is divided over explicit mesh axes.
+    specs: tuple[Any, ...]  # How each is sharded over explicit mesh axes.
 
     @property
     def names(self) -> list[str]:
-        return [self.all_names[place] for place in self.places]
+        return [self.all_names[index] for index in self.places]
 
     def fill(self, trained: Iterable[Any], others: Sequence[Any] | None = None) -> Any:
         """A tree like `params`. Its other leaves are None, or come from a list of all leaves."""
         leaves = [None] * len(self.all_names) if others is None else list(others)
-        for place, x in zip(self.places, trained, strict=True):
-            leaves[place] = x
+        for index, x in zip(self.places, trained, strict=True):
+            leaves[index] = x
         return self.structure.unflatten(leaves)
 
     def read(self, tree: Any, what: str) -> list[jax.Array]:
@@ -55,22 +55,22 @@ def split(params: Any, wrt: Any) -> tuple[Skeleton, list[jax.Array], list[Any]]:
     leaves, structure = modules.flatten(params)
     names, values = _names(leaves), [leaf.value for leaf in leaves]
     trained = {}
-    for place, is_selected in enumerate(_selection(params, leaves, wrt)):
-        x = values[place]
-        if not (is_selected or leaves[place].is_parameter) or not isinstance(
+    for index, is_selected in enumerate(_selection(params, leaves, wrt)):
+        x = values[index]
+        if not (is_selected or leaves[index].is_parameter) or not isinstance(
             x, (*ARRAYS, float, complex)
         ):
             continue
         dtype = jax.typeof(x).dtype
         if is_selected and jnp.issubdtype(dtype, jnp.complexfloating):
             raise TypeError(
-                f"params{''.join(f'[{key!r}]' for key in leaves[place].path)} is {dtype}: "
+                f"params{''.join(f'[{key!r}]' for key in leaves[index].path)} is {dtype}: "
                 "keep its real and imaginary parts as real parameters"
             )
         if jnp.issubdtype(dtype, jnp.floating):
-            values[place] = jnp.asarray(x, dtype)  # Also if frozen: a tracer cannot index NumPy.
+            values[index] = jnp.asarray(x, dtype)  # Also if frozen: a tracer cannot index NumPy.
             if is_selected:
-                trained[place] = values[place]
+                trained[index] = values[index]
     if not trained:
         if wrt is not None:
             raise ValueError(f"wrt selects no floating-point array of params, got {wrt!r}")
@@ -90,7 +90,7 @@ def _names(leaves: Sequence[Leaf]) -> tuple[str, ...]:
     names: dict[str, None] = {}
     for leaf in leaves:
         name = ".".join(map(str, leaf.path)).replace("/", ".")
-        while name in names:  # As the keys "a.b" and "a", "b" would have it.
+        while name in names:  # The key "a.b" and the nested keys "a", "b" would collide.
             name += "'"
         names[name] = None
     return tuple(names)

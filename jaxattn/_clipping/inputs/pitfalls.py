@@ -23,7 +23,10 @@ _UNBOUNDED = (
 def check_reads(
     reads: Reads, consts: Sequence[Any], batch: Sequence[Any], data_inputs: slice
 ) -> Iterator[str]:
-    """Yields warnings. `batch` holds the caller's arrays, and `data_inputs` their places."""
+    """Yields warnings about the keys and the data that the loss uses.
+
+    `batch` holds the caller's arrays, and `data_inputs` selects the example among `reads.inputs`.
+    """
     if Source.NNX_STREAM | Source.SHARED in reads.shared_draws:
         raise ValueError(
             "loss_fn draws from an NNX random stream, such as a Dropout layer's own, that would "
@@ -43,7 +46,10 @@ def check_reads(
 
 @contextlib.contextmanager
 def watching_generators(loss_fn: Callable[..., Any], messages: list[str]) -> Iterator[None]:
-    """Adds warnings to `messages`. It refuses nothing, because another thread may be drawing."""
+    """Adds a warning to `messages` if the loss draws from a NumPy or Python generator.
+
+    It does not raise, because the draw may have come from another thread.
+    """
     generators = HostGenerators(variables_of(loss_fn))
     yield
     messages += (

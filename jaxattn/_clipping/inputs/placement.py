@@ -1,6 +1,6 @@
-"""How the arguments lie on a mesh.
+"""How the parameters and the batch are sharded over a mesh.
 
-On an explicit mesh the loss runs with the axes as they are, and all else with automatic ones.
+On an explicit mesh the loss runs with explicit axes, and the clipping with automatic ones.
 """
 
 import dataclasses
@@ -16,6 +16,8 @@ from jax.sharding import PartitionSpec as P
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """The mesh of a call, and the axes over which its batch is sharded."""
+
     mesh: AbstractMesh
     batch_axes: tuple[str, ...]  # The explicit mesh axes that divide the examples.
 
@@ -29,7 +31,10 @@ class Placement:
         return cls(mesh, next(filter(None, (mesh_axes(s.spec[0]) for s in shardings(batch))), ()))
 
     def shards(self, size: int) -> int:
-        """How many parts the batch may be in. Types do not say which automatic axes divide it."""
+        """How many shards the batch may have.
+
+        An array's type does not say which automatic axes shard it, so all of them are counted.
+        """
         axes = (*self.batch_axes, *self.mesh.auto_axes)
         return math.gcd(size, math.prod(self.mesh.shape[axis] for axis in axes))
 
@@ -48,12 +53,12 @@ class Placement:
         return P(self.batch_axes or None, *rest)
 
     def loss_type(self, x: Any, shape: tuple[int, ...], spec: P) -> jax.ShapeDtypeStruct:
-        found = jax.typeof(x)
+        actual = jax.typeof(x)
         return jax.ShapeDtypeStruct(
             shape,
-            found.dtype,
+            actual.dtype,
             sharding=None if self.mesh.empty else NamedSharding(self.mesh, spec),
-            manual_axis_type=found.manual_axis_type,
+            manual_axis_type=actual.manual_axis_type,
         )
 
     def automatic(self, function: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:

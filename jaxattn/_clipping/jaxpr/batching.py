@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 Function = Callable[..., list[Any]]
 
 
-def or_loop(function: Function) -> Function:
+def with_loop_fallback(function: Function) -> Function:
     """Returns `function`, which `vmap` now runs once for each example if it cannot batch it."""
     wrapped: Any = custom_vmap(lambda *values: function(*values))
 
@@ -22,7 +22,7 @@ def or_loop(function: Function) -> Function:
         examples = [x if mapped else None for x, mapped in zip(values, is_mapped, strict=True)]
         try:
             results = jax.vmap(of_example)(examples)
-        except Exception:  # JAX has no one class for this. Any other fault comes again in the loop.
+        except Exception:  # JAX has no one class for this. The loop raises any other error again.
             results = _loop(of_example, examples)
         return results, [True] * len(results)
 
@@ -30,7 +30,7 @@ def or_loop(function: Function) -> Function:
 
 
 def _loop(of_example: Function, examples: list[Any]) -> list[Any]:
-    """On an explicit mesh a loop's axis must be whole, so the examples are gathered for it."""
+    """Loops over the examples. On an explicit mesh they must first be gathered."""
     axes = jax.typeof(jax.tree.leaves(examples)[0]).sharding.spec[0]
     if axes is None:
         return lax.map(of_example, examples)

@@ -24,7 +24,7 @@ from jaxattn._head.softmax import LogitGrads
 
 
 def from_forms(forms: Sequence[Form]) -> list[Gradients]:
-    """`forms` are what `cheapest_form` gave, with an example axis in every array."""
+    """Converts the results of `cheapest_form`, once every array in them has an example axis."""
     matrices: dict[Hashable, jax.Array] = {}  # Layers that share an input share its matrix.
 
     def matrix(x: Operand) -> jax.Array:
@@ -33,7 +33,7 @@ def from_forms(forms: Sequence[Form]) -> list[Gradients]:
         return matrices[key]
 
     def joined(terms: list[Any]) -> Any:
-        """More uses are more rows, and their cross terms are entries of the Gram matrices."""
+        """Concatenates the uses' rows. The Gram matrices then include their cross terms."""
         return jax.tree.map(lambda *xs: join_rows(xs), *terms) if terms else None
 
     def convert(form: Uses) -> Factored | Tiled:
@@ -56,7 +56,7 @@ def from_forms(forms: Sequence[Form]) -> list[Gradients]:
             scatter = scatter if product else _merge_repeats(scatter)
             return Factored(product, scatter, layout, form.shape)
         tiled = Tiled(heads, product, scatter, layout, form.shape)
-        if scatter and tiled.is_formed:  # Repeated rows might be added in another order each time.
+        if scatter and tiled.is_formed:  # Each pass might add repeated rows in another order.
             return dataclasses.replace(tiled, scatter=_merge_repeats(scatter))
         return tiled
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-# With as many elements out as in, these leave the elements and their order as they are.
+# If the result has the operand's size, these operations keep its elements and their order.
 KEEP_ORDER = {
     "broadcast_in_dim",
     "convert_element_type",

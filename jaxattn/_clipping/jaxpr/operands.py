@@ -37,7 +37,10 @@ class Windows(NamedTuple):
 
 
 class View(NamedTuple):
-    """After the windows and a reshape to `shape`, these axes are the groups, rows and columns."""
+    """Says which axes of an array are a factor's groups, rows and columns.
+
+    They are axes of `shape`, to which the array is reshaped after its `windows` are extracted.
+    """
 
     shape: tuple[int, ...]
     groups: tuple[int, ...]
@@ -62,6 +65,8 @@ class Loop(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
+    """One factor of a gradient, as an array of the backward pass and the way to rearrange it."""
+
     value: jax.Array
     view: View = dataclasses.field(metadata=STATIC)
     loops: tuple[Loop, ...] = dataclasses.field(default=(), metadata=STATIC)  # Outermost first.
@@ -78,7 +83,7 @@ class Operand:
         return 1 if self.loops else 0
 
     def cut(self, cut: Cut, side: int) -> "Operand":
-        """This factor, which is on `side`, for a slice of the product."""
+        """Applies a cut of the product to this factor, which is on `side`, if it affects it."""
         if cut.digit.side not in (GROUP, side):
             return self
         return dataclasses.replace(self, cuts=(*self.cuts, cut))

@@ -26,8 +26,8 @@ class Source(enum.Flag):
 class Reads(NamedTuple):
     """What a loss and its gradient depend on."""
 
-    inputs: list[bool]  # The jaxpr's constants, then its arguments.
-    shared_draws: Source  # The keys of the random numbers that are the same for all examples.
+    inputs: list[bool]  # Whether it reads each of the jaxpr's constants, and then each argument.
+    shared_draws: Source  # The sources of the keys whose draws are the same for all examples.
 
     @classmethod
     def of(cls, jaxpr: unstable.Jaxpr, example_inputs: int, aux: range) -> Reads:
@@ -53,21 +53,21 @@ def _follow(jaxpr: unstable.Jaxpr, inputs: Sequence[Source], draws: list[Source]
 
     for eqn in jaxpr.eqns:
         operands = read(eqn.invars)
-        found = _union(operands)
+        combined = _union(operands)
         if eqn.primitive.name in _DRAWS:
-            draws.append(found)
-        elif eqn.primitive.name == "jit":  # Unlike a loop, it keeps its results apart.
+            draws.append(combined)
+        elif eqn.primitive.name == "jit":  # Unlike a loop's, its results can be followed singly.
             results = _follow(eqn.params["jaxpr"].jaxpr, operands, draws)
             sources |= zip(eqn.outvars, results, strict=True)
             continue
         elif eqn.primitive.name == "random_fold_in" and _is_from_nnx_stream(eqn):
-            found |= Source.NNX_STREAM
+            combined |= Source.NNX_STREAM
         passed = operands[1:] if eqn.primitive.name == "cond" else operands
         for inner in unstable.jaxprs_in_params(eqn.params):
             count = len(inner.invars)
-            given = passed if len(passed) == count else [found] * count
-            found |= _union(_follow(inner, given, draws))
-        sources |= dict.fromkeys(eqn.outvars, found)
+            given = passed if len(passed) == count else [combined] * count
+            combined |= _union(_follow(inner, given, draws))
+        sources |= dict.fromkeys(eqn.outvars, combined)
     return read(jaxpr.outvars)
 
 

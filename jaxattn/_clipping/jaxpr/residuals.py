@@ -20,10 +20,13 @@ _MAX_STEPS = 32  # A longer chain may cost more than the memory traffic that it 
 
 
 class Recipe(NamedTuple):
-    """A straight-line program. It holds no tracer, so it can leave the scan that it came from."""
+    """The operations that recompute one saved value.
 
-    sources: tuple[int, ...]  # Its first values, as places among the values that are at hand.
-    # Each step adds one value: a primitive with its operands' places and parameters, or a literal.
+    It holds no tracer, so it can be used outside the scan that it came from.
+    """
+
+    sources: tuple[int, ...]  # Its inputs, as indices into the `[*inputs, *saved]` of `recipes`.
+    # Each step adds one value: a primitive with its operands' indices and parameters, or a literal.
     steps: tuple[tuple[Any, tuple[int, ...], Any], ...]
 
     def run(self, sources: Sequence[Any]) -> Any:
@@ -32,22 +35,22 @@ class Recipe(NamedTuple):
             if primitive is None:
                 values.append(params)
             else:
-                values.append(primitive.bind(*(values[place] for place in operands), **params))
+                values.append(primitive.bind(*(values[index] for index in operands), **params))
         return values[-1]
 
 
 def recipes(inputs: Sequence[Node], saved: Sequence[Node]) -> list[Recipe | None]:
     """How to get each saved value from `[*inputs, *saved]`, or None for one that must be kept."""
-    at_hand = {node: place for place, node in enumerate([*inputs, *saved])}
-    # A value that has a recipe is no source, for it will not be kept.
-    everything = set(at_hand)
+    available = {node: index for index, node in enumerate([*inputs, *saved])}
+    # A value that is recomputed will not be kept, so no other can be recomputed from it.
+    everything = set(available)
     kept = everything.difference(node for node in saved if _chain(node, everything))
     chains = (_chain(node, kept) for node in saved)
-    return [_recipe(chain, at_hand) if chain else None for chain in chains]
+    return [_recipe(chain, available) if chain else None for chain in chains]
 
 
 def _chain(result: Node, sources: set[Node]) -> list[Node] | None:
-    """The elementwise operations from `sources` to `result`, in order, or None without a way."""
+    """The elementwise operations from `sources` to `result`, or None if no short chain exists."""
     chain: list[Node] = []
 
     def visit(node: Node, depth: int) -> bool:
@@ -63,11 +66,11 @@ def _chain(result: Node, sources: set[Node]) -> list[Node] | None:
     return chain if visit(result, 0) else None
 
 
-def _recipe(chain: list[Node], at_hand: dict[Node, int]) -> Recipe:
+def _recipe(chain: list[Node], available: dict[Node, int]) -> Recipe:
     sources = list(dict.fromkeys(x for node in chain for x in node.operands if x not in chain))
-    place = {node: i for i, node in enumerate([*sources, *chain])}
+    index = {node: i for i, node in enumerate([*sources, *chain])}
     steps = (
-        (x.primitive, tuple(place[y] for y in x.operands), x.params if x.primitive else x.value)
+        (x.primitive, tuple(index[y] for y in x.operands), x.params if x.primitive else x.value)
         for x in chain
     )
-    return Recipe(tuple(at_hand[x] for x in sources), tuple(steps))
+    return Recipe(tuple(available[x] for x in sources), tuple(steps))

@@ -32,7 +32,7 @@ class _Source(NamedTuple):
 def record_scan(eqn: unstable.JaxprEqn, operands: list[Node], record: Record) -> list[Node]:
     """The scan's results. `record` evaluates its body."""
     body, length = eqn.params["jaxpr"], eqn.params["length"]
-    # The parameters that count these differ between releases of JAX.
+    # The scan's own counts of carries and constants differ between releases of JAX, so use ranks.
     carried = _same_rank(eqn.outvars, body.jaxpr.outvars)
     whole = _same_rank(eqn.invars, body.jaxpr.invars)
     consts, initial = operands[: whole - carried], operands[whole - carried : whole]
@@ -47,8 +47,10 @@ def record_scan(eqn: unstable.JaxprEqn, operands: list[Node], record: Record) ->
         starts, own = [Node(x) for x in carry], [Node(_slice_of(x, at_step)) for x in stacked]
         results = record(body.jaxpr, [*shared, *starts, *own])
         terms = [*map(terms_of, results[:carried], starts), *map(terms_of, results[carried:])]
-        # A head's recipe holds its weight, which the scan would stack over all steps.
-        terms = [None if any(x.is_head for x in found or ()) else found for found in terms]
+        # A term of `linear_cross_entropy` holds the weight, which the scan would store per step.
+        terms = [
+            None if any(x.is_head for x in its_terms or ()) else its_terms for its_terms in terms
+        ]
         recipes[:] = residuals.recipes([*shared[len(body.consts) :], *own], results[carried:])
         values = [x.value for x in results]
         # A factor that the forward pass saved is one of `slices`, and `scan` does not copy it.
@@ -57,18 +59,18 @@ def record_scan(eqn: unstable.JaxprEqn, operands: list[Node], record: Record) ->
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     carry = [x.value for x in initial]
     totals, (stacks, terms) = lax.scan(step, carry, list(read.values()), **options)
-    at_hand = [_Source(x.value, is_stacked=False) for x in consts]
-    at_hand += [_Source(x, is_stacked=True) for x in (*(x.value for x in stacked), *stacks)]
+    available = [_Source(x.value, is_stacked=False) for x in consts]
+    available += [_Source(x, is_stacked=True) for x in (*(x.value for x in stacked), *stacks)]
     nodes = []
-    for place, (value, found) in enumerate(zip([*totals, *stacks], terms.tree(), strict=True)):
-        loop = Loop(length, is_stacked=place >= carried)
+    for index, (value, its_terms) in enumerate(zip([*totals, *stacks], terms.tree(), strict=True)):
+        loop = Loop(length, is_stacked=index >= carried)
         params: dict[str, Any] = {
-            "terms": found and [term.looped(loop) for term in found if length]
+            "terms": its_terms and [term.looped(loop) for term in its_terms if length]
         }
-        if loop.is_stacked and (recipe := recipes[place - carried]):
-            params |= {"recipe": recipe, "sources": [at_hand[i] for i in recipe.sources]}
+        if loop.is_stacked and (recipe := recipes[index - carried]):
+            params |= {"recipe": recipe, "sources": [available[i] for i in recipe.sources]}
         operation = SCAN_STACK if loop.is_stacked else SCAN_TOTAL
-        nodes.append(Node(value, operation, initial[place : place + 1], params))
+        nodes.append(Node(value, operation, initial[index : index + 1], params))
     return nodes
 
 

@@ -21,10 +21,10 @@ _VIEWS = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "tra
 
 
 def record(jaxpr: unstable.Jaxpr, inputs: Sequence[Node], may_loop: bool = False) -> list[Node]:
-    """`inputs` are the constants, then the arguments. `jit` and `checkpoint` are inlined.
+    """Evaluates a jaxpr, and returns its results as nodes. `jit` and `checkpoint` are inlined.
 
-    With `may_loop`, an operation that `vmap` cannot batch runs once for each example. That takes
-    longer to trace.
+    `inputs` are the constants, then the arguments. With `may_loop`, an operation that `vmap` cannot
+    batch runs once for each example. That takes longer to trace.
     """
     nodes = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
 
@@ -51,14 +51,14 @@ def _apply(eqn: unstable.JaxprEqn, operands: list[Node], may_loop: bool) -> list
     values = [operand.value for operand in operands]
     if primitive is unstable.remat_p:
         if params["differentiated"] and params["prevent_cse"]:
-            # Or the compiler would keep the forward pass's values and recompute nothing.
+            # Without a barrier, XLA would keep the forward pass's values and recompute nothing.
             pairs = zip(lax.optimization_barrier(values), operands, strict=True)
             operands = [Node(value, is_shared=x.is_shared) for value, x in pairs]
         return record(params["jaxpr"], operands, may_loop)
 
     def evaluate() -> list[Node]:
         bind = functools.partial(_bind, eqn)
-        results = enumerate((batching.or_loop(bind) if may_loop else bind)(*values))
+        results = enumerate((batching.with_loop_fallback(bind) if may_loop else bind)(*values))
         name, is_shared = primitive.name, all(x.is_shared for x in operands)
         return [Node(x, name, operands, params, primitive, i, is_shared) for i, x in results]
 

@@ -28,17 +28,18 @@ _SCATTER_MODES = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Term:
-    """The product `left.mT @ right` in each group, which `layout` arranges.
+    """One use's share of a gradient: `left.mT @ right` in each group, arranged by `layout`.
 
-    A lookup's left factor is one-hot, and `left` holds its indices: column i is below `extents[i]`.
-    The left factor of `linear_cross_entropy` is a recipe, with an `Operand` for each token array.
+    A lookup's left factor is one-hot, so `left` holds its indices, whose column i is below
+    `extents[i]`. An index out of range is clamped if `clamps`, and otherwise dropped. For
+    `linear_cross_entropy`, `left` is a `LogitGrads`, with an `Operand` for each per-token array.
     """
 
     left: Operand | LogitGrads
     right: Operand
     layout: Layout = dataclasses.field(metadata=STATIC)
     extents: tuple[int, ...] = dataclasses.field(default=(), metadata=STATIC)
-    clamps: bool = dataclasses.field(default=False, metadata=STATIC)  # Or drops an index outside.
+    clamps: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @property
     def is_lookup(self) -> bool:
@@ -49,7 +50,7 @@ class Term:
         return isinstance(self.left, LogitGrads)
 
     def swapped(self) -> "Term":
-        """Only a left factor can be one-hot or a recipe, so such a term stays as it is."""
+        """Swaps the factors, except in a lookup or a head, whose special factor must stay left."""
         if self.is_lookup or isinstance(self.left, LogitGrads):
             return self
         return Term(self.right, self.left, self.layout.swapped())
@@ -70,9 +71,9 @@ class Term:
     def sliced(self, shape: Sequence[int], axis: int, kept: range) -> "Term | None":
         if kept == range(shape[axis]):
             return self
-        if (found := self.layout.sliced(shape, axis, kept)) is None:
+        if (sliced := self.layout.sliced(shape, axis, kept)) is None:
             return None
-        layout, cut = found
+        layout, cut = sliced
         if (self.is_lookup or self.is_head) and cut.digit.side == LEFT:
             return None
         left = self.left.cut(cut, LEFT) if isinstance(self.left, Operand) else self.left
@@ -104,7 +105,10 @@ def _matmul(node: Node) -> Term:
 
 
 def _head(node: Node) -> Term | None:
-    """All examples must have one head, or keeping it would take as much memory as the gradients."""
+    """Reads the weight gradient of `linear_cross_entropy`, if all examples share that weight.
+
+    Keeping a weight for each example would take as much memory as the gradients.
+    """
     grads = node.params["structure"].unflatten(node.operands[1:])
     if not all(x.is_shared for x in jax.tree.leaves(grads.head)) or 0 in grads.cotangents.shape:
         return None

@@ -19,6 +19,8 @@ from jaxattn._core import fingerprint, unstable
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gradient:
+    """The traced loss and gradient of one example."""
+
     jaxpr: unstable.Jaxpr  # (constants, params, example) -> (loss, *aux, *grads)
     example_inputs: int
     aux: Any  # The structure of what the loss returns beside its value.
@@ -48,6 +50,8 @@ class Gradient:
 
 @dataclasses.dataclass(frozen=True)
 class _Loss:
+    """A traced loss, as a key of the cache of gradients. It compares by its fingerprint."""
+
     jaxpr: unstable.Jaxpr = dataclasses.field(compare=False)
     fingerprint: Hashable
     result: Any  # The structure of what the loss returns.
@@ -73,7 +77,7 @@ def is_concrete(tree: Any) -> bool:
 
 
 def is_being_traced() -> bool:
-    """Whether the caller runs under any transformation, even one that none of its values is in."""
+    """Whether any JAX transformation is active, even if none of the caller's values is traced."""
     current = unstable.get_opaque_trace_state()
     with unstable.eval_context():
         return current != unstable.get_opaque_trace_state()
@@ -81,7 +85,7 @@ def is_being_traced() -> bool:
 
 @functools.lru_cache(maxsize=32)
 def _differentiate(loss: _Loss) -> tuple[Gradient, list[Any]]:
-    """The loss's constants become arguments, after the gradient's own."""
+    """Traces the gradient. Its leading inputs are its own constants, and then the loss's."""
 
     def evaluate(consts: list[Any], weights: list[Any], example: list[Any]) -> Any:
         return loss.result.unflatten(unstable.eval_jaxpr(loss.jaxpr, consts, *weights, *example))

@@ -15,7 +15,8 @@ from jaxattn._clipping.factors.stacking import STATIC
 from jaxattn._clipping.jaxpr.nodes import KEEP_ORDER, MOVES, Node, is_zero
 from jaxattn._clipping.jaxpr.terms import DTYPES, Term, term_of
 
-# The operations of a scan's results. Each is its `terms` plus its operands.
+# The operations of a scan's stacked results and carries. Such a node is the sum of its operands
+# and of its parameter "terms".
 SCAN_STACK, SCAN_TOTAL = "scan_stack", "scan_total"
 
 _MAX_VISITS = 10_000  # Sums that share operands can have exponentially many paths.
@@ -34,7 +35,7 @@ Form = Uses | Dense
 
 
 def cheapest_form(gradient: Node) -> Form | None:
-    """The factors where they are smaller than the gradient, and None for a gradient of zero."""
+    """Returns the factors or the dense gradient, whichever is smaller. A zero gradient is None."""
     if 0 in gradient.shape or (terms := terms_of(gradient)) == []:
         return None
     if terms and (aligned := _aligned(terms)) and _is_cheaper(aligned):
@@ -42,7 +43,7 @@ def cheapest_form(gradient: Node) -> Form | None:
     source = gradient
     while source.operation in KEEP_ORDER and source.operands[0].shape == source.shape:
         source = source.operands[0]
-    return Dense(gradient.value, int(source.operation == SCAN_STACK))  # As in `Operand`.
+    return Dense(gradient.value, int(source.operation == SCAN_STACK))  # See `Operand.example_axis`.
 
 
 def terms_of(gradient: Node, start: Node | None = None) -> list[Term] | None:
@@ -51,7 +52,7 @@ def terms_of(gradient: Node, start: Node | None = None) -> list[Term] | None:
     If `start` is given, `gradient` must be `start` plus the terms.
     """
     terms: list[Term] = []
-    # Each node comes with the moves between it and the gradient, nearest first.
+    # Each node comes with the transposes and slices that lead from it to the gradient, in order.
     pending: list[tuple[Node, tuple[Node, ...]]] = [(gradient, ())]
     for _ in range(_MAX_VISITS):
         if not pending:
@@ -64,18 +65,18 @@ def terms_of(gradient: Node, start: Node | None = None) -> list[Term] | None:
             continue
         if node.dtype not in DTYPES or 0 in node.shape:
             return None
-        found: Sequence[Term] = ()
+        new_terms: Sequence[Term] = ()
         summands = node.operands
         if node.operation in MOVES:
             moves = (node, *moves)
         elif node.operation in (SCAN_STACK, SCAN_TOTAL):
-            if (found := node.params["terms"]) is None:
+            if (new_terms := node.params["terms"]) is None:
                 return None
         elif term := term_of(node):
-            found, summands = [term], summands[:1] if term.is_lookup else ()
+            new_terms, summands = [term], summands[:1] if term.is_lookup else ()
         elif not _adds_up_its_operands(node):
             return None
-        for term in found:
+        for term in new_terms:
             if (moved := _moved(term, moves)) is None:
                 return None
             terms.append(moved)
@@ -133,7 +134,7 @@ def _kept_indices(move: Node) -> dict[int, range]:
 
 
 def _aligned(terms: Sequence[Term]) -> list[Term] | None:
-    """None unless all terms split the parameter into the same left and right."""
+    """Swaps factors so that all terms have one layout, or returns None if that is impossible."""
     common = next((x for x in terms if x.is_lookup or x.is_head), terms[0]).layout
     aligned = [x if x.layout == common else x.swapped() for x in terms]
     return aligned if all(term.layout == common for term in aligned) else None
