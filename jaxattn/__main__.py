@@ -64,12 +64,12 @@ _CHECKS = {
         captured={"table": "hr"},
     ),
 }
-# The Hopper kernels take only one of those cases. Their backward pass has two more tilings.
-_NARROW = Case(batch=(), queries=270, keys=270, heads=2, key_heads=1, dim=64, dtype="bfloat16")
+# The Hopper kernels support only one of the cases above. These cover their other backward tilings.
+_HEAD_DIM_64 = Case(batch=(), queries=270, keys=270, heads=2, key_heads=1, dim=64, dtype="bfloat16")
 _HOPPER_CHECKS = {
-    "bfloat16, head dim 64": _NARROW,
+    "bfloat16, head dim 64": _HEAD_DIM_64,
     "float16, head dim 64, dropout, softcap": dataclasses.replace(
-        _NARROW, dtype="float16", options={"dropout_rate": 0.2, "softcap": 5.0}
+        _HEAD_DIM_64, dtype="float16", options={"dropout_rate": 0.2, "softcap": 5.0}
     ),
 }
 
@@ -85,7 +85,7 @@ def main(arguments: list[str] | None = None) -> int:
         choices=IMPLEMENTATIONS,
         help="check only this back end, and fail if it is missing (may be repeated)",
     )
-    plan_parser = commands.add_parser("plan", help="show what an epsilon buys, before training")
+    plan_parser = commands.add_parser("plan", help="find the noise for an epsilon, or the reverse")
     plan.add_arguments(plan_parser)
     options = parser.parse_args(arguments)
     if options.command == "plan":

@@ -40,7 +40,7 @@ def attention_fn(
     attention weights, which are never formed, and are refused. Bind `implementation`, `score_mod`
     and `mask_mod` with `functools.partial`.
     """
-    # linen passes only the keywords that a signature names, and drops the others in silence.
+    # linen passes only the keywords that a signature names, and silently drops the others.
     refused = {
         "sow_weights=True": module,
         "qk_attn_weights_einsum": qk_attn_weights_einsum,

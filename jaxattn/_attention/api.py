@@ -125,23 +125,23 @@ def dot_product_attention(
         query_seq_lengths: `[batch...]`. Later queries give zeros and affect nothing.
         key_value_seq_lengths: `[batch...]`. Later keys affect nothing.
         local_window_size: A query sees this many keys to each side of it, or `(left, right)`.
-        implementation: None takes the fastest back end that can serve the call. A named one runs
-            or raises.
+        implementation: None chooses the fastest back end that supports the call. A named back end
+            never falls back: it raises if it cannot run.
         return_residual: Also return each row's log-sum-exp, `[batch..., T, heads]`. As in jax.nn,
             it has the query's dtype and no gradient flows through it.
         query_offset: Query `i` stands at position `i + query_offset` for `is_causal` and the
             window. A scalar or `[batch...]`; it may be traced.
         query_segment_ids: `[batch..., T]`. A query sees only the keys of its own segment.
         key_segment_ids: `[batch..., S]`.
-        dropout_rate: The share of attention weights to drop.
+        dropout_rate: The probability of dropping each attention weight.
         dropout_key: One PRNG key; needed when `dropout_rate` is above 0.
         softcap: Logits become `softcap * tanh(logits / softcap)` before the bias is added.
-        sinks: `[heads]`. One more logit in every row, which has no value.
+        sinks: `[heads]`. An extra logit in every row's softmax, with a value vector of zeros.
         precision: As for `jax.lax.dot`. On a GPU, float32 uses TF32 unless this is `"highest"`.
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns a new score, as in FlexAttention.
             It is written for scalars, and applied after the scale and softcap and before the bias.
-            `b` counts through the batch axes, `h` is the query's head, and `query_offset` does not
-            move `q_idx`. Floating-point arrays that it captures get gradients.
+            `b` indexes the flattened batch axes, `h` is the query's head, and `q_idx` does not
+            include `query_offset`. Floating-point arrays that it captures get gradients.
         mask_mod: `mask_mod(b, h, q_idx, kv_idx)` returns True where a query may see a key. It may
             capture arrays too. The kernels skip the tiles that it hides.
 
@@ -155,9 +155,9 @@ def explain(*args: Any, **kwargs: Any) -> selection.Choice:
     """Tells which back end `dot_product_attention` uses for these arguments, without running it.
 
     The result has `implementation`, the back end's name, and `reason`, which says why a call falls
-    back to `"xla"` and is otherwise None. Its `note` says so if a score or mask function needs an
-    array as large as the scores. Arrays may be given as `jax.ShapeDtypeStruct`. It raises whatever
-    the call would.
+    back to `"xla"` and is otherwise None. Its `kernels` names the family of CUDA kernels, if any
+    run, and its `note` is set if a score or mask function needs an array as large as the scores.
+    Arrays may be given as `jax.ShapeDtypeStruct`. It raises whatever the call would.
     """
     given = with_defaults(*args, **kwargs)
     abstract = {name: x for name, x in given.items() if isinstance(x, jax.ShapeDtypeStruct)}
@@ -224,10 +224,14 @@ def _check(given: dict[str, Any]) -> tuple[Options, Traced | None, Arrays, list[
 
 
 class _Call(NamedTuple):
+    """A checked call, in the form that a back end takes."""
+
     options: Options
     operands: Arrays
     choice: selection.Choice | None  # Set if the call goes to `xla` on every platform.
-    unhoisted: Traced | None = None  # Functions that `xla` runs as they are.
+    unhoisted: Traced | None = (
+        None  # Score and mask functions that `xla` runs as they were written.
+    )
     note: str | None = None
 
 
@@ -297,7 +301,7 @@ def _with_scaled_query(operands: Arrays, scale: jax.Array) -> Arrays:
             (positions < operands["query_lengths"][..., None])[..., None, None], query, 0
         )
     scaled = query.astype(wide) * scale.astype(wide)
-    if query.dtype == jnp.float16:  # Its range may not hold the product.
+    if query.dtype == jnp.float16:  # The scaled query may overflow float16.
         operands = {n: x.astype(wide) if x.dtype == query.dtype else x for n, x in operands.items()}
     return operands | {"query": scaled.astype(operands["key"].dtype)}
 

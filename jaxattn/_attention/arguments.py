@@ -92,7 +92,7 @@ def make_operands(arguments: Arrays, shared_dropout: bool = False) -> Arrays:
 
     real, scores = (jnp.floating, jnp.integer), "[batch..., heads, T, S]"
     if "bias" in arguments:
-        # A boolean bias is arithmetic, as in jax.nn.
+        # As in jax.nn, a boolean bias is added as 0 or 1, and is not a mask.
         bias = fitted("bias", "bias", scores, (*real, jnp.bool_), "a real")
         operands["bias"] = bias if bias.dtype == dtype else bias.astype(wide)
     if "mask" in arguments:
@@ -148,7 +148,7 @@ def _check_key(key: jax.Array) -> jax.Array:
 
 def _broadcastable(name: str, x: jax.Array, shape: Shape, axes: str) -> jax.Array:
     spare = max(x.ndim - len(shape), 0)
-    if all(n == 1 for n in x.shape[:spare]):  # jax.nn takes these beside an unbatched query.
+    if all(n == 1 for n in x.shape[:spare]):  # jax.nn allows extra leading axes of size 1.
         fitted = _with_rank(x.reshape(x.shape[spare:]) if spare else x, len(shape))
         if all(n in (1, full) for n, full in zip(fitted.shape, shape, strict=True)):
             return fitted

@@ -1,4 +1,4 @@
-"""Traces a call's score and mask functions, and computes their terms or the whole functions."""
+"""Traces a call's score and mask functions, and prepares them for the kernels or for `xla`."""
 
 import dataclasses
 import functools
@@ -24,15 +24,21 @@ MaskMod = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], Any]
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """Both functions, without what they capture. Equal ones share a compiled program."""
+    """The jaxpr of `score_mod` and `mask_mod`, without the arrays that they capture.
+
+    It is a static argument of `jit`, so two that compare equal share a compiled program.
+    """
 
     jaxpr: Any = dataclasses.field(compare=False)  # (score, b, h, q_idx, kv_idx) -> results
-    names: tuple[str, ...]  # Of the functions that were given, in the order of the results.
+    names: tuple[str, ...]  # The functions that were given, in the order of the results.
     key: Hashable
 
 
 def trace(given: dict[str, Any], query_dtype: Any) -> tuple[Traced | None, list[Any]]:
-    """Also returns the captured arrays. Nothing else tells what a function now does or captures."""
+    """Returns the traced functions, or None if there are none, and the arrays that they capture.
+
+    They are traced on every call, because their closures may have changed.
+    """
     names = tuple(name for name in ("score_mod", "mask_mod") if given[name] is not None)
     if not names:
         return None, []
@@ -64,13 +70,17 @@ def trace(given: dict[str, Any], query_dtype: Any) -> tuple[Traced | None, list[
     types = [jax.ShapeDtypeStruct((), x) for x in (dtype, *[jnp.int32] * 4)]
     closed = jax.make_jaxpr(lambda *xs: [call(name, *xs) for name in names])(*types)
     key = fingerprint.of_derivatives(closed.jaxpr) or object()
-    # jit's cache keeps this, so it must not hold the captured arrays, as a newer JAX's jaxpr does.
+    # jit's cache would keep captured arrays alive, and a newer JAX's jaxpr holds them. So only
+    # its other parts are copied.
     parts = {x: getattr(closed.jaxpr, x) for x in ("constvars", "invars", "eqns", "outvars")}
     return Traced(SimpleNamespace(**parts), names, key), list(closed.consts)
 
 
 class Hoisted:
-    """The functions as the kernels take them. It raises Unfusable if they cannot."""
+    """Splits the functions into a program for the kernels and terms that JAX computes beforehand.
+
+    The constructor raises `Unfusable` if the kernels cannot run them.
+    """
 
     def __init__(self, traced: Traced, captured: Sequence[Any], sizes: Sizes) -> None:
         self._graph, self._sizes = JaxprGraph(traced.jaxpr, captured, for_kernels=True), sizes
@@ -79,6 +89,7 @@ class Hoisted:
         self.plan = hoisting.hoist(self._graph, score, mask, max(sizes.queries, sizes.keys))
 
     def operands(self) -> Arrays:
+        """Computes the terms and, for a mask function, the state of each block of scores."""
         functions, sizes = self.plan.functions, self._sizes
         terms = [
             hoisting.as_operand(self._compute(part), part, term, jnp)
@@ -93,7 +104,7 @@ class Hoisted:
     def _compute(self, part: hoisting.Part) -> jax.Array:
         sizes = self._sizes
         batch = sizes.batch if part.by_batch else (1,) * len(sizes.batch)
-        positions = hoisting.positions(part.kind, sizes.queries, sizes.keys, _count)
+        positions = hoisting.positions(part.kind, sizes.queries, sizes.keys, _arange)
 
         def element(*indices: jax.Array) -> Any:
             return self._graph.compute([part.value], None, *indices)[0]
@@ -101,12 +112,15 @@ class Hoisted:
         # Mapping each index along its own axis keeps a lookup by one of them a vector.
         function: Callable[..., jax.Array]
         if part.kind == "dense":
-            function, positions = _over(_over(element, 3), 2), (positions[0][:, 0], positions[1][0])
+            function, positions = (
+                _vmap_over(_vmap_over(element, 3), 2),
+                (positions[0][:, 0], positions[1][0]),
+            )
         else:
             function = jax.vmap(element, (None, None, 0, 0))
             positions = tuple(jnp.broadcast_arrays(*positions))  # type: ignore[assignment]
-        heads = _count(sizes.heads if part.by_head else 1)
-        x = _over(_over(function, 1), 0)(_count(math.prod(batch)), heads, *positions)
+        heads = _arange(sizes.heads if part.by_head else 1)
+        x = _vmap_over(_vmap_over(function, 1), 0)(_arange(math.prod(batch)), heads, *positions)
         return x.reshape(*batch, *x.shape[1:])
 
 
@@ -123,24 +137,24 @@ def run_on_xla(
         def element(score: jax.Array, b: jax.Array, h: jax.Array, k: jax.Array) -> Any:
             return graph.compute([results[name]], score, b, h, position, k)[0]
 
-        function = functools.reduce(lambda f, index: _over(f, 0, index), (3, 2, 1), element)
+        function = functools.reduce(lambda f, index: _vmap_over(f, 0, index), (3, 2, 1), element)
         flat = scores.reshape(-1, sizes.heads, sizes.keys)
-        return function(flat, *map(_count, flat.shape)).reshape(scores.shape)
+        return function(flat, *map(_arange, flat.shape)).reshape(scores.shape)
 
     def apply(scores: jax.Array, position: jax.Array, visible: jax.Array) -> Any:
         if "mask_mod" in results:
             visible &= on_row("mask_mod", lax.stop_gradient(scores), position)
-        if "score_mod" in results:  # A hidden score, even NaN, then reaches no gradient.
+        if "score_mod" in results:  # Zeroing masked scores keeps their NaNs out of the gradients.
             scores = on_row("score_mod", jnp.where(visible, scores, 0), position)
         return scores, visible
 
     return xla.run(step, operands, apply)
 
 
-def _over(function: Callable[..., Any], *mapped: int) -> Callable[..., Any]:
+def _vmap_over(function: Callable[..., Any], *mapped: int) -> Callable[..., Any]:
     """Maps a function of four arguments over some of them."""
     return jax.vmap(function, tuple(0 if i in mapped else None for i in range(4)))
 
 
-def _count(count: int) -> jax.Array:
+def _arange(count: int) -> jax.Array:
     return jnp.arange(count, dtype=jnp.int32)

@@ -20,13 +20,17 @@ _LOOKUPS = ("gather", "dynamic_slice", "slice", "squeeze", "reshape")
 _PLAIN_DTYPES = ("bool", "int32", "int64", "bfloat16", "float16", "float32", "float64")
 _NARROW_DTYPES = ("int8", "uint8", "int16", "uint16")
 _ON_NARROW_DTYPES = ("convert_element_type", "lt", "le", "gt", "ge", "eq", "ne")
-# A custom rule usually calls its own function, so opening it would never end. To this depth, first
-# and second derivatives follow the rule.
+# A custom_jvp rule usually calls its own function, so inlining it would never end. This depth is
+# enough for first and second derivatives to follow the rule.
 _RULE_DEPTH = 2
 
 
 class JaxprGraph(Graph):
-    """With `for_kernels`, what is done to the score is rewritten in the kernels' operations."""
+    """A `Graph` that is built from a jaxpr, and whose values JAX can compute.
+
+    With `for_kernels`, operations on the score are rewritten in those that the kernels have, even
+    if that changes their rounding.
+    """
 
     def __init__(self, jaxpr: Any, captured: Sequence[Any], for_kernels: bool) -> None:
         super().__init__(_dtype(jaxpr.invars[0].aval) or "")
@@ -36,27 +40,27 @@ class JaxprGraph(Graph):
         self.results = self._inline(jaxpr, captured, range(5), _RULE_DEPTH)
 
     def compute(self, outputs: Sequence[int], *inputs: Any) -> list[Any]:
-        """Returns values for one score and its four indices."""
-        found = dict(enumerate(inputs))
-        for number in sorted(self._ancestors(outputs) - found.keys()):
+        """Computes the values numbered `outputs`, from one score and its four indices."""
+        computed = dict(enumerate(inputs))
+        for number in sorted(self._ancestors(outputs) - computed.keys()):
             op, dtype, args, detail = self.values[number]
             if op == "constant":
-                found[number] = jnp.asarray(np.asarray(detail, jnp.dtype(dtype)))
+                computed[number] = jnp.asarray(np.asarray(detail, jnp.dtype(dtype)))
             else:
-                values = [found[x] for x in args]
+                values = [computed[x] for x in args]
                 if op not in ("opaque", "cast"):  # A lookup may have left its result in float32.
                     types = (self.values[x].dtype for x in args)
                     values = [x.astype(own) for x, own in zip(values, types, strict=True)]
                 function = self._functions.get(number) or operation(op, str(dtype), jnp)
-                found[number] = function(*values)
-        return [found[x] for x in outputs]
+                computed[number] = function(*values)
+        return [computed[x] for x in outputs]
 
     def _ancestors(self, outputs: Sequence[int]) -> set[int]:
-        found = set(outputs)
+        ancestors = set(outputs)
         for number in reversed(range(max(outputs, default=-1) + 1)):
-            if number in found:
-                found.update(self.values[number].args)
-        return found
+            if number in ancestors:
+                ancestors.update(self.values[number].args)
+        return ancestors
 
     def _opaque(self, name: str, aval: Any, function: Callable[..., Any], *args: int) -> int:
         number = self.opaque(name, _dtype(aval), *args)
@@ -79,7 +83,7 @@ class JaxprGraph(Graph):
             return self._captured(atom.aval, atom.val)
 
         for eqn in jaxpr.eqns:
-            results = self._once(eqn, [read(x) for x in eqn.invars], depth)
+            results = self._deduplicated(eqn, [read(x) for x in eqn.invars], depth)
             numbers.update(zip(eqn.outvars, results, strict=True))
         return [read(x) for x in jaxpr.outvars]
 
@@ -90,8 +94,8 @@ class JaxprGraph(Graph):
         jaxpr, consts = getattr(body, "jaxpr", body), getattr(body, "consts", ())
         return self._inline(jaxpr, consts, args, depth)
 
-    def _once(self, eqn: Any, args: list[int], depth: int) -> list[int]:
-        """What is written twice, such as `gate[h]`, becomes one value and so one term."""
+    def _deduplicated(self, eqn: Any, args: list[int], depth: int) -> list[int]:
+        """Reuses a repeated expression, such as `gate[h]`, so that it becomes a single term."""
         key = eqn.primitive, *args, *eqn.params.items(), depth
         if eqn.effects:
             return self._equation(eqn, args, depth)
@@ -125,15 +129,16 @@ class JaxprGraph(Graph):
     def _scalar(self, eqn: Any, dtype: str, args: list[int], depth: int) -> int | None:
         """Returns None for a primitive that a Graph cannot express."""
         name, rewriter = eqn.primitive.name, Rewriter(self, dtype)
-        if (number := rewriter.exactly(name, args, eqn.params)) is not None:
+        if (number := rewriter.exact(name, args, eqn.params)) is not None:
             return number
         if not self._for_kernels or self.score not in self._ancestors(args):
             return None  # JAX will compute it.
         if name == "custom_jvp_call" and not eqn.params["num_consts"]:
             return self._with_rule(eqn, dtype, args, depth)
-        return rewriter.nearly(name, args)
+        return rewriter.approximate(name, args)
 
     def _with_rule(self, eqn: Any, dtype: str, args: list[int], depth: int) -> int:
+        """Adds a `custom_jvp` call, as its value with the derivatives that its rule gives."""
         (value,) = self._call(eqn.params["call_jaxpr"], args, 0)
         if not depth or "float" not in dtype:
             return value
@@ -157,9 +162,9 @@ def _slope(eqn: Any, index: int, *args: jax.Array) -> jax.Array:
 def _bind(eqn: Any, *values: Any) -> list[Any]:
     def as_traced(x: Any, var: Any) -> Any:
         if var.aval.dtype in (jnp.bfloat16, jnp.float16):
-            # A table's gradient sums thousands of diagonals, which 16 bits cannot do.
+            # A table's gradient is a sum over thousands of diagonals, so it needs float32.
             x = x.astype(jnp.float32 if eqn.primitive.name in _LOOKUPS else var.aval.dtype)
-        # Under shard_map, restore the marks of varying that the graph has dropped.
+        # The graph does not record over which shard_map axes a value varies, so restore them.
         missing = var.aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying
         return lax.pcast(x, tuple(missing), to="varying") if missing else x
 

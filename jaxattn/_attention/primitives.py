@@ -1,4 +1,4 @@
-"""Writes JAX's primitives on scalars in the operations that a Graph has."""
+"""Translates JAX's scalar primitives into the operations of a `Graph`."""
 
 import functools
 import math
@@ -19,13 +19,16 @@ _OPS = {name: name for name in _SAME_NAME.split()} | {
 
 
 class Rewriter:
-    """Adds a primitive whose result has `dtype`. Its methods return None for one that they lack."""
+    """Adds the operations for one primitive, whose result has `dtype`, to a graph.
+
+    Both methods return the number of the new value, or None for a primitive that they do not know.
+    """
 
     def __init__(self, graph: Graph, dtype: str) -> None:
         self._graph, self._dtype = graph, dtype
 
-    def exactly(self, name: str, args: Sequence[int], params: Mapping[str, Any]) -> int | None:
-        """For the primitives whose values and derivatives stay just what JAX gives."""
+    def exact(self, name: str, args: Sequence[int], params: Mapping[str, Any]) -> int | None:
+        """Rewrites a primitive so that its values and derivatives stay exactly those of JAX."""
         if name in _OPS:
             return self._apply(_OPS[name], *args)
         match name, args:
@@ -38,8 +41,12 @@ class Rewriter:
                 return self._where("lt", x, 0, self._constant(-1), above)
         return None
 
-    def nearly(self, name: str, args: Sequence[int]) -> int | None:
-        """For those whose last bits change. A bucket's number may hang on these."""
+    def approximate(self, name: str, args: Sequence[int]) -> int | None:
+        """Rewrites a primitive in a way that may change the last bits of its result.
+
+        Use it only on the score. On positions, those bits could change an index, as in T5's
+        buckets.
+        """
         apply, constant, values = self._apply, self._constant, self._graph.values
         fixed = [values[x].detail if values[x].op == "constant" else None for x in args]
         match name, args, fixed:

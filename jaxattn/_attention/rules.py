@@ -33,9 +33,9 @@ def _attend(options: Options, operands: Arrays) -> Arrays:
 def _attend_forward(options: Options, primals: dict[str, Any]) -> tuple[Arrays, Any]:
     operands = {name: primal.value for name, primal in primals.items()}
     results = _differentiable_pass(Pass(options), operands)
-    # The backward rule needs to know statically which operands are perturbed, so each says it by an
-    # empty array's shape. The residuals' structure must not say it: JAX caches this rule for each
-    # set of perturbed operands, but keeps only the structure that it traced last.
+    # The backward rule must know statically which operands are perturbed, so that is encoded in the
+    # shapes of empty arrays. The residuals' tree structure cannot carry it: JAX caches this rule
+    # for each set of perturbed operands, but keeps only the structure that it traced last.
     flags = {name: jnp.zeros((0, int(primal.perturbed))) for name, primal in primals.items()}
     return results, (operands, results, flags)
 
@@ -49,10 +49,10 @@ def _attend_backward(options: Options, residuals: Any, cotangents: Arrays) -> tu
     wanted = [name for name in differentiable(options) if name in perturbed]
     terms = tuple(name for name in wanted if name not in DIFFERENTIABLE)
     step = Pass(options, bias_grad="bias" in perturbed, term_grads=terms)
-    found = _differentiable_pass(step, operands | results | {"out_grad": cotangents["out"]})
+    computed = _differentiable_pass(step, operands | results | {"out_grad": cotangents["out"]})
     for name in wanted:
         x = operands[name]
-        grad = sum_to(found[f"{name}_grad"], x.shape).astype(x.dtype)
+        grad = sum_to(computed[f"{name}_grad"], x.shape).astype(x.dtype)
         grads[name] = sharding.shard_like(grad, x)
     return (grads,)
 

@@ -44,12 +44,12 @@ def with_automatic_axes(
 
 def shard_like(grad: jax.Array, x: jax.Array) -> jax.Array:
     """Shards `grad` as `x` is. An `x` that is not on the gradient's mesh counts as replicated."""
-    found, spec = jax.typeof(grad).sharding, jax.typeof(x).sharding.spec
-    return grad if found.spec == spec else jax.reshard(grad, NamedSharding(found.mesh, spec))
+    current, spec = jax.typeof(grad).sharding, jax.typeof(x).sharding.spec
+    return grad if current.spec == spec else jax.reshard(grad, NamedSharding(current.mesh, spec))
 
 
 def vary_alike(operands: Arrays) -> Arrays:
-    """Under shard_map, marks every operand as varying along all the mesh axes that one does."""
+    """Under shard_map, marks every operand as varying over each axis over which any of them is."""
     varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in operands.items()}
     every = frozenset().union(*varying.values())
     return {
@@ -61,7 +61,10 @@ def vary_alike(operands: Arrays) -> Arrays:
 
 
 class _Split:
-    """Which mesh axes divide each batch axis and the heads. Lengths and dims stay whole."""
+    """Decides which mesh axes shard each batch axis and the heads, and runs one shard's pass.
+
+    Sequence lengths and head dims are never sharded.
+    """
 
     def __init__(
         self, step: Pass, operands: Mapping[str, Typed], shardings: Mapping[str, Any], mesh: Any
@@ -69,7 +72,7 @@ class _Split:
         self.step, self.mesh, self.sizes = step, mesh, Sizes.of(operands)
         self.results = result_types(step, operands)
         self.axes: dict[str, MeshAxes] = {}
-        # The query's sharding decides first, and then that of any operand with the axis in full.
+        # The query's sharding decides first, then that of any operand not broadcast along the axis.
         for name in sorted(operands, key=list(AXES).index):
             spec = getattr(shardings[name], "spec", ())
             for label, entry in zip(_labels(name, operands[name], self.sizes), spec, strict=False):
@@ -83,6 +86,7 @@ class _Split:
         return math.prod(self.mesh.shape[axis] for axis in axes)
 
     def _consider(self, label: str | None, entry: str | MeshAxes | None) -> None:
+        """Shards the axis `label` over the mesh axes in `entry`, if they are free and divide it."""
         axes = (entry,) if isinstance(entry, str) else entry or ()
         taken = {axis for used in self.axes.values() for axis in used}
         if label is None or not axes or label in self.axes or taken.intersection(axes):
@@ -133,7 +137,7 @@ class _Split:
 
 
 def _labels(name: str, x: Typed, sizes: Sizes) -> list[str | None]:
-    """Names each axis: "b0", "b1", ... and then its letter, or None where it is broadcast."""
+    """Labels the batch axes "b0", "b1", ..., the others as in `AXES`, and broadcast ones None."""
     labels = [*(f"b{axis}" for axis in range(len(sizes.batch))), *AXES[name]]
     extents = zip(labels, x.shape, sizes.shape(name), strict=True)
     return [label if n == full else None for label, n, full in extents]

@@ -37,7 +37,7 @@ def probe(gpu: object = None) -> str:
 
 
 def refusal(variant: Variant, gpu: object = None) -> None:
-    """The kernels serve every variant within the limits that all back ends share."""
+    """Returns None: the kernels support every variant within the limits of all back ends."""
 
 
 def prove(variant: Variant, gpu: object = None) -> None:
@@ -49,7 +49,10 @@ def run(call: Call, buffers: Arrays) -> Arrays:
 
 
 def launcher() -> Callable[..., None]:
-    """Returns the direct route's C entry. It takes a call, a thread count and a parallel_for."""
+    """Returns the C function that runs a pass without XLA.
+
+    It takes the parts of a `DirectCall`, a thread count and a parallel_for.
+    """
     types = (ctypes.c_char_p, *direct.CALL_TYPES, ctypes.c_int, ctypes.c_void_p)
     entry = direct.entry(register(), "jaxattn_cpu_launch", *types)
     return functools.partial(entry, _requested_instruction_set().encode())

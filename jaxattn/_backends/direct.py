@@ -25,6 +25,8 @@ class _Options(ctypes.Structure):
 
 
 class DLTensor(ctypes.Structure):
+    """Mirrors DLPack's DLTensor."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -40,7 +42,7 @@ class DLTensor(ctypes.Structure):
 
     @classmethod
     def of(cls, x: NDArray[Any]) -> "DLTensor":
-        """NumPy's own DLPack export refuses bfloat16."""
+        """Describes a NumPy array. NumPy's own DLPack export refuses bfloat16."""
         code = {"int32": 0, "float32": 2, "float16": 2, "bfloat16": 4, "bool": 6}[x.dtype.name]
         per_axis, on_cpu = ctypes.c_int64 * x.ndim, (1, 0)
         shape, strides = per_axis(*x.shape), per_axis(*(s // x.itemsize for s in x.strides))
@@ -54,7 +56,7 @@ CALL_TYPES = (ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_void_p)
 
 
 def entry(library: ctypes.CDLL, name: str, *types: Any) -> Callable[..., None]:
-    """Returns a library's function, which releases the GIL and raises its failures."""
+    """Wraps a C function of the library, so that a failure raises. Calls release the GIL."""
     function, last_error = library[name], library["jaxattn_last_error"]
     function.argtypes, last_error.restype = types, ctypes.c_char_p
 
@@ -66,7 +68,10 @@ def entry(library: ctypes.CDLL, name: str, *types: Any) -> Callable[..., None]:
 
 
 def pack_options(options: Options, term_grads: tuple[str, ...] | None = None) -> bytes:
-    """For a backward pass with a score function, `term_grads` must be that of the Pass."""
+    """Returns the options, followed by the programs of any score and mask functions.
+
+    For a backward pass with a score function, `term_grads` must be that of the `Pass`.
+    """
     words = encode(options.functions, term_grads) if options.functions else ()
     numbers = options.scale, options.softcap, options.dropout_rate, len(words)
     return bytes(_Options(*options.window, *numbers)) + array.array("q", words).tobytes()

@@ -10,14 +10,18 @@ MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
 
 
 def draw_seeds(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """One seed per example and head. As an operand, it follows vmap and sharding by itself."""
+    """Draws a seed for each example and head.
+
+    The seeds are an ordinary operand, so vmap and sharding need no rule for dropout.
+    """
     return jax.random.bits(key, shape, jnp.uint32).view(jnp.int32)  # torch has no uint32 to draw.
 
 
 def is_kept(seeds: Any, query: Any, keys: Any, rate: float) -> Any:
-    """Which of `keys` [S] the scalar position `query` keeps, for `seeds` [..., 2], as [..., S].
+    """Returns the dropout mask `[..., S]` of the query at position `query`, a scalar.
 
-    The arrays are all JAX's or all NumPy's.
+    `seeds` is `[..., 2]`, and `keys` holds the S key positions. The arrays are all JAX's or all
+    NumPy's.
     """
     seeds, keys = seeds.view(jnp.uint32), keys[(None,) * (seeds.ndim - 1)]
     bits = _scramble(_position_code(seeds[..., :1], query) ^ _position_code(seeds[..., 1:], keys))

@@ -12,7 +12,7 @@ class UnavailableError(RuntimeError):
 
 @functools.cache
 def folder() -> Path:
-    """Holds the libraries and, under `include`, the sources that are compiled on first use."""
+    """Returns the folder with the libraries and, under `include`, the CUDA kernels' sources."""
     beside = Path(__file__).parents[1] / "_lib"
     if beside.is_dir():
         return beside

@@ -18,6 +18,8 @@ _MAX_HEAD_DIM = 512
 
 
 class FusedBackend(Protocol):
+    """What the module of each fused back end provides."""
+
     PLATFORM: str
 
     def register(self) -> Any:
@@ -55,7 +57,7 @@ class Choice:
 
 
 def register_all() -> None:
-    """A stored program may run in a process that never traces a call."""
+    """Registers the custom calls, as an exported program may run without any being traced."""
     for backend in FUSED.values():
         with contextlib.suppress(UnavailableError):
             backend.register()
@@ -82,7 +84,10 @@ def choose_on_any_platform(requested: str | None, variant: Variant) -> Choice | 
 def choose(
     requested: str | None, variant: Variant, platform: str, device: Gpu | None = None
 ) -> Choice:
-    """A caller that gives its own GPU never starts JAX's client."""
+    """Chooses the back end for a platform, and self-checks its kernels.
+
+    Given a `device`, it does not start JAX's client.
+    """
     if choice := _choose_by_variant(requested, variant):
         return choice
     name = requested or DEFAULTS.get(platform)
@@ -139,7 +144,10 @@ def refuse(requested: str | None, reason: str) -> Choice:
     if requested == "xla":
         return Choice("xla")
     if requested is not None:
-        raise ValueError(f"implementation={requested!r} cannot serve this call: {reason}")
+        raise ValueError(
+            f"implementation={requested!r} cannot serve this call: {reason}. Pass "
+            "implementation=None to allow a slower fallback"
+        )
     return Choice("xla", reason)
 
 

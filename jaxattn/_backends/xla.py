@@ -37,7 +37,7 @@ RowFunction = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.A
 
 
 def run(step: Pass, operands: Arrays, function: RowFunction | None = None) -> Arrays:
-    """`function` stands for score and mask functions that have no Program, in a forward pass."""
+    """Runs a pass. A forward pass may get `function`, for functions that the kernels cannot run."""
     if "out_grad" in operands:
         return _backward(step, operands)
     results = forward_with_lse(step.options, operands, function)
@@ -47,7 +47,7 @@ def run(step: Pass, operands: Arrays, function: RowFunction | None = None) -> Ar
 def forward_with_lse(
     options: Options, operands: Arrays, function: RowFunction | None = None
 ) -> Arrays:
-    """The forward pass, and under "lse" each row's log-sum-exp, which has derivatives."""
+    """Runs the forward pass. It also returns "lse", each row's differentiable log-sum-exp."""
     sizes = Sizes.of(operands)
     dtype = operands["query"].dtype
     wide = accumulator_dtype(dtype)
@@ -152,6 +152,7 @@ def _attend_one_query(
 def _run_programs(
     functions: Functions, sizes: Sizes, row: Arrays, scores: Any, position: Any, visible: Any
 ) -> tuple[jax.Array, jax.Array]:
+    """Applies the programs of the mask and score functions to one query's scores."""
     terms = []
     for name, term in zip(functions.names, functions.terms, strict=True):
         x = row[name][..., None] if term.kind == "query" else row[name]
@@ -164,14 +165,14 @@ def _run_programs(
         (shown,) = evaluate(functions.mask, jnp, None, terms)
         visible &= jnp.where(states == blocks.PARTIAL, shown != 0, states == blocks.VISIBLE)
     if functions.score:
-        # What a hidden score gives, even NaN, then reaches no gradient.
+        # Zeroing masked scores and terms keeps their NaNs out of the gradients.
         scores, *terms = (jnp.where(visible, x, jnp.zeros((), x.dtype)) for x in (scores, *terms))
         (scores,) = evaluate(functions.score, jnp, scores, terms)
     return scores, visible
 
 
 def _chunks(x: jax.Array) -> list[jax.Array]:
-    """Splits a long last axis, which XLA may sum serially, losing digits on the way."""
+    """Splits a long last axis, because XLA may sum it serially and lose precision."""
     count = min(x.shape[-1] // _CHUNK_WIDTH, _MAX_CHUNKS)
     return jnp.array_split(x, count, -1) if count > 1 else [x]
 

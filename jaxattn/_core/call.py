@@ -33,7 +33,7 @@ class Layout(NamedTuple):
         return tuple(0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True))
 
     def buffer_type(self) -> jax.ShapeDtypeStruct:
-        """For a result, which has no gaps: its shape in memory order."""
+        """The buffer for a result, which must be dense. It is flat unless it is row-major."""
         if self == Layout.row_major(self):
             return jax.ShapeDtypeStruct(self.shape, self.dtype)
         return jax.ShapeDtypeStruct((math.prod(self.shape),), self.dtype)
@@ -41,6 +41,8 @@ class Layout(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
+    """One pass of a fused kernel: its options, and the layouts of its inputs and outputs."""
+
     options: Options
     inputs: Mapping[str, Layout]
     outputs: Mapping[str, Layout]
@@ -142,7 +144,10 @@ def sum_to(x: jax.Array, shape: Shape) -> jax.Array:
 
 
 def _merge_batch_axes(batch: Shape, strides: list[Shape]) -> tuple[list[int], list[int]]:
-    """The fewest batch axes that reach the same elements, and whose strides each one takes."""
+    """Merges adjacent batch axes wherever every operand's strides allow it.
+
+    Returns the merged extents and, for each, the original axis whose strides it takes.
+    """
     extents: list[int] = []
     axes: list[int] = []
     for axis, extent in enumerate(batch):

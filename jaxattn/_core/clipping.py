@@ -1,6 +1,6 @@
 """The clipping policy of both packages: argument checks, rounding bounds and clipping weights.
 
-`xp` is `jax.numpy` or `torch`. docs/clipping.md derives the bounds. Errors count units of eps.
+`xp` is `jax.numpy` or `torch`. docs/clipping.md derives the bounds. Errors are multiples of eps.
 """
 
 import numbers
@@ -10,7 +10,9 @@ Array = Any  # An array of the library `xp`.
 
 SUM_ERROR = 10  # The relative error of a sum that is taken as a tree, or in vector lanes.
 _SAFETY = 1.5  # Covers the Gram entries between rows that are only partly aligned.
-_PARALLEL = 1 - 2**-5  # The cosine from which two rows' outer products count as one direction.
+_PARALLEL_COSINE = (
+    1 - 2**-5
+)  # The cosine from which two rows' outer products count as one direction.
 _STABILITY = 0.01  # Automatic clipping (Bu et al., 2023) divides by the norm plus this.
 
 
@@ -20,7 +22,7 @@ class Arithmetic(NamedTuple):
     chunk: int  # The most terms that one product may add, because it may add them serially.
     drift: float  # The error that each of those terms can add.
     scaling_error: float  # The squared norm's error from multiplying a factor by its weight.
-    most_error: float  # An example whose squared norm is less certain is clipped directly.
+    most_error: float  # A squared norm with a larger relative error needs the direct path.
 
     def gram_error(self, *widths: int) -> float:
         """The relative error of a product of Gram entries, for factors of these widths."""
@@ -28,11 +30,11 @@ class Arithmetic(NamedTuple):
         return _SAFETY * (SUM_ERROR + self.scaling_error + drifts)
 
 
-# Rounding to nearest. An example adds at most 5e-5 less than it may.
+# Rounding to nearest. A clipped example's norm falls short of the clip norm by at most 5e-5 of it.
 IEEE = Arithmetic(chunk=128, drift=1 / 8, scaling_error=0, most_error=840)
 # Tensor cores multiply 16-bit values exactly, but truncate each term to half an eps of the running
 # sum, and that sum to one eps after every eighth term. A weighted factor keeps 16 bits, as a high
-# and a low bfloat16 part. An example adds at most 1e-3 less, a quarter of a bfloat16 rounding.
+# and a low bfloat16 part. The shortfall is at most 1e-3, a quarter of a bfloat16 rounding.
 TENSOR_CORES = Arithmetic(chunk=512, drift=5 / 8, scaling_error=256, most_error=2**14)
 
 
@@ -67,15 +69,15 @@ def check_microbatch_size(size: Any) -> int | None:
 
 
 def gram_sums(xp: Any, grams: tuple[Array, Array], diagonals: tuple[Array, Array]) -> Array:
-    """Sums one strip of the product of two factors' Gram matrices, for a ghost norm.
+    """Sums one strip of rows of the elementwise product of two Gram matrices, for a ghost norm.
 
     `grams` are `[..., t, s]`: the last `t` of `s` rows, against all `s`. Their whole diagonals are
     `[..., s]`. By symmetry the columns before the strip count twice, so the strips' sums add up.
 
     Returns `[4, ...]`, for `ghost_norms`: the sum of all terms; of the terms weighted by how well
     their two rows align; of the terms between rows that are equal in one factor; and the number of
-    pairs of rows that are parallel in both. Only such rows round alike. The other terms' errors
-    are independent, and do not grow with the length.
+    pairs of rows that are parallel in both. Only such rows have correlated rounding errors. The
+    other terms' errors are independent, and do not grow with the length.
     """
     (left, right), (left_squares, right_squares) = grams, diagonals
     start = left.shape[-1] - left.shape[-2]
@@ -85,7 +87,7 @@ def gram_sums(xp: Any, grams: tuple[Array, Array], diagonals: tuple[Array, Array
     is_repeat = (left == left_squares[..., None, :]) | (right == right_squares[..., None, :])
     alignment = abs(cosines)
     repeated = xp.where(is_repeat, terms, 0)
-    parallel = xp.where(alignment > _PARALLEL, alignment, 0)
+    parallel = xp.where(alignment > _PARALLEL_COSINE, alignment, 0)
     columns = xp.stack([x.sum(-2) for x in (terms, terms * cosines, repeated, parallel)])
     return columns.sum(-1) + columns[..., :start].sum(-1) if start else columns.sum(-1)
 
@@ -115,11 +117,14 @@ def clipping_weights(
     most_error: float,
     rule: str = "flat",
 ) -> tuple[Array, Array]:
-    """Returns the rule's weights, with each norm at its largest, and the examples to trust.
+    """Returns the rule's weights, and a mask of the examples whose norms are exact enough to use.
+
+    The weights come from an upper bound on each norm. An example outside the mask takes the direct
+    path, which materialises its gradient.
 
     `squares` and the weights are `[examples]`, or `[groups, examples]` with a `max_norm` of
-    `[groups, 1]`. The second result is `[examples]` in both cases; the others take the direct path.
-    `limits` is the `finfo` of the dtype in which the products were summed.
+    `[groups, 1]`. The mask is `[examples]` in both cases. `limits` is the `finfo` of the dtype in
+    which the products were summed.
     """
     eps, (value, error, underflow) = float(limits.eps), squares
     norms = xp.sqrt(value + eps * error)
@@ -147,9 +152,10 @@ def clipping_weights(
 
 
 def direct_weight(xp: Any, length: Array, max_norm: Array, rule: str, unit: Any = 1.0) -> Array:
-    """The rule's weight for a formed gradient that was divided by `unit`, and has this norm then.
+    """Returns the rule's weight for a materialised gradient that was divided by `unit`.
 
-    The weight times that quotient is the clipped gradient. `length` is an array of any shape.
+    `length`, an array of any shape, is the norm of that quotient. The weight times the quotient is
+    the clipped gradient.
     """
     if rule == "automatic":
         return max_norm / (length + _STABILITY / unit)

@@ -14,7 +14,7 @@ class Clipping(NamedTuple):
 
     rule: Rule
     bounds: tuple[Any, ...]  # One for each group. Only "per_layer" has more than one group.
-    groups: dict[str, int]  # From each parameter's name to its place in `bounds`.
+    groups: dict[str, int]  # From each parameter's name to its index in `bounds`.
     sensitivity: Any  # The most that one example adds to the whole sum, in L2 norm.
 
 
@@ -44,7 +44,7 @@ def check_clipping(
             )
         return Clipping(checked, (bound,), dict.fromkeys(names, 0), bound)
 
-    groups = {name: place for place, name in enumerate(names)}
+    groups = {name: index for index, name in enumerate(names)}
     if is_mapping:
         prefixes, given = _prefixes(max_grad_norm)
         groups = _match(prefixes, names)
@@ -81,17 +81,17 @@ def _prefixes(bounds: Mapping[Any, Any]) -> tuple[list[str], list[Any]]:
 
 def _match(prefixes: Sequence[str], names: Sequence[str]) -> dict[str, int]:
     """Each name's longest prefix, in whole parts: "layers.1" does not cover "layers.10"."""
-    places = {prefix: place for place, prefix in enumerate(prefixes)}
+    indices = {prefix: index for index, prefix in enumerate(prefixes)}
     groups = {}
     for name in names:
         prefix = name
-        while prefix and prefix not in places:
+        while prefix and prefix not in indices:
             prefix = prefix.rpartition(".")[0]
-        if prefix in places:
-            groups[name] = places[prefix]
+        if prefix in indices:
+            groups[name] = indices[prefix]
     used = set(groups.values())
-    # A bound without parameters is a typing mistake, and would raise the sensitivity for nothing.
-    if unused := [prefix for prefix, place in places.items() if place not in used]:
+    # A bound without parameters is probably a typo, and would raise the sensitivity for nothing.
+    if unused := [prefix for prefix, index in indices.items() if index not in used]:
         raise ValueError(
             f"max_grad_norm has a bound for {_some(unused)}, which applies to no trainable "
             f"parameter. Their names are {_some(names)}"

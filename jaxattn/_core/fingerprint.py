@@ -29,7 +29,10 @@ def of_closed(closed: unstable.ClosedJaxpr) -> Hashable:
 
 
 def of_derivatives(jaxpr: unstable.Jaxpr) -> Hashable | None:
-    """Holds for the jaxpr's derivatives too. None if it has a custom rule, which may change."""
+    """Returns a key that also identifies the jaxpr's derivatives.
+
+    Returns None if the jaxpr has a custom derivative rule, which may change between traces.
+    """
     try:
         return _fingerprint(jaxpr, _for_derivatives)
     except _CustomRuleError:

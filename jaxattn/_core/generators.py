@@ -13,21 +13,26 @@ TYPES = (random.Random, np.random.RandomState, np.random.Generator)
 
 
 class HostGenerators:
-    """The states of the global generators, of those that a loss names, and of a model's own."""
+    """Records the states of host generators, to tell later whether a loss has drawn from them.
+
+    It covers the global generators, those among `variables`, and those that a model holds.
+    """
 
     def __init__(self, variables: Mapping[str, Any], held: Iterable[Any] = ()) -> None:
-        found: list[tuple[str, Any]] = [
+        generators: list[tuple[str, Any]] = [
             ("Python's global generator", random),
             ("NumPy's global generator", np.random),
         ]
-        found += [(f"the generator `{n}`", x) for n, x in variables.items() if isinstance(x, TYPES)]
-        found += [("a generator that the model holds", x) for x in held]
+        generators += [
+            (f"the generator `{n}`", x) for n, x in variables.items() if isinstance(x, TYPES)
+        ]
+        generators += [("a generator that the model holds", x) for x in held]
         self._states = [
-            (name, x, _state_of(x)) for name, x in found if type(x) is not random.SystemRandom
+            (name, x, _state_of(x)) for name, x in generators if type(x) is not random.SystemRandom
         ]
 
     def used(self) -> list[str]:
-        """Describes those that have been drawn from since."""
+        """Describes the generators that have been drawn from since their states were recorded."""
         return [
             name
             for name, generator, state in self._states
@@ -52,15 +57,15 @@ def variables_of(function: Any) -> dict[str, Any]:
     if not inspect.isfunction(function):
         return dict(getattr(function, "__dict__", {}))
     code = function.__code__
-    found = {name: function.__globals__.get(name) for name in code.co_names}
+    variables = {name: function.__globals__.get(name) for name in code.co_names}
     parameters = reversed(code.co_varnames[: code.co_argcount])
-    found.update(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
+    variables.update(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
-            found[name] = cell.cell_contents
+            variables[name] = cell.cell_contents
         except ValueError:  # The variable has no value yet.
             continue
-    return found
+    return variables
 
 
 def _state_of(generator: Any) -> Any:

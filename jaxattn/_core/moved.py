@@ -8,9 +8,9 @@ from typing import Any
 
 
 def keep_importable(package: str, moves: Mapping[str, tuple[str, str]]) -> None:
-    """`moves` gives each old module's new place, and the names that pickles look for in it.
+    """`moves` gives each old module's new name, and the names that pickles look for in it.
 
-    A new place is within `package`, unless it begins with "jaxattn.". Call this from a package
+    A new name is relative to `package`, unless it begins with "jaxattn.". Call this from a package
     above the old modules, because pickle imports that first.
     """
     for old, (new, names) in moves.items():

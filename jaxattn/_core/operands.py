@@ -13,7 +13,7 @@ from jaxattn._score_functions.program import MAX_TERMS, TERM_AXES, Functions, te
 Arrays = dict[str, jax.Array]
 Shape = tuple[int, ...]
 
-# Every operand has the same number of leading batch axes, each full or 1, and then these:
+# Every operand has the same number of leading batch axes, each of full size or 1, and then these:
 # t queries, s keys, h heads, k key heads, d head dim, e value dim, 2 a pair of numbers, r the
 # scores' diagonals, and m and n their blocks along the queries and along the keys.
 _TERMS = {term_name(kind, i): axes for kind, axes in TERM_AXES.items() for i in range(MAX_TERMS)}
@@ -40,14 +40,14 @@ AXES = {
     "sinks_grad": "h",
     "sink_grad": "ht",  # What the kernels write: sinks_grad before the sum over queries.
     "lse_grad": "ht",  # The cotangent of each row's log-sum-exp.
-    "blocks": "hmn",  # Which blocks of scores a mask function hides, leaves whole, or divides.
+    "blocks": "hmn",  # Whether a mask function hides all, some or none of each block of scores.
     **_TERMS,
     **{f"{name}_grad": axes for name, axes in _TERMS.items()},
 }
 DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks")
 ROW_OPERANDS = frozenset(name for name, axes in AXES.items() if axes.endswith(("d", "e")))
 
-NO_LIMIT = 2**40  # A window that no position and int32 offset can leave.
+NO_LIMIT = 2**40  # A window wider than any position plus an int32 offset.
 
 
 class Typed(Protocol):
@@ -81,7 +81,7 @@ class Pass:
     # The leading batch axes that vmap added. A bias that is shared along one of them still gets a
     # gradient per example, where along the caller's own axes it gets their sum.
     mapped_axes: int = 0
-    # The terms that get a gradient. It has every batch axis and every head, for the caller to sum.
+    # The score function's terms that get a gradient, per example and head, for the caller to sum.
     term_grads: tuple[str, ...] = ()
 
     def under_vmap(self) -> Self:
@@ -89,6 +89,8 @@ class Pass:
 
 
 class Sizes(NamedTuple):
+    """The sizes of a call's axes."""
+
     batch: Shape
     queries: int
     keys: int

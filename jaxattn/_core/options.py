@@ -100,7 +100,7 @@ def allows_tf32(precision: Any) -> bool:
 
 
 def _static(name: str, value: Any) -> Any:
-    """A Python value for a NumPy or JAX scalar."""
+    """Converts a NumPy or JAX scalar to a Python value, and refuses a traced one."""
     if isinstance(value, jax.Array) and isinstance(value, unstable.Tracer):
         raise TypeError(
             f"{name} must be known when the call is traced, got a traced {value.aval}; make it a "

@@ -1,7 +1,7 @@
 """Every name of JAX's that has no promise of stability. Each is looked up on its first use.
 
-So a release that drops one never breaks `import jaxattn`. A name that only buys speed is then None,
-and any other raises an error that names the version. Read them only within functions.
+So a release that drops one never breaks `import jaxattn`. A name that is needed only for speed is
+then None, and any other raises an error that names the version. Read them only within functions.
 """
 
 import importlib
@@ -35,7 +35,7 @@ _OPTIONAL = {
     "custom_partitioning": "jax.experimental.custom_partitioning",
     # Without it, each eager clipped sum differentiates its loss again.
     "eval_jaxpr": "jax.core",
-    # Without one of these, what it computes is not looked into, and has no factors.
+    # Without one of these, clipping treats that primitive as opaque, which is slower.
     **dict.fromkeys(["jit_p", "reduce_sum_p", "remat_p", "scan_p"], "jax.extend.core.primitives"),
 }
 
@@ -52,13 +52,13 @@ def __getattr__(name: str) -> Any:
     if module is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        found = getattr(importlib.import_module(module), name)
+        value = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         if name in _REQUIRED:
             raise _lost(f"{module}.{name}") from error
-        found = None
-    globals()[name] = found
-    return found
+        value = None
+    globals()[name] = value
+    return value
 
 
 def member(owner: Any, path: str) -> Any:

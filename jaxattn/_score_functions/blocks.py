@@ -1,7 +1,7 @@
-"""Finds the blocks of scores that a mask function hides wholly, and those that it leaves whole.
+"""Finds the blocks of scores that a mask function hides completely, or does not hide at all.
 
 Running the function on every score would cost a good share of the attention. So it runs once per
-block, on intervals: the least and the greatest value that each term has there.
+block, in interval arithmetic, on the least and the greatest value that each term has there.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jaxattn._score_functions.program import COMPARISONS, Functions, Node, Term,
 BLOCK = 128  # Along both queries and keys. It is kMaskBlock in common_ffi/params.h.
 HIDDEN, PARTIAL, VISIBLE = range(3)
 
-Interval = tuple[Any, Any]  # A float's is NaN if nothing is known.
+Interval = tuple[Any, Any]  # Lower and upper bound. For a float they are NaN if nothing is known.
 
 
 def block_states(
@@ -25,7 +25,7 @@ def block_states(
     keys: int,
     xp: Any,
 ) -> Any:
-    """Returns the operand `blocks`, for the terms' operands by slot."""
+    """Returns the operand `blocks`: HIDDEN, PARTIAL or VISIBLE for each block of scores."""
     assert functions.mask is not None
     bounds = {
         slot: extremes(terms[slot], functions.terms[slot], queries, keys, xp)
@@ -38,23 +38,23 @@ def states_within(functions: Functions, bounds: Mapping[int, Interval], xp: Any)
     """Returns the operand `blocks`, for the `extremes` of each term that the mask reads."""
     assert functions.mask is not None
     program, like = values_only(functions.mask), next(iter(bounds.values()))[0]
-    found: list[Interval] = []
+    intervals: list[Interval] = []
     is_truth: list[bool] = []  # Whether a node is always 0 or 1.
     for node in program.nodes:
         if node.op == "term":
-            found.append(bounds[node.args[0]])
+            intervals.append(bounds[node.args[0]])
             is_truth.append(functions.terms[node.args[0]].dtype == "bool")
         elif node.op == "constant":
-            found.append((_scalar(constant_value(node), node.dtype, like, xp),) * 2)
+            intervals.append((_scalar(constant_value(node), node.dtype, like, xp),) * 2)
             is_truth.append(node.args[0] in (0, 1))
         else:
             on_truths = all(is_truth[x] for x in node.args[-2:])
-            found.append(_apply(node, [found[x] for x in node.args], on_truths, xp))
+            intervals.append(_apply(node, [intervals[x] for x in node.args], on_truths, xp))
             is_logical = node.op in ("and", "or", "where") and on_truths
             is_truth.append(node.op in COMPARISONS or is_logical)
-    low, high = found[program.outputs[0]]
+    low, high = intervals[program.outputs[0]]
     states = astype(low > 0, "int32", xp) + astype(high > 0, "int32", xp)
-    # If the intervals told nothing, a term gives the result its rank.
+    # The result is a scalar if it depends on no term's bounds, so broadcast it to a term's shape.
     return states if states.ndim else states + xp.zeros_like(like, dtype=xp.int32)
 
 
@@ -120,7 +120,7 @@ def _apply(node: Node, args: list[Interval], on_truths: bool, xp: Any) -> Interv
             )
             return low, high
         case "add" | "sub" | "mul" | "abs":
-            # The same in floats shows whether integers wrap, and whether floats stay finite.
+            # Doing the operation in floats first shows whether it would wrap or overflow.
             floats = [(astype(x, "float32", xp), astype(y, "float32", xp)) for x, y in args]
             low, high = _arithmetic(node, floats, xp)
             limit = 2.0**30 if node.dtype == "int32" else float("inf")
@@ -152,6 +152,6 @@ def _unknown(dtype: str, like: Any, xp: Any) -> Interval:
 
 
 def _scalar(number: float, dtype: str, like: Any, xp: Any) -> Any:
-    """torch makes it on the device, because a CUDA graph cannot capture a copy from the host."""
+    """Makes a scalar on the device of `like`. A CUDA graph cannot capture a copy from the host."""
     device = {"device": like.device} if xp.__name__ == "torch" else {}
     return xp.full((), number, dtype=getattr(xp, dtype), **device)

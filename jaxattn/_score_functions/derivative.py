@@ -1,4 +1,7 @@
-"""The programs that back ends run. Derivatives are taken here, so that no back end has rules."""
+"""Differentiates programs, so that no back end needs derivative rules.
+
+A slope is the derivative of the new score by the old score, or by a term.
+"""
 
 import functools
 from collections.abc import Iterable
@@ -8,6 +11,7 @@ from jaxattn._score_functions.program import DERIVATIVE_OPS, Builder, Node, Prog
 
 @functools.lru_cache(256)
 def values_only(program: Program) -> Program:
+    """Returns the program without the operations that only affect derivatives."""
     build = Builder()
     values = _copy(program, build)
     return build.program(values[x] for x in program.outputs)
@@ -45,7 +49,7 @@ def _copy(program: Program, build: Builder) -> list[int]:
 
 
 def _pull_back(build: Builder, op: str, slope: int, out: int, *args: int) -> list[int | None]:
-    """Returns what each argument receives of the result's slope. Ties go as in JAX."""
+    """Returns each argument's share of the result's slope. Ties are split as in JAX."""
     zero, half, one, minus_one = map(build.constant, (0.0, 0.5, 1.0, -1.0))
 
     def times(x: int, y: int = slope) -> int:

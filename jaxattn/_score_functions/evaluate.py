@@ -75,7 +75,7 @@ def arange_like(count: int, x: Any, xp: Any) -> Any:
 
 def _quotient(a: Any, b: Any, xp: Any) -> Any:
     """Integer division as XLA does it: towards zero, and -1 for a divisor of 0."""
-    safe = xp.where((b == 0) | (b == -1), 1, b)  # Either could stop the process.
+    safe = xp.where((b == 0) | (b == -1), 1, b)  # Dividing by either can raise SIGFPE.
     return xp.where(b == 0, -1, xp.where(b == -1, -a, (a - xp.fmod(a, safe)) // safe))
 
 
@@ -84,7 +84,7 @@ def _stop_gradient(x: Any, xp: Any) -> Any:
 
 
 def _rounded(x: Any, dtype: str, xp: Any) -> Any:
-    """The slope stays 1 and is not rounded itself, as in the kernels."""
+    """Rounds `x` to `dtype` and back. As in the kernels, its gradient is not rounded."""
     fixed = _stop_gradient(x, xp)
     narrow = astype(fixed, dtype, xp)
     if xp is jnp:  # XLA may drop a cast that is undone at once.
@@ -93,6 +93,7 @@ def _rounded(x: Any, dtype: str, xp: Any) -> Any:
 
 
 def _with_slope(value: Any, x: Any, slope: Any, xp: Any) -> Any:
+    """Returns `value`, with `slope * dx` added to its derivative."""
     if xp is jnp:
         return _jax_with_slope(*jnp.broadcast_arrays(value, x, slope))
     # The change is zero, and the trapezoid rule gives it the right first and second derivatives.

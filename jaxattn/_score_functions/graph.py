@@ -1,4 +1,4 @@
-"""A traced function as a front end hands it over, and what each of its values depends on."""
+"""The graph into which JAX or torch traces a function, and what each of its values depends on."""
 
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ _WIDE_TYPES = ("int32", "int64", "float32", "float64")
 
 
 class Value(NamedTuple):
+    """One operation of a graph. `args` are the numbers of earlier values."""
+
     op: str
     dtype: str | None  # None if it is not a scalar.
     args: tuple[int, ...] = ()
@@ -19,7 +21,10 @@ class Value(NamedTuple):
 
 
 class Graph:
-    """Values in the order in which they are computed. Methods return the new value's number."""
+    """A score or mask function as a list of values, in the order in which they are computed.
+
+    A value's number is its index in that list. The methods return the new value's number.
+    """
 
     score, batch, head, query, key = range(5)
 
@@ -58,11 +63,13 @@ class Graph:
 
 
 class Dependence(NamedTuple):
+    """Which inputs a value depends on. That decides whether it can be computed as a vector."""
+
     on: frozenset[str]  # Some of "score", "batch", "head", "query" and "key".
-    # What the value gains when query and key both move one place on, if that is always the same.
-    # At 0, it depends on their difference alone.
+    # How much the value grows when q_idx and kv_idx both grow by 1, or None if that varies.
+    # If it is 0, the value depends on the two only through their difference.
     drift: int | None
-    bound: int | None = None  # For a whole number made of positions and constants: on its size.
+    bound: int | None = None  # A bound on its magnitude, if it is an integer of known range.
 
     @property
     def kind(self) -> str | None:
@@ -75,21 +82,22 @@ class Dependence(NamedTuple):
 
 
 def dependences(graph: Graph, longest: int) -> list[Dependence]:
-    found: list[Dependence] = []
+    """Returns the dependence of each value, for positions up to `longest`."""
+    results: list[Dependence] = []
     for value in graph.values:
         if value.op in ("query", "key"):
-            found.append(Dependence(frozenset([value.op]), 1, longest))
+            results.append(Dependence(frozenset([value.op]), 1, longest))
         elif value.op in ("score", "batch", "head"):
-            found.append(Dependence(frozenset([value.op]), None if value.op == "score" else 0))
+            results.append(Dependence(frozenset([value.op]), None if value.op == "score" else 0))
         elif value.op == "constant":
             is_whole = float(value.detail).is_integer()
-            found.append(Dependence(frozenset(), 0, abs(int(value.detail)) if is_whole else None))
+            results.append(Dependence(frozenset(), 0, abs(int(value.detail)) if is_whole else None))
         else:
-            inputs = [found[x] for x in value.args]
+            inputs = [results[x] for x in value.args]
             on = frozenset().union(*(x.on for x in inputs))
             bound = _bound(value.op, [x.bound for x in inputs])
-            found.append(Dependence(on, _drift(graph, value, inputs, bound), bound))
-    return found
+            results.append(Dependence(on, _drift(graph, value, inputs, bound), bound))
+    return results
 
 
 def _bound(op: str, bounds: list[int | None]) -> int | None:
@@ -114,8 +122,8 @@ def _drift(graph: Graph, value: Value, inputs: list[Dependence], bound: int | No
         return 0
     # A difference is right even if its sides wrap around, but their order and a wider copy are not.
     if value.op not in ("add", "sub", "mul", "neg", "where") and any(
-        _may_wrap(graph.values[x].dtype, found.bound)
-        for x, found in zip(value.args, inputs, strict=True)
+        _may_wrap(graph.values[x].dtype, dependence.bound)
+        for x, dependence in zip(value.args, inputs, strict=True)
     ):
         return None
     if value.op in _COMPARISONS:

@@ -1,7 +1,7 @@
 """Splits a traced function into terms, which the framework computes, and a program for the kernels.
 
-A term is a largest part that depends on nothing but the example, the head and one of: the query,
-the key, their difference. So it is a vector, and its lookups and gradients are the framework's.
+A term is a maximal subexpression that depends only on the example, the head, and one of q_idx,
+kv_idx and their difference. So it is a vector, and the framework handles its lookups and gradients.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ class Unfusable(Exception):
 
 
 class Part(NamedTuple):
-    """The value of the graph that a term holds."""
+    """Tells the framework how to compute a term: which value of the graph, over which axes."""
 
     value: int
     kind: str
@@ -42,29 +42,39 @@ class Part(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The programs for the kernels, and the parts that the framework must compute for them."""
+
     functions: Functions
     parts: tuple[Part, ...]  # By slot.
-    note: str | None  # Which part is as large as the scores, if any is.
+    note: str | None  # Says why a term is as large as the scores, if one is.
 
 
 def hoist(graph: Graph, score: int | None, mask: int | None, longest: int = 0) -> Plan:
-    """`score` is the value of the new score, a float, and `mask` is that of a bool."""
+    """Splits a graph into terms and programs, or raises `Unfusable`.
+
+    `score` and `mask` are the numbers of the two functions' results in the graph.
+    """
     for merges_pairs in (False, True):
         plan = _Lowering(graph, max(longest, 2**20), merges_pairs).plan(score, mask)
-        if not (excess := _excess(plan.functions)):
+        if not (excess := _exceeded_limit(plan.functions)):
             return plan
     raise Unfusable(f"the kernels take at most {excess}")
 
 
-def _excess(functions: Functions) -> str | None:
+def _exceeded_limit(functions: Functions) -> str | None:
+    """Describes a limit of the kernels that the functions exceed, or returns None."""
     nodes = max(len(x.nodes) for x in (functions.score, functions.mask) if x)
-    for what, count, most in (
+    for what, count, limit in (
         ("operations on each score", nodes, program.MAX_NODES),
-        ("separate floats beside the score", len(functions.differentiable), program.MAX_TERM_GRADS),
-        ("separate values beside the score", len(functions.terms), program.MAX_TERMS),
+        (
+            "float inputs besides the score",
+            len(functions.differentiable),
+            program.MAX_TERM_GRADS,
+        ),
+        ("inputs besides the score", len(functions.terms), program.MAX_TERMS),
     ):
-        if count > most:
-            return f"{most} {what}, got {count}"
+        if count > limit:
+            return f"{limit} {what}, got {count}"
     return None
 
 
@@ -86,7 +96,11 @@ def as_operand(x: Any, part: Part, term: Term, xp: Any) -> Any:
 
 
 class _Lowering:
-    """With `merges_pairs`, whatever needs query and key but not the score is one dense term."""
+    """Turns a graph into programs, and collects the terms that they read.
+
+    With `merges_pairs`, what depends on both positions but not on the score becomes a dense term,
+    which shortens the programs.
+    """
 
     def __init__(self, graph: Graph, longest: int, merges_pairs: bool) -> None:
         self.values, self.dependences = graph.values, dependences(graph, longest)
@@ -99,12 +113,12 @@ class _Lowering:
         outputs = [] if score is None else [self._lower(score, "score_mod")]
         differentiable = [x for x, term in self.terms.items() if term.dtype == "float32"]
         outputs += [] if mask is None else [self._lower(mask, "mask_mod")]
-        found = list(self.terms)
-        parts = (*differentiable, *(x for x in found if x not in differentiable))
+        as_seen = list(self.terms)
+        parts = (*differentiable, *(x for x in as_seen if x not in differentiable))
 
         def in_slot(node: Node) -> Node:
             is_term = node.op == "term"
-            return node._replace(args=(parts.index(found[node.args[0]]),)) if is_term else node
+            return node._replace(args=(parts.index(as_seen[node.args[0]]),)) if is_term else node
 
         self.build.nodes = [in_slot(node) for node in self.build.nodes]
         programs = [self.build.program([x]) for x in outputs]
@@ -143,13 +157,13 @@ class _Lowering:
         if kind is None and obstacle:
             raise Unfusable(f"the kernels cannot apply {obstacle} to the score, as score_mod does")
         if kind == "dense" and (obstacle or self.merges_pairs):
-            cause = f"applies {obstacle} to query and key together" if obstacle else "is long"
+            cause = f"applies {obstacle} to query and key together" if obstacle else "is too long"
             self.note = self.note or f"{function} {cause}, so it needs a dense T x S operand"
             return False
         return True
 
     def _obstacle(self, value: Value) -> str | None:
-        """Names the operation, unless a kernel can do it."""
+        """Describes the operation if the kernels cannot run it, and otherwise returns None."""
         if value.op == "opaque":
             return str(value.detail)
         dtypes = [self.values[x].dtype for x in value.args]
@@ -167,8 +181,10 @@ class _Lowering:
         return None if is_known else f"{value.op} in {value.dtype}"
 
     def _term(self, number: int, half: str | None = None) -> int:
-        found = self.dependences[number]
-        part = Part(number, str(found.kind), "batch" in found.on, "head" in found.on, half)
+        dependence = self.dependences[number]
+        part = Part(
+            number, str(dependence.kind), "batch" in dependence.on, "head" in dependence.on, half
+        )
         stored = "int32" if half else _STORED_AS[str(self.values[number].dtype)]
         self.terms.setdefault(part, Term(part.kind, stored))
         dtype = "float32" if stored == "float32" else "int32"

@@ -17,10 +17,10 @@ COMPARISONS = ("lt", "le", "eq", "ne")
 ANY_TYPE_OPS = ("add", "sub", "mul", "div", "minimum", "maximum", "abs", "where", *COMPARISONS)
 INTEGER_OPS = ("rem", "and", "or", "xor", "to_float")
 FLOAT_OPS = ("exp", "log", "log1p", "tanh", "sigmoid", "sqrt", "round_bfloat16", "round_float16")
-# These return their first argument, and only steer derivatives. No back end sees them.
+# These return their first argument, and only affect derivatives. No back end sees them.
 # with_slope(a, x, slope) adds slope * dx to the derivative of a.
 DERIVATIVE_OPS = ("stop_gradient", "with_slope")
-# Stored calls hold these positions, which cpu_ffi/program.h knows too, so add only at the end.
+# Exported calls and cpu_ffi/program.h use these indices as opcodes, so add only at the end.
 OP_CODES = (*LEAVES, *ANY_TYPE_OPS, *INTEGER_OPS, *FLOAT_OPS)
 
 
@@ -37,17 +37,19 @@ class Node(NamedTuple):
 
 
 class Program(NamedTuple):
+    """Operations in the order in which they run, and the numbers of those that are its results."""
+
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
 
     @property
     def slots(self) -> list[int]:
-        """The terms that it reads."""
+        """The slots of the terms that it reads. A slot is an index into `Functions.terms`."""
         return sorted(node.args[0] for node in self.nodes if node.op == "term")
 
 
 class Term(NamedTuple):
-    """An operand that a program reads."""
+    """An array that the framework computes, of which a program reads one element for each score."""
 
     kind: str
     dtype: str  # "float32", "int32" or "bool".
@@ -119,7 +121,7 @@ class Builder:
         for number in reversed(range(len(self.nodes))):
             if number in needed:
                 needed.update(self.nodes[number].inputs)
-        new = {number: place for place, number in enumerate(sorted(needed))}
+        new = {number: index for index, number in enumerate(sorted(needed))}
         nodes = [
             node._replace(args=tuple(new[x] for x in node.args)) if node.inputs else node
             for node in map(self.nodes.__getitem__, new)

@@ -20,7 +20,10 @@ Arguments = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """By default every axis has a size of its own, so that no two can be swapped unnoticed."""
+    """Describes a random attention problem.
+
+    By default every axis has a size of its own, so that no two can be swapped unnoticed.
+    """
 
     batch: Shape = (2,)
     queries: int = 37
@@ -45,7 +48,7 @@ class Case:
     captured: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def arguments(self) -> Arguments:
-        """Those of dot_product_attention, and `loss_weights`."""
+        """Returns the arguments of dot_product_attention, and `loss_weights`."""
         random = np.random.default_rng(self.seed)
         batch, t, s, value_dim = self.batch, self.queries, self.keys, self.value_dim or self.dim
 
@@ -95,7 +98,7 @@ def split(arguments: Arguments) -> tuple[Arguments, Arguments]:
 
 
 def results_of(arrays: Arrays, **options: Any) -> Arrays:
-    """What reference.expect describes, from dot_product_attention."""
+    """Computes with dot_product_attention the results that `reference.expect` predicts."""
     arguments: Arguments = {**arrays, **options}
     weights = arguments.pop("loss_weights")
     wide = np.float64 if weights.dtype == np.float64 else np.float32

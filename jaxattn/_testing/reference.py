@@ -26,7 +26,7 @@ _EXAMPLE_RANKS = {
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """Products take and give `dtype`, and everything else is done in `wide`."""
+    """The precision to imitate. Matrix products read and write `dtype`, and the rest is `wide`."""
 
     dtype: Any = np.float64
     tf32: bool = False
@@ -53,6 +53,8 @@ class Arithmetic:
 
 @dataclasses.dataclass(frozen=True)
 class Expected:
+    """The exact results by name, and the largest error that each may have."""
+
     values: Results
     tolerances: dict[str, float]
 

@@ -204,7 +204,7 @@ UNFUSABLE = {
         lambda s, *_, x: s * x[jnp.floor(s).astype(int) * 0 + (s > 0).astype(int)], "", x="h"
     ),
     "cannot apply custom_vjp_call to the score": score(lambda s, *_: halve_gradient(s), ""),
-    "at most 6 separate floats beside the score, got 7": score(
+    "at most 6 float inputs besides the score, got 7": score(
         lambda s, b, h, q, k, x: sum(jnp.tanh(s + x[h, i]) for i in range(7)), "", x="hs"
     ),
 }

@@ -1,4 +1,4 @@
-"""Keeps compiled kernels on disk. Whatever goes wrong here costs a compilation and nothing more."""
+"""Keeps compiled kernels on disk. If an entry cannot be read or written, it is compiled again."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ def headers() -> dict[str, bytes]:
 
 
 def digest(*ingredients: object) -> str:
-    """Names a compilation by everything that goes into it."""
+    """Returns a cache key that hashes `ingredients` and all of the kernels' headers."""
     return hashlib.sha256(repr((ingredients, headers())).encode()).hexdigest()
 
 

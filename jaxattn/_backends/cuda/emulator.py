@@ -36,6 +36,8 @@ _LIBRARIES: dict[str, ctypes.CDLL] = {}  # Compiled kernels, by their digest.
 
 
 class Counters(ctypes.Structure):
+    """What the emulator has counted during its launches."""
+
     _fields_ = tuple(
         (name, ctypes.c_longlong)
         for name in ("bank_conflicts", "bytes_read", "bytes_written", "matrix_instructions")
@@ -43,7 +45,7 @@ class Counters(ctypes.Structure):
 
 
 class EmulatedGpu(NamedTuple):
-    """A Device whose memory is the host's, and which has no streams."""
+    """The emulator as a `Device`. It uses host memory, and has no streams."""
 
     spec: specs.GpuSpec
 
@@ -80,7 +82,7 @@ def probe(gpu: object = None) -> str:
 
 
 def prove(variant: Variant, gpu: object = None) -> None:
-    self_check.require_right(variant, EmulatedGpu(spec()))
+    self_check.require_passing(variant, EmulatedGpu(spec()))
 
 
 def spec() -> specs.GpuSpec:

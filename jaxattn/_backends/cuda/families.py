@@ -6,8 +6,8 @@ from jaxattn._backends.cuda.specs import GpuSpec
 from jaxattn._backends.cuda.tiling import WIDEST_UNSPLIT_DIM
 from jaxattn._core.operands import Variant
 
-PORTABLE = "portable"  # On mma.sync, for every GPU and every call.
-HOPPER = "hopper"  # On wgmma.
+PORTABLE = "portable"  # Built on mma.sync, for every supported GPU.
+HOPPER = "hopper"  # Built on wgmma, for compute capability 9.0 only.
 HOPPER_ARCH = 90
 
 

@@ -52,7 +52,11 @@ def definitions(functions: Functions) -> list[str]:
 
 
 def _score_body(functions: Functions) -> list[str]:
-    """Every kernel runs this one text, so all round a score alike. Each drops what it ignores."""
+    """Returns the statements that compute the new score and all its derivatives.
+
+    Every kernel gets the same statements, so that all of them round a score alike. The compiler
+    removes the results that a kernel does not use.
+    """
     if not functions.score:
         return ["return {score, 1.0f, {}};"]
     slots = functions.differentiable

@@ -37,8 +37,10 @@ class Gpu(NamedTuple):
 
     def compile(self, kernel: Specialisation) -> NativeKernels:
         image = nvrtc.cached_image(kernel.source(self.spec), self.spec.arch)
-        found = _image_attributes(image)
-        return NativeKernels(found["digest"].encode(), image, len(image), int(found["checksum"]))
+        attributes = _image_attributes(image)
+        return NativeKernels(
+            attributes["digest"].encode(), image, len(image), int(attributes["checksum"])
+        )
 
     def load(self, program: NativeProgram) -> None:
         _entry("load")(program, self.ordinal)
@@ -71,7 +73,7 @@ def probe(gpu: Gpu | None = None) -> str:
 
 def prove(variant: Variant, gpu: Gpu | None = None) -> None:
     if gpu := gpu or _gpu_of_jax():
-        self_check.require_right(variant, gpu)
+        self_check.require_passing(variant, gpu)
 
 
 def run(call: Call, buffers: Arrays) -> Arrays:

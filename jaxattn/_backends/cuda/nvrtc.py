@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxattn._backends.cuda import cache
 from jaxattn._backends.native import UnavailableError
 
-# Without contraction a logit is rounded alike in both passes, and as the emulator rounds it.
+# Without FMA contraction, both passes and the emulator round a logit in the same way.
 _FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 _EMPTY_KERNEL = 'extern "C" __global__ void probe() {}'
 

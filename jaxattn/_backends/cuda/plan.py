@@ -14,8 +14,8 @@ from jaxattn._core.call import Call, Layout
 from jaxattn._core.operands import ROW_OPERANDS, Arrays, Shape, Sizes, Variant
 from jaxattn._score_functions.program import Functions
 
-# The kernels read fields of the parameter block that the launchers of format 1 do not fill in. They
-# have their functions compiled in, and so need no `program`.
+# Every CUDA call has format 2, because the kernels read fields of `Params` that format 1 lacks.
+# Score and mask functions are compiled into the kernels, so `program` is empty.
 _FORMAT = {"version": np.int64(2), "program": np.zeros(0, np.int64)}
 
 
@@ -28,7 +28,7 @@ class Launch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Specialisation:
-    """All that a kernel is compiled for. Batch sizes and lengths are never part of it."""
+    """The compile-time parameters of a kernel. Batch sizes and lengths are never among them."""
 
     backward: bool
     dtype: str
@@ -74,6 +74,7 @@ class Specialisation:
 
     @property
     def depth_splits(self) -> int:
+        """How many warps share each row, each with a slice of the head dim."""
         return 4 if max(self.head_dim, self.value_dim) > tiling.WIDEST_UNSPLIT_DIM else 1
 
     def tiling(self, spec: GpuSpec) -> tiling.Tiling:
@@ -165,6 +166,8 @@ class Specialisation:
 
 @dataclasses.dataclass(frozen=True)
 class LaunchPlan:
+    """All that a custom call needs: the kernels' source, their launches and their scratch."""
+
     call: Call
     source: str
     launches: tuple[Launch, ...]
@@ -216,7 +219,10 @@ def schedule(
     term_grads: tuple[str, ...] = (),
     splits: split_k.Splits | None = None,
 ) -> Schedule:
-    """`term_grads` names the terms that get a gradient. `splits` overrides split-K's own choice."""
+    """Returns the kernel launches of one pass, and the scratch that they need.
+
+    `term_grads` names the terms that get a gradient. `splits` overrides split-K's own choice.
+    """
     tiles = _cached_tiling(kernel, spec)
     examples = math.prod(sizes.batch)
     pairs = examples * sizes.heads

@@ -1,4 +1,4 @@
-"""Describes compiled kernels and their launches to the native code, for the direct route."""
+"""Describes compiled kernels and their launches to the native code, for calls without XLA."""
 
 import ctypes
 import functools
@@ -13,7 +13,7 @@ from jaxattn._core.operands import Shape, Sizes
 
 
 class NativeKernels(ctypes.Structure):
-    """DirectKernels in cuda_ffi/launcher/launches.h."""
+    """Mirrors DirectKernels in cuda_ffi/launcher/launches.h."""
 
     _fields_ = (
         ("digest", ctypes.c_char_p),
@@ -26,7 +26,7 @@ class NativeKernels(ctypes.Structure):
 
 
 class NativeProgram(ctypes.Structure):
-    """DirectProgram in cuda_ffi/launcher/launches.h."""
+    """Mirrors DirectProgram in cuda_ffi/launcher/launches.h."""
 
     _fields_ = (
         ("kernels", ctypes.POINTER(NativeKernels)),

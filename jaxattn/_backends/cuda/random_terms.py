@@ -1,5 +1,6 @@
-"""Makes up the terms of a score or mask function for the self-check, and what plain attention needs
-in order to apply them. The user's own values are not known when a kernel is chosen.
+"""Draws random terms for a score or mask function, and passes them to the self-check's reference.
+
+The check cannot use the user's own values, which are not known when a kernel is chosen.
 """
 
 import functools
@@ -19,7 +20,7 @@ _DRAWS = 40
 _FLOAT_RANGES = ((-1.0, 1.0), (0.5, 1.5), (2.0, 3.0), (0.1, 0.4), (-1.5, -0.5))
 _INT_RANGES = ((0, 4), (1, 5), (5, 9), (-3, 4), (-4, 0), (0, 200))
 # Beyond this spread of the logits, one key takes all the weight, and the check shows little.
-_WIDEST_SPREAD = 30
+_MAX_LOGIT_RANGE = 30
 
 
 class RandomTerms(NamedTuple):
@@ -49,12 +50,15 @@ class RandomTerms(NamedTuple):
         return np.where(states == blocks.PARTIAL, shown != 0, states == blocks.VISIBLE)
 
     def score_function(self, scores: Array, example: tuple[int, ...]) -> tuple[Array, Array, Any]:
-        """The argument of that name for reference.expect."""
+        """Serves as the `score_function` of `reference.expect`."""
         new, slope, *term_slopes = self._evaluate(scores, example)
         return new, slope, functools.partial(self._pull_back, term_slopes)
 
     def suitability(self, random: np.random.Generator) -> int:
-        """Is 0 if the score function is not finite here, and 3 if the check would show the most."""
+        """Rates these values for the check, from 0 (the scores are not finite) to 3.
+
+        A good draw keeps the logits close together, and masks some scores but not all.
+        """
         is_mild = is_mixed = True
         if self.functions.score:
             lowest = 0.01 if self.needs_positive_scores else -6
@@ -62,7 +66,7 @@ class RandomTerms(NamedTuple):
             new, *slopes = self._evaluate(scores, ())
             if not (np.isfinite(slopes).all() and (new < np.inf).all() and (new > -np.inf).any()):
                 return 0
-            is_mild = np.ptp(new[new > -np.inf]) < _WIDEST_SPREAD
+            is_mild = np.ptp(new[new > -np.inf]) < _MAX_LOGIT_RANGE
         if self.functions.mask:
             (shown,) = evaluate(values_only(self.functions.mask), np, None, self.per_score())
             is_mixed = 0.02 < np.mean(shown != 0) < 0.98
@@ -120,7 +124,10 @@ def _values(random: np.random.Generator, term: Term, shape: tuple[int, ...], att
 
 
 def _states(sizes: Sizes) -> Array:
-    """The kernels obey the states whatever the function gives, so every state can be tried."""
+    """Returns block states of all three kinds.
+
+    They need not agree with the mask function, which the kernels run only in partial blocks.
+    """
     shape = sizes.shape("blocks")
     cycle = [blocks.PARTIAL, blocks.VISIBLE, blocks.PARTIAL, blocks.HIDDEN, blocks.PARTIAL]
     return np.resize(np.array(cycle, np.int32), shape)

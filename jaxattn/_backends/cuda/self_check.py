@@ -24,20 +24,23 @@ _VERSION = 3  # Raise this when the check changes, so that cached verdicts are n
 # A wrong kernel is off by about the size of its results. A GPU's truncating sums and approximate
 # exponentials cost only a few roundings, so the tests' tolerance is widened to leave them room.
 _TOLERANCES_ALLOWED = 4
-_SHARE_ALWAYS_ALLOWED = 2.0**-14
+_MIN_RELATIVE_TOLERANCE = 2.0**-14
 
 _DROPOUT_RATE, _SOFTCAP, _LEFT_WINDOW, _QUERY_OFFSET = 0.25, 4.0, 140, 50
 
 
 class _Case(NamedTuple):
+    """The sizes and options of one problem that the check runs."""
+
     batch: int
     queries: int
     keys: int
     heads: int
     key_heads: int
     multiprocessors: int
-    banded: bool  # With a causal window, an offset, lengths and sinks. If not, a mask is padding.
-    splits: Splits | None = None  # In place of those that would suit the GPU.
+    # Whether it has a causal window, an offset, lengths and sinks. If not, any mask is by key only.
+    banded: bool
+    splits: Splits | None = None  # Overrides split-K's own choice.
 
     def sizes(self, variant: Variant) -> Sizes:
         return Sizes((self.batch,), *self[1:5], variant.head_dim, variant.value_dim)
@@ -58,7 +61,7 @@ _CASES = (
 )
 
 
-def require_right(variant: Variant, device: Device) -> None:
+def require_passing(variant: Variant, device: Device) -> None:
     """Raises UnavailableError unless both passes compile, load and agree with plain attention."""
     if fault := find_fault(variant, device, families.family_for(variant)):
         raise UnavailableError(fault)
@@ -66,6 +69,7 @@ def require_right(variant: Variant, device: Device) -> None:
 
 @functools.cache
 def find_fault(variant: Variant, device: Device, family: str) -> str | None:
+    """Says how this variant's kernels fail the check, or returns None if they pass."""
     kernels = f"its {family} sm{device.spec.arch} kernels for {variant}"
     stage = "compile"
     try:
@@ -75,7 +79,7 @@ def find_fault(variant: Variant, device: Device, family: str) -> str | None:
             for program in pair:
                 device.load(program.native)
         stage = "run"
-        # An error may pass, so only the comparison's verdict is kept on disk.
+        # An exception may be transient, so only the comparison's verdict is cached on disk.
         digests = [program.native.kernels.contents.digest for program in programs[0]]
         name = f"{cache.digest(_VERSION, device.spec, digests)}.verdict"
         mismatch = cache.load_or_build(name, lambda: _first_mismatch(variant, device).encode())
@@ -115,28 +119,28 @@ def errors_of(variant: Variant, device: Device, case: _Case) -> dict[str, float]
     allowed = {
         name: max(
             _TOLERANCES_ALLOWED * expected.tolerances[name],
-            _SHARE_ALWAYS_ALLOWED * np.abs(x[np.isfinite(x)]).max(),
+            _MIN_RELATIVE_TOLERANCE * np.abs(x[np.isfinite(x)]).max(),
         )
         for name, x in expected.values.items()
     }
 
     sizes, (forward, backward) = case.sizes(variant), _programs(variant, device, case)
     saved = {
-        "out": _poisoned(sizes.shape("out"), variant.dtype),
-        "stats": _poisoned(sizes.shape("stats")),
+        "out": _nans(sizes.shape("out"), variant.dtype),
+        "stats": _nans(sizes.shape("stats")),
     }
     _run(device, forward, options, operands, saved)
     weights, out = arguments["loss_weights"].astype(np.float32), saved["out"].astype(np.float32)
     out_grad = (weights * np.cos(out)).astype(variant.dtype)
     grads = {
-        f"{name}_grad": _poisoned(sizes.shape(name), variant.dtype)
+        f"{name}_grad": _nans(sizes.shape(name), variant.dtype)
         for name in ("query", "key", "value")
     }
     if "bias" in operands:
-        grads["bias_grad"] = _poisoned(case.bias_shape)
+        grads["bias_grad"] = _nans(case.bias_shape)
     if "sinks" in operands:
-        grads["sink_grad"] = _poisoned(sizes.shape("sink_grad"))
-    grads |= {f"{name}_grad": _poisoned(sizes.shape(name)) for name in _term_grads(variant)}
+        grads["sink_grad"] = _nans(sizes.shape("sink_grad"))
+    grads |= {f"{name}_grad": _nans(sizes.shape(name)) for name in _term_grads(variant)}
     _run(device, backward, options, operands | saved | {"out_grad": out_grad}, grads)
 
     log_sum_exp = (saved["stats"][..., 0] + np.log(saved["stats"][..., 1])).mT
@@ -148,7 +152,7 @@ def errors_of(variant: Variant, device: Device, case: _Case) -> dict[str, float]
 
 
 def _problem(variant: Variant, case: _Case) -> tuple[Options, dict[str, Array], dict[str, Any]]:
-    """Returns the kernels' options and operands, and the same as the reference takes them."""
+    """Returns the kernels' options and operands, and the matching arguments of the reference."""
     random, sizes = np.random.default_rng(0), case.sizes(variant)
 
     def normal(shape: tuple[int, ...], dtype: str = variant.dtype) -> Array:
@@ -207,8 +211,8 @@ def _add_terms(
         arguments["mask"] = terms.visible() & arguments.get("mask", True)
 
 
-def _poisoned(shape: tuple[int, ...], dtype: str = "float32") -> Array:
-    """An element that the kernels fail to write stays NaN."""
+def _nans(shape: tuple[int, ...], dtype: str = "float32") -> Array:
+    """Returns an array of NaN, so that any element which the kernels fail to write shows."""
     return np.full(shape, np.nan, dtype)
 
 
@@ -223,7 +227,7 @@ def _run(
         name: x.swapaxes(-3, -2) if name in ROW_OPERANDS else x
         for name, x in (inputs | results).items()
     }
-    arrays |= {name: _poisoned((size,)) for name, size in program.scratch.items()}
+    arrays |= {name: _nans((size,)) for name, size in program.scratch.items()}
     described = [direct.DLTensor.of(x) for x in arrays.values()]
     tensors = (direct.DLTensor * len(described))(*described)
     call = direct.pack_options(options), " ".join(arrays).encode(), len(inputs), tensors

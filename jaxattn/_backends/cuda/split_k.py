@@ -1,9 +1,9 @@
 """Split-K for the backward pass: several blocks share one key head, so that the GPU is full.
 
 They divide its key tiles and, with grouped heads, its query heads. Each block leaves partial sums
-in scratch, and a last kernel adds them in a fixed order. Where scratch has no room for enough
-partial sums, the blocks also divide the queries, and take turns on one sum in several launches.
-cuda_ffi/kernels/backward_kernel.cuh explains those rounds.
+in scratch, and a last kernel adds them in a fixed order. If scratch has no room for enough partial
+sums, the blocks also divide the queries, and add to one shared sum over several launches, called
+rounds. cuda_ffi/kernels/backward_kernel.cuh explains them.
 """
 
 import functools
@@ -14,9 +14,9 @@ from typing import NamedTuple
 _MAX_WAVES = 4
 _MAX_KEY_SPLITS = 32
 _MAX_ROUNDS = 128
-# Blocks in rounds share no queries in the cache, which the estimate does not know.
-_LEAST_GAIN_OF_ROUNDS = 1.25
-_LEAST_GAIN_OF_MORE_SCRATCH = 1.1
+# Rounds must win by this factor: their blocks share no cached queries, which the estimate ignores.
+_MIN_SPEEDUP_OF_ROUNDS = 1.25
+_MIN_SPEEDUP_OF_MORE_SCRATCH = 1.1  # Within this factor of the best time, the least scratch wins.
 
 
 class BackwardWork(NamedTuple):
@@ -31,7 +31,7 @@ class BackwardWork(NamedTuple):
 
 
 class Splits(NamedTuple):
-    """A launch has a block for each key head and each combination of the three."""
+    """How a backward pass is split. A launch has `keys * heads * rounds` blocks per key head."""
 
     keys: int
     heads: int
@@ -52,8 +52,8 @@ def backward_splits(work: BackwardWork, resident_blocks: int) -> Splits:
     if work.key_pairs * best.keys * best.heads < resident_blocks:
         in_rounds = list(_in_rounds(work, resident_blocks))
         fastest = min((x.time for x in in_rounds), default=math.inf)
-        if fastest * _LEAST_GAIN_OF_ROUNDS < best.time:
-            close = [x for x in in_rounds if x.time <= fastest * _LEAST_GAIN_OF_MORE_SCRATCH]
+        if fastest * _MIN_SPEEDUP_OF_ROUNDS < best.time:
+            close = [x for x in in_rounds if x.time <= fastest * _MIN_SPEEDUP_OF_MORE_SCRATCH]
             best = min(close, key=lambda x: (x.scratch, x.time))
     return Splits(best.keys, best.heads, best.rounds)
 
@@ -69,7 +69,10 @@ def _in_one_launch(work: BackwardWork, resident_blocks: int) -> Iterator[_Estima
 
 
 def _in_rounds(work: BackwardWork, resident_blocks: int) -> Iterator[_Estimate]:
-    """Each round has two waves of blocks, so that short causal chunks fill in behind long ones."""
+    """Yields estimates for passes that run in several rounds.
+
+    Each round has two waves of blocks, so that short causal chunks fill in behind long ones.
+    """
     for head_splits, key_splits, tiles, scratch in _divisions(work, resident_blocks, True):
         heads = work.group_size // head_splits
         most = 2 * resident_blocks // (work.key_pairs * key_splits * head_splits)
@@ -78,8 +81,8 @@ def _in_rounds(work: BackwardWork, resident_blocks: int) -> Iterator[_Estimate]:
             continue
         own_tiles = math.ceil(tiles / most)
         for rounds in {most, tiles // own_tiles} - {1}:
-            # These count squares of one key tile's side. A block starts each head with an empty
-            # pipeline, and loads the keys and adds to their gradients once for each key tile.
+            # The unit here is a square of scores, one key tile wide. The constants pay for filling
+            # the pipeline for each head, and for loading each key tile and storing its gradients.
             squares = heads * (math.ceil(work.queries_in_key_tiles / rounds) + 0.5) + 2
             each_round = 2 * own_tiles * squares + 2  # With the launch itself.
             time = rounds * each_round / work.queries_in_key_tiles + heads / rounds
@@ -91,8 +94,8 @@ def _divisions(
 ) -> Iterator[tuple[int, int, int, int]]:
     """Yields (head splits, key splits, tiles in the longest split, scratch) where scratch fits."""
     max_splits = math.ceil(_MAX_WAVES * resident_blocks / work.key_pairs)
-    # With this bound, a backward pass fits wherever its forward pass did with room to spare. Rounds
-    # cannot do without one float32 copy of each gradient.
+    # Scratch is limited to 1 GiB or four float32 query gradients, whichever is more. Rounds may
+    # exceed that, because they need one float32 copy of each gradient.
     max_scratch = max(2**30, 4 * work.query_grad_bytes)
     max_scratch = max(max_scratch, in_rounds * (work.query_grad_bytes + work.key_grads_bytes))
     for head_splits in range(1, min(work.group_size, max_splits) + 1):
@@ -108,7 +111,7 @@ def _divisions(
 
 @functools.lru_cache(256)
 def _useful_key_splits(tiles: int) -> list[tuple[int, int]]:
-    """Returns (splits, tiles in the longest split), where one more split shortens it."""
+    """Returns (splits, tiles in the longest split), with the fewest splits for each such length."""
     fewest = {math.ceil(tiles / n): n for n in range(min(tiles, _MAX_KEY_SPLITS), 0, -1)}
     return sorted((splits, longest) for longest, splits in fewest.items())
 

@@ -26,10 +26,10 @@ class TileBudget(NamedTuple):
     depth_splits: int
     accumulators: int  # A thread's registers for all its accumulators.
     scores: int  # How many of those may hold a tile's scores.
-    bias_bytes: int  # Of one element, or 0 without a bias.
+    bias_bytes: int  # The size of one element of the bias, or 0 without a bias.
     mask: bool
     segments: bool
-    term_kinds: tuple[str, ...]  # Of the score and mask functions.
+    term_kinds: tuple[str, ...]  # The kind of each term of the score and mask functions.
     has_term_grad_tile: bool
 
     def fits(self, accumulators: int, scores: int) -> bool:
@@ -54,7 +54,7 @@ class TileBudget(NamedTuple):
         return query_tile * (bias_row + mask_row) + 4 * words
 
     def score_grad_bytes(self, query_tile: int, key_tile: int) -> int:
-        """Returns the room for a ScoreGradTile, which a TermGradTile uses in another kernel."""
+        """Returns the size of the buffer that holds either a ScoreGradTile or a TermGradTile."""
         # In float32, the scores' gradient is transposed as it is stored.
         grads = (query_tile, key_tile) if self.element_bytes == 4 else (key_tile, query_tile)
         term_grads = 4 * query_tile * (key_tile + 6) if self.has_term_grad_tile else 0
@@ -65,7 +65,7 @@ class TileBudget(NamedTuple):
         return 4 * self.depth_splits * query_tile * key_tile if self.depth_splits > 1 else 0
 
     def scan_bytes(self, warps: int) -> int:
-        """Returns the room in which the warps agree on the tiles to skip."""
+        """Returns the shared memory in which the warps agree on the tiles to skip."""
         return 16 * warps if self.mask or self.segments else 0
 
 
