@@ -229,9 +229,7 @@ class _Call(NamedTuple):
     options: Options
     operands: Arrays
     choice: selection.Choice | None  # Set if the call goes to `xla` on every platform.
-    unhoisted: Traced | None = (
-        None  # Score and mask functions that `xla` runs as they were written.
-    )
+    unhoisted: Traced | None = None  # Functions that `xla` runs as the user wrote them.
     note: str | None = None
 
 

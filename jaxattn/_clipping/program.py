@@ -206,7 +206,7 @@ def _scan_microbatches(
 
     def add(totals: Arrays, index: jax.Array) -> Results:
         examples, is_real = jax.tree.map(lambda x: plan.take(x, index), split)
-        if plan.width == 1:  # Memory must be short, so accumulate in place, which is slower.
+        if plan.width == 1:  # This size suggests that memory is tight, so add in place.
             return step(examples, is_real, totals)
         sums, results = step(examples, is_real, None)
         return list(map(jnp.add, totals, sums)), results

@@ -10,9 +10,7 @@ Array = Any  # An array of the library `xp`.
 
 SUM_ERROR = 10  # The relative error of a sum that is taken as a tree, or in vector lanes.
 _SAFETY = 1.5  # Covers the Gram entries between rows that are only partly aligned.
-_PARALLEL_COSINE = (
-    1 - 2**-5
-)  # The cosine from which two rows' outer products count as one direction.
+_PARALLEL_COSINE = 1 - 2**-5  # Above this, two rows' outer products count as parallel.
 _STABILITY = 0.01  # Automatic clipping (Bu et al., 2023) divides by the norm plus this.
 
 

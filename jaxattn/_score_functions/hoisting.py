@@ -66,11 +66,7 @@ def _exceeded_limit(functions: Functions) -> str | None:
     nodes = max(len(x.nodes) for x in (functions.score, functions.mask) if x)
     for what, count, limit in (
         ("operations on each score", nodes, program.MAX_NODES),
-        (
-            "float inputs besides the score",
-            len(functions.differentiable),
-            program.MAX_TERM_GRADS,
-        ),
+        ("float inputs besides the score", len(functions.differentiable), program.MAX_TERM_GRADS),
         ("inputs besides the score", len(functions.terms), program.MAX_TERMS),
     ):
         if count > limit:

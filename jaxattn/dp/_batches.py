@@ -93,7 +93,7 @@ class Sampler:
         return Batch(items, self.source.read(items), sizes if groups else None, not len(units))
 
     def microbatch_size(self, limit: int | None, shards: int) -> int:
-        """Returns the size to compile for: a multiple of `shards`, limited by `limit`.
+        """Returns the size to compile for: a multiple of `shards`, within `limit` if possible.
 
         It is no larger than is needed to hold nearly any batch, or a group of average size.
         """

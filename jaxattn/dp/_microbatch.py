@@ -24,7 +24,7 @@ class Sums(NamedTuple):
 
     clipped: Arrays
     open_group: Arrays  # With `group_by`, what earlier microbatches added to this group's mean.
-    centred_count: jax.Array  # For adaptive clipping: the sum of 1/2 if unclipped, and else -1/2.
+    centred_count: jax.Array  # For adaptive clipping: +1/2 per unclipped unit, -1/2 per clipped.
 
 
 class Shared(NamedTuple):

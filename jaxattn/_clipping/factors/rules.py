@@ -24,9 +24,8 @@ def weights(
     value, error, underflow = squares
     largest_norms = jnp.sqrt(value + float(limits.eps) * error + underflow)
     chosen = _clamped(rule(jnp.sqrt(value)), max_norms / largest_norms)
-    return chosen, is_trusted & (abs(chosen) < float(limits.max) ** 0.5).all(
-        0
-    )  # Or it may overflow.
+    # A very large weight could make a factor overflow.
+    return chosen, is_trusted & (abs(chosen) < float(limits.max) ** 0.5).all(0)
 
 
 def direct_weights(

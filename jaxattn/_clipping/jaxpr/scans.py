@@ -48,9 +48,7 @@ def record_scan(eqn: unstable.JaxprEqn, operands: list[Node], record: Record) ->
         results = record(body.jaxpr, [*shared, *starts, *own])
         terms = [*map(terms_of, results[:carried], starts), *map(terms_of, results[carried:])]
         # A term of `linear_cross_entropy` holds the weight, which the scan would store per step.
-        terms = [
-            None if any(x.is_head for x in its_terms or ()) else its_terms for its_terms in terms
-        ]
+        terms = [None if any(x.is_head for x in uses or ()) else uses for uses in terms]
         recipes[:] = residuals.recipes([*shared[len(body.consts) :], *own], results[carried:])
         values = [x.value for x in results]
         # A factor that the forward pass saved is one of `slices`, and `scan` does not copy it.
