@@ -18,7 +18,6 @@ Tensors = dict[str, torch.Tensor]
 
 SCORE_FUNCTIONS, MASK_FUNCTIONS = ("table", "ALiBi"), ("prefix-LM", "documents")
 _POSITIONS = 512  # In the learned table. Further keys share its ends.
-_DOCUMENTS = 8  # In each example.
 _SHARED = ("table", "slopes")
 
 
@@ -27,13 +26,12 @@ def _tensors(shape: Shape, device: str) -> Tensors:
         name: torch.tensor(x).to(device, getattr(torch, shape.dtype)).transpose(1, 2)
         for name, x in shape.inputs().items()
     }
-    generator, sizes = torch.Generator().manual_seed(0), (shape.batch, shape.queries)
-    starts = torch.rand(sizes, generator=generator).argsort(-1) < _DOCUMENTS - 1
+    generator = torch.Generator().manual_seed(0)
     captured = {
         "table": torch.randn(shape.heads, _POSITIONS, generator=generator),
         "slopes": 2 ** (-8 * torch.arange(1, shape.heads + 1) / shape.heads),
-        "prefix": torch.randint(shape.queries // 2, sizes[:1], generator=generator).int(),
-        "documents": starts.cumsum(-1).int(),
+        "prefix": torch.tensor(shape.prefix_lengths),
+        "documents": torch.tensor(shape.document_ids),
     }
     return tensors | {name: x.to(device) for name, x in captured.items()}
 

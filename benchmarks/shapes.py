@@ -2,10 +2,13 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+_DOCUMENTS = 8  # In each example, under the "documents" mask function.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,11 +43,35 @@ class Shape:
         return np.linspace(keys, keys // 2 if self.padded else keys, self.batch).astype(np.int32)
 
     @property
+    def prefix_lengths(self) -> Any:
+        """Each example's prefix under the "prefix-LM" mask function, which all queries see."""
+        return np.random.default_rng(0).integers(self.queries // 2, size=self.batch, dtype=np.int32)
+
+    @property
+    def document_ids(self) -> Any:
+        """Each token's document under the "documents" mask function, as [batch, length]."""
+        order = np.random.default_rng(0).random((self.batch, self.queries)).argsort(-1)
+        return np.cumsum(order < _DOCUMENTS - 1, -1, dtype=np.int32)
+
+    @property
+    def visible_scores(self) -> float:
+        """The scores of one head that no mask hides, in all examples.
+
+        As in FlashAttention's benchmarks, a causal mask leaves half, so its diagonal counts half.
+        """
+        if self.function == "documents":
+            return sum(int(np.square(np.bincount(ids)).sum()) for ids in self.document_ids) / 2
+        scores = int(self.lengths.sum()) * self.queries / (2 if self.causal else 1)
+        if self.function == "prefix-LM":
+            scores += sum(math.comb(length, 2) for length in self.prefix_lengths)
+        if self.window:
+            scores -= self.batch * math.comb(max(self.queries - self.window + 1, 0), 2)
+        return scores
+
+    @property
     def flops(self) -> float:
-        """The useful operations of a step. Padding and scores above the diagonal do not count."""
-        pairs = int(self.lengths.sum()) * self.queries / (2 if self.causal else 1)
-        pairs = self.batch * self.queries * self.window if self.window else pairs
-        return (4 if self.forward_only else 14) * self.heads * self.dim * pairs
+        """The floating-point operations that a step needs for its visible scores."""
+        return (4 if self.forward_only else 14) * self.heads * self.dim * self.visible_scores
 
     @property
     def bytes_moved(self) -> int:
@@ -100,7 +127,6 @@ SHORT = [
 FORWARD = [x.but(forward_only=True) for x in (VIT, GPT2, SHAPES[3])]
 WIDE_HEADS = [Shape("Gemma", 1, 1024, 8, 256, causal=True), Shape("dim 192", 2, 512, 8, 192)]
 _WITH_FUNCTION = Shape("", 4, 4096, 8, 64)
-# Its useful operations are counted as for the plain call, causal or not.
 FUNCTIONS = [
     _WITH_FUNCTION.but(name=name, function=name, causal=name != "table")
     for name in ("table", "ALiBi", "prefix-LM", "documents")
