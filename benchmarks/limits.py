@@ -7,7 +7,7 @@ import os
 import platform
 import subprocess
 import tempfile
-from collections.abc import Callable
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,22 +45,26 @@ class Limits(NamedTuple):
 
 @functools.cache
 def measure(threads: int) -> Limits:
-    """Returns the best rates of a few turns of the loops in limits.cc, on all threads at once."""
+    """Returns the best rates of a few turns of the loops in limits.cc, on all threads at once.
+
+    Arithmetic is timed in each thread's CPU time. On the wall clock, a moment in which two threads
+    share a core would halve the peak. All cores share the memory, so it needs the wall clock.
+    """
     loops = _compile()
     parts = np.array_split(np.ones(_BYTES, np.uint8), threads)
 
-    def multiply_add(_: Any) -> None:
+    def flops_per_second(_: Any) -> float:
+        start = time.thread_time()
         loops.multiply_add(ctypes.c_int64(_FLOPS), ctypes.c_float(0.5))
+        return _FLOPS / (time.thread_time() - start)
 
     def read(part: Any) -> None:
         loops.read_memory(ctypes.c_void_p(part.ctypes.data), ctypes.c_int64(part.size))
 
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-
-        def fastest(loop: Callable[[Any], None]) -> float:
-            return min(seconds(lambda: list(pool.map(loop, parts))) for _ in range(_TURNS))
-
-        return Limits(threads * _FLOPS / fastest(multiply_add), _BYTES / fastest(read))
+        arithmetic = [sum(pool.map(flops_per_second, parts)) for _ in range(_TURNS)]
+        memory = [_BYTES / seconds(lambda: list(pool.map(read, parts))) for _ in range(_TURNS)]
+    return Limits(max(arithmetic), max(memory))
 
 
 def _compile() -> ctypes.CDLL:
