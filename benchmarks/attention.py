@@ -85,11 +85,15 @@ def repeated(step: Step, calls: int, device: str) -> None:
         del first, _rest  # Or the next call would run beside this one's results.
 
 
+def peak_heap(step: Step) -> float:
+    return peak_allocated_megabytes(lambda: jax.block_until_ready(step()))
+
+
 def run(
     case: BenchmarkCase, options: argparse.Namespace, faults: dict[str, str]
 ) -> list[report.Row]:
     device, shape = options.device, case.shape
-    peaks: dict[str, float] = {}
+    peaks: dict[str, list[float]] = {}  # Of the heap, in megabytes.
     first_seconds: dict[str, float] = {}
 
     def first_call(name: str, step: Step) -> Any:
@@ -99,7 +103,7 @@ def run(
             first_seconds[name] = seconds(lambda: results.extend(jax.block_until_ready(step())))
 
         if device == "cpu" and platform.libc_ver()[0] == "glibc":
-            peaks[name] = peak_allocated_megabytes(call)
+            peaks[name] = [peak_allocated_megabytes(call)]
         else:
             call()
         return results
@@ -127,8 +131,12 @@ def run(
     duration = statistics.median(ours) / calls
     if device == "cpu":
         share = limits.measure(torch.get_num_threads()).share(
-            shape.flops, shape.bytes_moved, duration
+            shape.flops, shape.bytes_moved, [x / calls for x in ours]
         )
+    for name in peaks.keys() - faults.keys():
+        peaks[name] += [peak_heap(steps[name]) for _ in range(options.heap_rounds - 1)]
+    medians = {name: statistics.median(x) for name, x in peaks.items()}
+    ranges = {name: (min(x), max(x)) for name, x in peaks.items() if len(x) > 1}
     return [
         report.Row(
             case=case.kind,
@@ -140,8 +148,10 @@ def run(
             gflops=shape.flops / duration / 1e9,
             share=share,
             speed_up=Ratio.of(theirs, ours),
-            megabytes=peaks.get(OURS),
-            peer_megabytes=peaks.get(name),
+            megabytes=medians.get(OURS),
+            peer_megabytes=medians.get(name),
+            megabytes_range=ranges.get(OURS),
+            peer_megabytes_range=ranges.get(name),
         )
         for name, theirs in times.items()
         if not faults.keys() & {name, OURS}
@@ -159,6 +169,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
     parser.add_argument("--seconds", type=float, default=0.75, help="of rounds, for each case")
     parser.add_argument("--rounds", type=int, help="in place of --seconds")
+    parser.add_argument("--heap-rounds", type=int, default=1, help="2 or more give the MB a range")
     parser.add_argument("--only", default="", help="a pattern for 'kind shape'")
     parser.add_argument("--random", type=int, default=4, help="random shapes of each kind (CPU)")
     parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
@@ -169,6 +180,8 @@ def main(argv: list[str] | None = None) -> int:
         parser.error("--random and --seed must not be negative")
     if options.rounds is not None and options.rounds < 2:
         parser.error("--rounds must be at least 2, to give a spread")
+    if options.heap_rounds < 1:
+        parser.error("--heap-rounds must be at least 1")
     on_gpu = options.device == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpu else describe_cpu()
     setting = f"{hardware}; jax {jax.__version__}, torch {torch.__version__}"

@@ -53,25 +53,43 @@ def new_shapes() -> Iterator[Shape]:
         yield from ((batch, total - batch) for batch in range(1, total - 1))
 
 
+def microseconds(times: list[float]) -> str:
+    """Returns the median, with the quartiles in brackets."""
+    low, median, high = (1e6 * x for x in statistics.quantiles(times, n=4, method="inclusive"))
+    return f"{median:.0f} ({low:.0f}-{high:.0f})"
+
+
 def compare(title: str, route: str, rounds: list[list[Shape]], device: str) -> None:
     times: dict[str, list[float]] = {STOCK: [], route: []}
     for number, shapes in enumerate(rounds):
         for contender in sorted(times, reverse=number % 2 == 1):
             times[contender].append(time_of(contender, shapes, device))
-    ours, stock = (1e6 * statistics.median(times[name]) for name in (route, STOCK))
+    ours, stock = (microseconds(times[name]) for name in (route, STOCK))
     ratio = Ratio.of(times[route], times[STOCK])
-    print(f"  {title:24}{ratio} times torch's: {ours:.0f} against {stock:.0f} us", flush=True)
+    print(f"  {title:24}{ratio} times torch's: {ours} against {stock} us", flush=True)
+
+
+def kilobytes_per_shape(route: str, shapes: list[Shape], device: str) -> str:
+    """Returns the process's mean growth, with the least and the most of any quarter in brackets."""
+    step, start = max(len(shapes) // 4, 1), resident_megabytes()
+    before, quarters = start, []
+    for first in range(0, len(shapes), step):
+        for shape in (quarter := shapes[first : first + step]):
+            training_step(route, shape, device)()
+        gc.collect()
+        after = resident_megabytes()
+        quarters.append(1e3 * (after - before) / len(quarter))
+        before = after
+    return (
+        f"{1e3 * (before - start) / len(shapes):.1f} ({min(quarters):.1f} to {max(quarters):.1f})"
+    )
 
 
 def memory_growth(route: str, shapes: list[Shape], device: str) -> None:
-    """The last third comes after every cache of the bridge has filled."""
-    third, sizes = len(shapes) // 3, [resident_megabytes()]
-    for start in (0, third, 2 * third):
-        for shape in shapes[start : start + third]:
-            training_step(route, shape, device)()
-        gc.collect()
-        sizes.append(resident_megabytes())
-    growth = ", ".join(f"{1e3 * (b - a) / third:.1f}" for a, b in itertools.pairwise(sizes))
+    """Prints the growth for each third of the shapes. By the last, the bridge's caches are full."""
+    third = len(shapes) // 3
+    thirds = [shapes[first : first + third] for first in (0, third, 2 * third)]
+    growth = ", ".join(kilobytes_per_shape(route, x, device) for x in thirds)
     print(f"  {'host memory':24}{growth} KB a new shape, over three runs of {third}", flush=True)
 
 

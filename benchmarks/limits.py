@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from measure import seconds
+from measure import Ratio, seconds
 
 _FLOPS = 2 * 10**9  # Of one thread's turn.
 _BYTES = 2**29  # Far more than any cache holds.
@@ -20,32 +20,40 @@ _TURNS = 7
 
 
 class Share(NamedTuple):
+    """A call's rate as a fraction of a limit: the median over the rounds, and its quartiles."""
+
     fraction: float
-    of: str
+    of: str  # "peak" or "memory".
+    low: float
+    high: float
 
     def __str__(self) -> str:
-        return f"{self.fraction:4.0%} {self.of}"
+        return f"{self.fraction:4.0%} ({100 * self.low:.0f}-{100 * self.high:.0f}) {self.of}"
 
 
 class Limits(NamedTuple):
-    flops_per_second: float
-    bytes_per_second: float
+    """The rates that each turn of the measurement reached. The best of them is the limit."""
 
-    def share(self, flops: float, bytes_moved: float, duration: float) -> Share:
+    flops_per_second: list[float]
+    bytes_per_second: list[float]
+
+    def share(self, flops: float, bytes_moved: float, durations: list[float]) -> Share:
         """Returns the share of the nearer limit. Operands that stay in a cache can exceed 100%."""
-        return max(
-            Share(flops / duration / self.flops_per_second, "peak"),
-            Share(bytes_moved / duration / self.bytes_per_second, "memory"),
+        least_seconds, limit = max(
+            (flops / max(self.flops_per_second), "peak"),
+            (bytes_moved / max(self.bytes_per_second), "memory"),
         )
+        median, low, high = Ratio.of([least_seconds] * len(durations), durations)
+        return Share(median, limit, low, high)
 
     def __str__(self) -> str:
-        gflops, gigabytes = (x / 1e9 for x in self)
-        return f"peak {gflops:.0f} GFLOP/s, memory {gigabytes:.0f} GB/s"
+        gflops, gigabytes = (f"{max(x) / 1e9:.0f} (worst turn {min(x) / 1e9:.0f})" for x in self)
+        return f"peak {gflops} GFLOP/s, memory {gigabytes} GB/s"
 
 
 @functools.cache
 def measure(threads: int) -> Limits:
-    """Returns the best rates of a few turns of the loops in limits.cc, on all threads at once.
+    """Runs each loop in limits.cc a few times, on all threads at once.
 
     Arithmetic is timed in each thread's CPU time. On the wall clock, a moment in which two threads
     share a core would halve the peak. All cores share the memory, so it needs the wall clock.
@@ -64,7 +72,7 @@ def measure(threads: int) -> Limits:
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         arithmetic = [sum(pool.map(flops_per_second, parts)) for _ in range(_TURNS)]
         memory = [_BYTES / seconds(lambda: list(pool.map(read, parts))) for _ in range(_TURNS)]
-    return Limits(max(arithmetic), max(memory))
+    return Limits(arithmetic, memory)
 
 
 def _compile() -> ctypes.CDLL:

@@ -11,7 +11,7 @@ from limits import Share
 from measure import Ratio, write_whole
 
 HEADER = (
-    f"{'':76}{'ms':>8}{'GFLOP/s':>9}  {'share of':13}{'speed-up':20}{'MB':>6}{'peer MB':>8}  peer"
+    f"{'':76}{'ms':>8}{'GFLOP/s':>9}  {'share of':23}{'speed-up':20}{'MB':>17}{'peer MB':>17}  peer"
 )
 
 
@@ -27,12 +27,16 @@ class Row(NamedTuple):
     speed_up: Ratio
     megabytes: float | None
     peer_megabytes: float | None
+    # The least and the most, if the heap was measured more than once.
+    megabytes_range: tuple[float, float] | None = None
+    peer_megabytes_range: tuple[float, float] | None = None
 
     def __str__(self) -> str:
-        ours, theirs = ("-" if x is None else f"{x:.0f}" for x in self[-2:])
+        ours = _heap(self.megabytes, self.megabytes_range)
+        theirs = _heap(self.peer_megabytes, self.peer_megabytes_range)
         return (
             f"{self.case:18}{self.shape:58}{self.milliseconds:8.2f}{self.gflops:9.0f}  "
-            f"{self.share or ''!s:13}{self.speed_up!s:20}{ours:>6}{theirs:>8}  {self.peer}"
+            f"{self.share or ''!s:23}{self.speed_up!s:20}{ours:>17}{theirs:>17}  {self.peer}"
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -61,7 +65,7 @@ def against_the_best(rows: list[Row]) -> list[Row]:
 def write_record(rows: list[Row], failures: list[Failure], setting: str, folder: Path) -> None:
     record = {
         "setting": setting,
-        "geometric_means": {kind: _mean(x) for kind, x in _best_by_kind(rows).items()},
+        "geometric_means": {kind: _mean(x).median for kind, x in _best_by_kind(rows).items()},
         "rows": [row.as_json() for row in rows],
         "failures": [failure._asdict() for failure in failures],
     }
@@ -70,8 +74,10 @@ def write_record(rows: list[Row], failures: list[Failure], setting: str, folder:
 
 def summarise(rows: list[Row], setting: str, folder: Path) -> None:
     kinds = _best_by_kind(rows)
-    print("\nGeometric means of the speed-up over the fastest peer")
-    print(f"{'':18}{'named':>8}{'random':>8}{'all':>8}{'required':>10}{'':8}lowest")
+    print(
+        "\nGeometric means of the speed-up over the fastest peer, and below them of its quartiles"
+    )
+    print(f"{'':18}{'named':>14}{'random':>14}{'all':>14}{'required':>10}{'':8}lowest")
     for kind, found in kinds.items():
         print(_summary(kind, found))
     for kind, spare in SPARE_MEGABYTES.items():
@@ -86,15 +92,17 @@ def summarise(rows: list[Row], setting: str, folder: Path) -> None:
 
 
 def _summary(kind: str, rows: list[Row]) -> str:
-    """Returns one line, which says "short" if the named or the random shapes miss the target."""
+    """Returns two lines. They say "short" if the named or the random shapes miss the target."""
     groups = [[x for x in rows if not x.random], [x for x in rows if x.random], rows]
-    means = "".join(f"{_mean(x):8.2f}" if x else f"{'-':>8}" for x in groups)
+    means = [_mean(x) if x else None for x in groups]
+    medians = "".join((f"{x.median:.2f}" if x else "-").rjust(14) for x in means)
+    quartiles = "".join((f"({x.low:.2f}-{x.high:.2f})" if x else "").rjust(14) for x in means)
     required = REQUIRED.get(kind)
-    verdict = "short" if required and any(_mean(x) < required for x in groups if x) else ""
+    verdict = "short" if required and any(x.median < required for x in means if x) else ""
     lowest = min(rows, key=lambda row: row.speed_up.median)
     where = f"{lowest.speed_up} on {lowest.shape}"
     share = f", at {str(lowest.share).strip()}" if lowest.share else ""
-    return f"{kind:18}{means}{required or '-':>10} {verdict:7}{where}{share}"
+    return f"{kind:18}{medians}{required or '-':>10} {verdict:7}{where}{share}\n{'':18}{quartiles}"
 
 
 def _best_by_kind(rows: list[Row]) -> dict[str, list[Row]]:
@@ -104,8 +112,14 @@ def _best_by_kind(rows: list[Row]) -> dict[str, list[Row]]:
     return kinds
 
 
-def _mean(rows: list[Row]) -> float:
-    return statistics.geometric_mean(row.speed_up.median for row in rows)
+def _mean(rows: list[Row]) -> Ratio:
+    """Returns the geometric means of the rows' medians and of their two quartiles."""
+    return Ratio(*map(statistics.geometric_mean, zip(*(x.speed_up for x in rows), strict=True)))
+
+
+def _heap(megabytes: float | None, extremes: tuple[float, float] | None) -> str:
+    spread = f" ({extremes[0]:.0f}-{extremes[1]:.0f})" if extremes else ""
+    return "-" if megabytes is None else f"{megabytes:.0f}{spread}"
 
 
 def _plot(kinds: dict[str, list[Row]], setting: str, path: Path) -> None:
