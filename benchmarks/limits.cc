@@ -5,7 +5,7 @@
 using namespace jaxattn;
 using namespace jaxattn::cpu;
 
-// Makes about `flops` operations, in enough independent chains to fill the multiply-add units.
+// Performs about `flops` operations, in enough independent chains to fill the multiply-add units.
 extern "C" float multiply_add(i64 flops, float factor) {
   constexpr int kChains = kRegisters * 3 / 4;
   Floats chains[kChains], total = {};

@@ -1,4 +1,5 @@
-// What every shared header needs. NVRTC has no standard library, so nothing here includes one.
+// Basic types and helpers for the CPU and CUDA kernels. NVRTC has no standard library, so nothing
+// here includes one.
 #pragma once
 
 // Always inlined: the CPU kernels are built once per instruction set, and the linker must never

@@ -17,6 +17,8 @@ enum Use { kAbsent, kMayRead, kMustRead, kMayWrite, kMustWrite };
 enum Elements { kLikeQuery, kFloating, kFloat32, kBool, kInt32 };
 enum Columns { kAdjacent, kStrided };
 
+// How each pass uses an operand. In `axes`, h and k are query and key heads, t and s are queries
+// and keys, d and e are the head and value dims, m and n are mask blocks, and r is diagonals.
 struct Operand {
   std::string_view name;
   Tensor Params::* field;
@@ -165,6 +167,7 @@ Tensor read_tensor(const Operand& operand, const Buffer& buffer, const Request& 
   return tensor;
 }
 
+// Requires a result to be large enough to hold every element once, with no axis broadcast.
 void require_room(const Operand& operand, const Buffer& buffer, const Integers& sizes,
                   int examples) {
   size_t room = buffer.bytes / byte_width(buffer.dtype) / examples;
@@ -172,7 +175,8 @@ void require_room(const Operand& operand, const Buffer& buffer, const Integers& 
   require(room >= 1, operand.name, " has too few elements for this call");
 }
 
-// Gives the term strides with which its element for a score is at(query, key).
+// Reads a term or its gradient, and sets its strides so that at(query, key) finds the element for
+// that score, whatever the term's kind.
 void read_term(const TermOperand& term, const Buffer& buffer, const Request& request,
                const int64_t* layout, Params& p) {
   const auto name = buffer.name;

@@ -1,4 +1,5 @@
-// Turns a request, from XLA or from the direct route, into a checked parameter block.
+// Validates a call and turns it into the Params that the kernels read. A call comes from XLA or by
+// the direct route, on which torch passes DLPack tensors without going through XLA.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +33,8 @@ struct Options {
   int64_t program_size = 0;  // On the direct route, the program's words follow this structure.
 };
 
-// A call as its caller describes it. docs/internals.md gives the meaning of each part.
+// A call as its caller describes it, before validation. "Stored formats" in docs/internals.md
+// explains each field.
 struct Request {
   std::vector<Buffer> buffers;
   Integers batch, sizes, layouts;
@@ -40,6 +42,7 @@ struct Request {
   Integers program = {};  // The score and mask functions, which only the CPU kernels read.
 };
 
+// A validated call: the kernels' parameters, and the buffers that they point into.
 struct Call {
   Params params;
   std::vector<Buffer> buffers;
@@ -58,7 +61,7 @@ Call read_call(Request request);
 std::string_view operand_axes(std::string_view name);
 // Whether the operand is a term of a score or mask function, or a term's gradient.
 bool is_term(std::string_view name);
-// Returns the extent that a letter stands for, given a request's sizes.
+// Returns the size of the axis that a letter from operand_axes() stands for.
 int64_t axis_extent(char axis, const Integers& sizes);
 
 std::string_view dtype_name(Dtype dtype);
@@ -88,7 +91,7 @@ struct Outcome {
   std::string message;
 };
 
-// No exception may cross into XLA or Python.
+// Runs `body` and turns an exception into a status, because none may propagate into XLA or Python.
 template <class Body>
 Outcome outcome_of(Body body) {
   const std::string prefix = "jaxattn: ";

@@ -33,7 +33,7 @@ Dtype dtype_of(const DLTensor& tensor, std::string_view name) {
   refuse(name, " has a dtype that no kernel takes");
 }
 
-// Returns the stretch of memory from the tensor's first element to its last.
+// Returns the memory from the tensor's first element to its last.
 Buffer buffer_of(const DLTensor& tensor, std::string_view name, bool writable) {
   const Dtype dtype = dtype_of(tensor, name);
   require(tensor.data && (tensor.strides || tensor.ndim == 0), name, " has no memory");
@@ -47,8 +47,8 @@ Buffer buffer_of(const DLTensor& tensor, std::string_view name, bool writable) {
           (last + 1) * byte_width(dtype), writable, dtype};
 }
 
-// Fills `batch` with the fewest axes that reach the same elements. Returns, for each of these, the
-// tensors' axis whose strides it takes.
+// Merges adjacent batch axes wherever every operand's strides allow it, and puts the merged sizes
+// in `batch`. Returns, for each merged axis, the original axis whose strides it uses.
 std::vector<int> merge_batch_axes(const std::vector<NamedTensor>& operands, int rank,
                                   Integers& batch) {
   std::vector<int> axes;

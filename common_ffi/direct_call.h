@@ -22,9 +22,10 @@ struct DLTensor {
   uint64_t byte_offset;
 };
 
-// `names` has a word for each tensor: first the `arguments` that are read, and then the results.
-// Each tensor has the same number of batch axes and then its own, with heads before rows. An axis
-// of size 1 is broadcast. All the tensors must be on one device of the given type.
+// `names` lists the tensors, separated by spaces. The first `arguments` of them are inputs, and the
+// rest are results. Each tensor has the same number of batch axes and then its own, with heads
+// before rows. An axis of size 1 is broadcast. All the tensors must be on one device of the given
+// type.
 Request direct_request(const Options& options, std::string_view names, int arguments,
                        const DLTensor* tensors, DLDeviceType device_type);
 

@@ -18,7 +18,7 @@ JAXATTN_INLINE Bits to_bfloat16(Float x) {
 }
 
 constexpr u32 kHalfExponentGap = (127u - 15u) << 23;
-// 0.5f, whose last place is worth 2^-24, as is that of a subnormal float16.
+// The bits of 0.5f. Its ulp is 2^-24, the same as that of a subnormal float16.
 constexpr u32 kHalfSubnormalBase = 126u << 23;
 
 template <class Float, class Bits>

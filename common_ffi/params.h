@@ -1,4 +1,4 @@
-// The parameter block that every kernel receives, and the arithmetic that finds data through it.
+// Params, which every kernel receives, and the strided views through which it addresses operands.
 #pragma once
 
 #include "common_ffi/base.h"
@@ -8,11 +8,14 @@ namespace jaxattn {
 constexpr int kMaxBatchRank = 6;
 constexpr int kMaxHeadDim = 512;
 
-// A term is an operand of a score or mask function. jaxattn/_score_functions has the same numbers.
+// A term is an array that a score or mask function reads. Its kind says what indexes it: the head,
+// the query, the key, their distance (a diagonal), or both query and key (dense). Its slot is its
+// index in Params::terms. jaxattn/_score_functions has the same limits.
 constexpr int kMaxTerms = 16, kMaxTermGrads = 6;
 enum class TermKind : u8 { kHead, kQuery, kKey, kDiagonal, kDense };
 
-// What a mask function does to a square of this many queries and keys.
+// As in FlexAttention's BlockMask, a mask function hides none, some or all of each square block of
+// this many queries and keys.
 constexpr int kMaskBlock = 128;
 enum BlockState : int { kHiddenBlock, kPartialBlock, kVisibleBlock };
 
@@ -41,7 +44,7 @@ struct Matrix {
 };
 
 // An operand as [batch..., heads, rows, columns]. Strides are in bytes, and 0 on a broadcast axis.
-// An operand that the call does not have is all zeros.
+// If the call lacks the operand, every field is zero.
 struct Tensor {
   char* data;
   i64 batch_stride[kMaxBatchRank];
@@ -64,8 +67,8 @@ struct Params {
   int batch_shape[kMaxBatchRank];  // Padded with ones.
   int examples, queries, keys, heads, key_heads, head_dim, value_dim;
   Dtype dtype, bias_dtype;
-  // The backward pass deals key tiles out to this many parts. Each has a query gradient of its own,
-  // and these are added in order.
+  // The number of split-K splits, among which the backward pass divides the key tiles. Each has a
+  // partial query gradient, and these are added in order.
   int key_parts;
 
   i64 window_left, window_right;  // Causality is a right window of 0.
@@ -83,17 +86,18 @@ struct Params {
   Tensor out_grad, query_grad, key_grad, value_grad, bias_grad;
   Tensor sink_grad;                    // Per query; the caller sums it.
   Tensor row_terms, query_grad_parts;  // Scratch.
-  // On a GPU, this many blocks divide a group's query heads. If they are several, each has key and
-  // value gradients of its own in this scratch.
+  // On a GPU, `head_parts` blocks divide the query heads that share a key head. With several of
+  // them, or with several rounds, partial key and value gradients are kept in this scratch.
   Tensor key_grad_parts;
   int head_parts;
-  // On a GPU, a long backward pass takes this many launches, and this is the number of the present
-  // one.
+  // On a GPU, the backward pass of a long sequence takes `rounds` launches, and `round` is the
+  // index of the current one. See backward_kernel.cuh.
   int rounds, round;
 
   Tensor lse_grad;
-  Tensor blocks;  // Of BlockState.
-  // Whatever its kind, a term's or its gradient's element for a score is at(query, key).
+  Tensor blocks;  // A BlockState for each block of the mask function.
+  // For every kind of term, at(query, key) is the element for that score. The same holds for its
+  // gradient.
   Tensor terms[kMaxTerms], term_grads[kMaxTermGrads];
   Dtype term_dtypes[kMaxTerms];
   TermKind term_kinds[kMaxTerms];

@@ -6,6 +6,7 @@
 
 namespace jaxattn {
 
+// One head of one example.
 struct Pair {
   Example example;
   int flat_example, head;
@@ -13,7 +14,7 @@ struct Pair {
 
 class BiasGroups {
  public:
-  // `heads` is how many heads the caller steps through: the query's or the key's.
+  // `heads` is the number of query heads or of key heads, whichever the caller iterates over.
   JAXATTN_INLINE BiasGroups(const Params& p, int heads) : p_(p), heads_(heads) {}
 
   JAXATTN_INLINE int count() const { return p_.examples * heads_ / size(); }

@@ -1,17 +1,17 @@
-// The scalar rules of the softmax. `Float` is float or a vector of them.
+// Elementwise helpers for the softmax. `Float` is float or a vector of them.
 #pragma once
 
 #include "common_ffi/base.h"
 
 namespace jaxattn {
 
-// What to subtract from a row's logits: its maximum, unless it has seen no key.
+// Returns what to subtract from a row's logits: its maximum, or 0 if every key is masked.
 template <class Float>
 JAXATTN_INLINE Float softmax_shift(Float maximum) {
   return maximum == negative_infinity() ? Float{} : maximum;
 }
 
-// An empty row gives zeros.
+// Returns 0 for a fully masked row, so that its output is zero and not NaN.
 JAXATTN_INLINE float inverse_sum(float sum) { return sum == 0.0f ? 0.0f : 1.0f / sum; }
 
 // tanh with a small relative error near 0 too, because softcap multiplies it by 30 or 50.

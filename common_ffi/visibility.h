@@ -13,7 +13,7 @@ struct Range {
   JAXATTN_INLINE Range operator&(Range other) const {
     return {greater(begin, other.begin), lesser(end, other.end)};
   }
-  // The numbers of the tiles of `tile` positions that overlap this range.
+  // Returns the indices of the tiles, of `tile` positions each, that overlap this range.
   JAXATTN_INLINE Range tiles(int tile) const {
     return empty() ? Range{0, 0} : Range{begin / tile, ceil_div(end, tile)};
   }

@@ -1,5 +1,6 @@
-// The backward pass, in five matrix products a tile. A task owns the key and value gradients of one
-// key head (with split-K, of some of its key tiles), so nothing is ever added from two threads.
+// The backward pass, which takes five matrix products for each tile. A task owns the key and value
+// gradients of one key head (with split-K, of some of its key tiles), so no two threads ever add
+// into the same element.
 #pragma once
 
 #include "common_ffi/sharing.h"
@@ -12,9 +13,10 @@
 namespace jaxattn::cpu {
 namespace {
 
+// One thread's workspace for the backward pass, and the loops that run its tasks.
 class Backward {
  public:
-  static constexpr int kBlockRows = kMaxTileRows;  // Of a tile of scores.
+  static constexpr int kBlockRows = kMaxTileRows;  // The query rows in a tile of scores.
 
   Backward(const Params& p, int chunk_rows, Arena& arena)
       : p_(p),
@@ -69,7 +71,8 @@ class Backward {
 
   int tile_floats() const { return lesser(chunk_rows_, kBlockRows) * kScorePitch; }
 
-  // How many keys' gradients are summed at once. With one chunk, each tile is finished in turn.
+  // The number of keys whose gradients the workspace must hold at once. With a single chunk of
+  // queries, each key tile is finished before the next begins.
   i64 kept_keys() const {
     const int tiles = chunks_ == 1 ? 1 : ceil_div(ceil_div(p_.keys, kKeyTile), p_.key_parts);
     return lesser<i64>(p_.keys, i64{tiles} * kKeyTile);
@@ -129,7 +132,8 @@ class Backward {
         chunk.rows_of(whole ? p_.query_grad : partial_query_grad(p_, split)));
   }
 
-  // The softmax's 1 / sum goes into out_grad, so the weights below need no normalising.
+  // Packs the chunk's inputs. out_grad is scaled by the softmax's 1 / sum here, so the recomputed
+  // weights need no normalising.
   void start(const QueryChunk& chunk) {
     const HeadRows stats = chunk.rows_of(p_.stats);
     const auto stat = [&](int i, int column) {
@@ -141,14 +145,15 @@ class Backward {
         p_.out_grad, p_.dtype, p_.value_dim, [&](int i) { return inverse_sum(stat(i, 1)); },
         out_grads_);
     chunk.pack(p_.out, p_.dtype, p_.value_dim, [](int) { return 1.0f; }, outs);
-    // delta = out . out_grad is rounded as value . out_grad is. Where one key has all the weight
-    // the two are then equal, and the logits' gradient is exactly zero.
+    // delta = out . out_grad must round exactly as value . out_grad does. Where one key has all the
+    // weight the two are then equal, and the logits' gradient is exactly zero.
     for (int row = 0; row < chunk.live; row += kLanes) {
       store(deltas_ + row, paired_dot_products(p_, {outs, value_pitch_}, {out_grads_, value_pitch_},
                                                row, chunk.live, p_.value_dim));
     }
     if (p_.lse_grad) {
-      // The log-sum-exp's slope by a logit is that logit's weight. An empty row has none.
+      // The derivative of the log-sum-exp with respect to a logit is that logit's weight. A fully
+      // masked row gets no gradient.
       const HeadRows lse_grads = chunk.rows_of(p_.lse_grad);
       for (int i = 0; i < chunk.live; ++i) {
         if (stat(i, 1) != 0) deltas_[i] -= load<float>(lse_grads.at(chunk.rows[i])) / stat(i, 1);
@@ -197,7 +202,8 @@ class Backward {
     });
   }
 
-  // Logits become weights after dropout, and the weights' gradient becomes the logits'.
+  // In place, turns the logits in weights_ into attention weights after dropout, and the gradient
+  // of the weights in grads_ into the gradient of the logits.
   void differentiate(const Logits& logits, const Tile tile) const {
     float *const weights = weights_, *const grads = grads_;
     if (p_.seeds) {

@@ -1,5 +1,5 @@
 // Writes a chunk's rows of the bias gradient. A per-example gradient is as large as the scores, so
-// unless several scores add into an element, it is stored once and never read or cleared.
+// each element is written once, without zeroing it first, unless several scores add into it.
 #pragma once
 
 #include "cpu_ffi/tile.h"
@@ -15,7 +15,7 @@ class BiasGrad {
         keys_(p.keys),
         summed_(bias_grad_is_summed(p)) {}
 
-  // Zeroes what lies outside the keys that each row sees by position.
+  // Zeroes the gradient for the keys that lengths, causality or the window hide from each row.
   void clear_unseen() const {
     for (int i = 0; !summed_ && i < chunk_.place.rows; ++i) {
       const QueryRow& row = chunk_.rows[i];

@@ -1,4 +1,5 @@
-// Elementary functions of vectors for score functions. Unlike the softmax's, they take any input.
+// Vectorised elementary functions for score functions. They accept any input, whereas the softmax's
+// exp() needs x <= 0.
 #pragma once
 
 #include "cpu_ffi/vector.h"
@@ -19,7 +20,7 @@ JAXATTN_INLINE Floats full_exp(Floats x) {
   const Floats bounded = clamp(x, splat(-104.0f), splat(89.0f));
   const Ints n = __builtin_convertvector(bounded * kLog2E, Ints);
   const Floats rest = bounded - to_floats(n) * kLn2High - to_floats(n) * kLn2Low;
-  // In two factors, because 2^n alone may be out of range when the result is not.
+  // 2^n is applied in two factors, because it may be out of range when the result is not.
   return x != x ? x : exp(rest) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }
 
@@ -49,7 +50,8 @@ JAXATTN_INLINE Floats sqrt(Floats x) {
   return x;
 }
 
-// Rounds towards zero, and gives -1 for a divisor of 0, as XLA does. A double holds it exactly.
+// Integer division that rounds towards zero, and gives -1 for a divisor of 0, as XLA does. Dividing
+// in double precision gives the exact result.
 JAXATTN_INLINE Ints quotient(Ints a, Ints b) {
   using Doubles = double __attribute__((vector_size(8 * kLanes)));
   const Ints safe = (b == 0) | (b == -1) ? Ints{} + 1 : b;

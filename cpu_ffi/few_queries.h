@@ -7,18 +7,18 @@
 namespace jaxattn::cpu {
 namespace {
 
-// Up to this many rows, transposing the keys would cost more than the products. The two kinds of
-// product round differently, and the backward pass must find the forward pass's logits again: so
-// the choice depends on the shape alone.
+// With this few rows, transposing the keys would cost more than the products. These products round
+// differently from those in matmul.h, and the backward pass must recompute the same logits as the
+// forward pass, so the choice depends on the shape alone.
 JAXATTN_INLINE bool has_few_queries(const Params& p) { return stacked_rows(p) <= 8; }
 
-// A product of at most this many rows has no time for a Prefetcher. It prefetches for itself,
-// kKeysAhead keys or values ahead of those that it reads.
+// A product with at most this many rows has too little arithmetic to overlap with a Prefetcher. It
+// issues its own prefetches instead, kKeysAhead keys or values ahead of those that it reads.
 constexpr int kStreamingRows = 2;
 constexpr int kKeysAhead = 16;
 
-// The products of kRows query rows with the rows of `keys`, which may be values too. These are read
-// in whole vectors.
+// Multiplies kRows query rows with the rows of `keys`, which holds keys or values and is read in
+// whole vectors.
 template <int kRows, Dtype kDtype>
 struct FewQueries {
   static constexpr int kWidth = byte_width(kDtype);

@@ -8,9 +8,10 @@
 namespace jaxattn::cpu {
 namespace {
 
+// One thread's workspace for the forward pass, and the loops that run its tasks.
 class Forward {
  public:
-  static constexpr int kBlockRows = 48;  // Of a tile of scores.
+  static constexpr int kBlockRows = 48;  // The query rows in a tile of scores.
 
   Forward(const Params& p, int chunk_rows, Arena& arena)
       : p_(p),
@@ -89,7 +90,7 @@ class Forward {
       store(sums_ + i, Floats{});
     }
     if (!p_.sinks) return;
-    // A sink is a logit that the row has already seen.
+    // An attention sink is an extra logit with no value, so it initialises the maximum and the sum.
     const HeadRows sinks = chunk.rows_of(p_.sinks);
     for (int i = 0; i < chunk.live; ++i) {
       maxima_[i] = load<float>(sinks.at(chunk.rows[i]));
@@ -182,7 +183,7 @@ inline Stage forward_stage(const Params& p, int threads) {
   const i64 pairs = i64{p.examples} * p.key_heads;
   const auto tasks = [&](int rows) { return pairs * ceil_div<i64>(stacked_rows(p), rows); };
   int rows = even_chunk_rows(p, Forward::kBlockRows);
-  // Several tasks a thread even out the load, but each task reads the keys again.
+  // Several tasks for each thread balance the load, but each task reads the keys again.
   while (threads > 1 && rows > 2 * Forward::kBlockRows && tasks(rows) < 4 * threads)
     rows = round_up(rows / 2, Forward::kBlockRows);
   while (rows > 1 && tasks(rows) < threads) rows = ceil_div(rows, 2);

@@ -1,5 +1,5 @@
-// Applies a call's score function and mask function to tiles, and carries gradients back through
-// the score function.
+// Applies a call's score function and mask function to tiles, and backpropagates through the score
+// function. A slope is a partial derivative of that function's result.
 #pragma once
 
 #include "cpu_ffi/interpreter.h"
@@ -25,8 +25,8 @@ class MaskFunction {
     if (program_) blocks_ = chunk.rows_of(p_.blocks);
   }
 
-  // Returns whether the tile has a visible score. If so, hide() then serves this tile, which may
-  // have been trimmed.
+  // Evaluates the mask for a tile, and returns whether any score is visible. If so, it may narrow
+  // the tile, and the next call of hide() must be for that tile.
   bool survey(Tile& tile) {
     int lowest = kVisibleBlock, highest = kHiddenBlock;
     for (int row = 0; row < tile.row_count; ++row) {
@@ -43,7 +43,8 @@ class MaskFunction {
       seen = {lesser(seen.begin, own.begin), greater(seen.end, own.end)};
     }
     if (seen.empty()) return false;
-    if (!p_.bias_grad) trim(tile, seen.begin);  // That is written for all the positional keys.
+    // A bias gradient must be written for every key in the band, so its tile stays whole.
+    if (!p_.bias_grad) trim(tile, seen.begin);
     return true;
   }
 
@@ -127,7 +128,8 @@ class ScoreFunction {
       const auto keep = [&](const float* from, float* to) {
         tile.for_each_vector(row, [=](int j, int at) { store(to + at, load(from + j)); });
       };
-      // The slopes go first, because one of them may be the old score.
+      // The slopes are saved first, because one of them may be the input score, which is
+      // overwritten next.
       for (int i = 0; i < slope_count_; ++i) {
         if (slopes_[i].values) keep(program_.output(1 + i), slopes_[i].values);
       }
@@ -135,7 +137,8 @@ class ScoreFunction {
     }
   }
 
-  // Adds to the terms' gradients, and turns the gradient of the new scores into that of the old.
+  // Adds to the terms' gradients, and turns `grads` from the gradient of the function's output into
+  // that of its input scores.
   void pull_back(const QueryChunk& chunk, const Tile tile, int split, float* grads) const {
     for (int i = slope_count_ - 1; i >= 0; --i) {
       const auto [slot, slopes] = slopes_[i];

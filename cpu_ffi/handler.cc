@@ -1,5 +1,5 @@
-// The entries of the cpu back end, for XLA and for the direct route. Both pick an instruction set
-// and run the stages of a pass.
+// The entry points of the cpu back end, for XLA and for the direct route. Both pick an instruction
+// set and run the stages of a pass.
 #include <sys/mman.h>
 
 #include <cstdlib>
@@ -71,8 +71,8 @@ int useful_threads(const Params& p, int64_t available) {
   return static_cast<int>(greater(1.0, lesser<double>(products / kProductsPerThread, available)));
 }
 
-// The page faults of a fresh result can take as long as the arithmetic. NumPy gives the same advice
-// for its large arrays.
+// Page faults in a newly allocated result can take as long as the arithmetic. NumPy makes the same
+// madvise call for its large arrays.
 void prefer_huge_pages([[maybe_unused]] const Buffer& buffer) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 1 << 21;

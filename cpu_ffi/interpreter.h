@@ -1,5 +1,6 @@
-// Runs a program on one row of a tile. Each node is a loop over the row's vectors, which stay in
-// L1, so choosing the operation costs little beside the row's matrix products.
+// Interprets the program of a score or mask function on one row of a tile. Each node is a loop over
+// the row's vectors, which stay in L1, so dispatching on the operation costs little beside the
+// row's matrix products.
 #pragma once
 
 #include "common_ffi/softmax.h"
@@ -31,7 +32,8 @@ class Interpreter {
     }
   }
 
-  // `columns` are whole vectors. Both passes run this one copy, and so round alike.
+  // `columns` must cover whole vectors. This is never inlined, so both passes run the same machine
+  // code and round identically.
   __attribute__((noinline)) void run(const QueryRow& row, int first_key, Range columns,
                                      const float* scores = nullptr) {
     for (int number = 0; number < program_.size; ++number) {
@@ -49,7 +51,7 @@ class Interpreter {
     }
   }
 
-  // By column, for the last run. Integers are stored as their bits.
+  // Returns an output of the last run(), indexed by column. Integers are stored as their bits.
   const float* output(int index) const { return values_[program_.outputs[index]]; }
 
   bool output_is_one(int index) const {
@@ -80,7 +82,8 @@ class Interpreter {
     for (int j = columns.begin; j < columns.end; j += kLanes) store(to + j, Ints{} + bits);
   }
 
-  // Returns the term's own memory if that has whole vectors, and otherwise a copy in `own`.
+  // Returns a pointer into the term itself if whole vectors can be read there, and otherwise to a
+  // copy in `own`.
   JAXATTN_INLINE const float* read_term(int slot, const QueryRow& row, int first_key, Range columns,
                                         float* own) const {
     const char* const from = terms_[slot].at(row, first_key);

@@ -1,11 +1,13 @@
-// What the handler sees of the kernels. kernels.cc is compiled once per instruction set.
+// The interface between the handler and the kernels. kernels.cc is compiled once per instruction
+// set.
 #pragma once
 
 #include "common_ffi/params.h"
 
 namespace jaxattn::cpu {
 
-// Independent tasks, which threads take in consecutive runs.
+// One parallel loop of a pass. Its tasks are independent, and threads take consecutive ranges of
+// them.
 struct Stage {
   i64 tasks;
   i64 workspace_floats;

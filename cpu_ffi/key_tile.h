@@ -40,8 +40,9 @@ class KeyTile {
         packed_(arena.take(lesser(p.keys, kKeyTile) * pitch(dim))),
         transposed_(arena.take(few_queries_ ? 0 : padded(dim) * transposed_pitch_)) {}
 
-  // Reads `keys`, which lie in one tile, in place if it can. sum_over_keys() will read them for
-  // `readers` query rows, and many repay a compact copy. Keys under a padding mask become zero.
+  // Prepares `keys`, which lie in one tile. They are read in place if possible, and otherwise
+  // packed. `readers` is the number of query rows for which sum_over_keys() will read them: for
+  // many rows, packing is faster. Keys that a padding mask hides become zero.
   void read(const QueryChunk& chunk, Range keys, int readers = 0) {
     constexpr int kMostReadersInPlace = 32;
     const ChunkPlace& place = chunk.place;

@@ -9,10 +9,10 @@
 namespace jaxattn::cpu {
 namespace {
 
-// How much of a tile the mask and the segment ids leave.
+// How many of a tile's scores the masks and the segment ids leave visible.
 enum class Visible { kNone, kSome, kAll };
 
-// The logits of one chunk of queries.
+// Computes the logits for one chunk of queries.
 class Logits {
  public:
   Logits(const Params& p, const QueryChunk& chunk, ScoreFunction& score_function,

@@ -7,11 +7,11 @@
 namespace jaxattn::cpu {
 namespace {
 
-// C is cut into panels of columns, and each panel into strips of this many rows.
+// C is cut into panels of columns, and each panel into register tiles of this many rows.
 constexpr int kStripRows = 6;
 
-// A register tile's sums, a row of the right operand and one broadcast fill the register file:
-// 6 x 4 vectors of 32 registers, and 6 x 2 or 4 x 3 of 16.
+// Returns a register tile's width in vectors. Its sums, a row of B and one broadcast element of A
+// fill the register file: 6 x 4 vectors with 32 registers, and 6 x 2 or 4 x 3 with 16.
 constexpr int widest_panel(int rows) { return kRegisters == 32 ? 4 : rows <= 4 ? 3 : 2; }
 
 enum class Update { kAssign, kAdd, kRescale };
@@ -29,7 +29,7 @@ struct Product {
   const float* c_factors = nullptr;  // One per row, for Update::kRescale.
 };
 
-// A register tile: kRows by kVectors sums, and the place in A and B that they have reached.
+// A register tile: kRows by kVectors sums, and its current position in A and B.
 template <int kRows, int kVectors>
 struct RegisterTile {
   const float *a, *b;
@@ -125,8 +125,9 @@ JAXATTN_INLINE void multiply_strips_of_size(int rows, int vectors, Arguments&&..
   multiply_strips<kRows, kVectors>(arguments...);
 }
 
-// The size of the next part of `left`. The last two parts are made even, because a small register
-// tile is bound by its loads: five vectors go as 3 + 2, and eight rows as 4 + 4.
+// Returns the size of the next part when `left` items are cut into parts of at most `largest`. The
+// last two parts are balanced, because a small register tile is limited by its loads: five vectors
+// become 3 + 2, and eight rows 4 + 4.
 JAXATTN_INLINE int next_part(int left, int largest) {
   return left <= largest ? left : left < 2 * largest ? (left + 1) / 2 : largest;
 }
@@ -136,7 +137,8 @@ JAXATTN_INLINE void multiply_panel(const Product& product, int column, int vecto
                                    Prefetcher& prefetcher) {
   for (int row = product.rows.begin; row < product.rows.end;) {
     const int left = product.rows.end - row, rows = next_part(left, kTallest);
-    // All the whole strips go at once, except one that next_part() would even out with the rest.
+    // One call does all the full-height tiles, except one that next_part() would balance with the
+    // remainder.
     const int strips = greater(1, left / kTallest - (left % kTallest != 0));
     multiply_strips_of_size<kTallest>(rows, vectors, product, row, column, strips, prefetcher);
     row += strips * rows;

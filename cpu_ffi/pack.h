@@ -102,7 +102,7 @@ JAXATTN_INLINE void pack_row(const char* from, Dtype dtype, int dim, float facto
     for (; d + kLanes <= dim; d += kLanes)
       store(to + d, load_as_floats(from + d * byte_width(known), known) * factor);
   };
-  // Each call has a constant dtype, which keeps the choice out of its loop.
+  // Each call has a constant dtype, so its loop does not branch on it.
   if (dtype == Dtype::kFloat32) whole_vectors(Dtype::kFloat32);
   if (dtype == Dtype::kBfloat16) whole_vectors(Dtype::kBfloat16);
   if (dtype == Dtype::kFloat16) whole_vectors(Dtype::kFloat16);

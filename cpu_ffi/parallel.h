@@ -40,9 +40,9 @@ class FlushSubnormals {
   const uint64_t saved_;
 };
 
-// Runs tasks until none is left, and returns how many this worker took. It takes consecutive tasks
-// in shrinking runs (guided scheduling): long runs let a task prefetch for the next, and short ones
-// let the threads finish together.
+// Runs tasks until none is left, and returns how many this worker took. It takes ranges of
+// consecutive tasks that get shorter (guided scheduling): in a long range each task can prefetch
+// for the next, and short ones let the threads finish together.
 template <class Run>
 i64 take_tasks(std::atomic<i64>& next, i64 tasks, int workers, const Run* run, int worker) {
   const FlushSubnormals flush;
@@ -57,8 +57,9 @@ i64 take_tasks(std::atomic<i64>& next, i64 tasks, int workers, const Run* run, i
   return taken;
 }
 
-// Covers the tasks with calls of run(begin, end, worker), where worker < workers. The caller waits
-// for the tasks and never for the pool, so it cannot be blocked by a busy pool that it belongs to.
+// Runs all the tasks by calls of run(begin, end, worker), where worker < workers. The caller works
+// too, and waits only for the tasks to finish, so it cannot deadlock if it is itself a thread of a
+// busy pool.
 template <class Run>
 void parallel_for(ffi::ThreadPool& pool, int workers, i64 tasks, const Run& run) {
   struct Progress {
@@ -83,7 +84,7 @@ void parallel_for(ffi::ThreadPool& pool, int workers, i64 tasks, const Run& run)
   progress->changed.wait(lock, [&] { return progress->finished == tasks; });
 }
 
-// The threads of a caller on the direct route.
+// The caller's thread pool on the direct route, which is normally torch's.
 struct CallersPool {
   using Range = void (*)(int64_t begin, int64_t end, void* context);
   // The signature of torch_parallel_for in torch's stable C interface. It returns 0 on success.
@@ -103,7 +104,8 @@ void parallel_for(CallersPool& pool, int workers, i64 tasks, const Run& run) {
   };
   const i64 useful = lesser<i64>(workers, tasks);
   if (useful > 1 && pool.parallel_for) {
-    // A thread that is given several workers' numbers needs only one, because tasks are shared out.
+    // A thread that receives several worker indices uses only the first, because all workers take
+    // tasks from one queue.
     const CallersPool::Range range = [](int64_t begin, int64_t, void* context) {
       (*static_cast<decltype(work)*>(context))(begin);
     };

@@ -54,8 +54,9 @@ class Prefetcher {
  private:
   static constexpr int kCapacity = 256;  // Beyond it, the oldest requests are overwritten.
 
-  // A task has rows * keys dot products in which to fetch rows + keys rows. A long task fetches no
-  // more slowly than memory delivers, so that what it needs next is not held up.
+  // Returns the number of multiply-adds between prefetches. A task must fetch rows + keys rows
+  // during its rows * keys dot products. The upper limit keeps a long task fetching at the speed of
+  // memory, so that what it needs next is not delayed.
   static int pace(const Params& p, int rows) {
     const i64 floats = lesser(p.head_dim, kPieceBytes / 4);
     return static_cast<int>(lesser<i64>(floats * rows * p.keys / (rows + p.keys), 1024));

@@ -48,8 +48,9 @@ struct Node {
 struct Program {
   const Node* nodes;
   int size;  // 0 if the call has no such function.
-  // In the backward pass, the new score is followed by its slopes: by the score, and then by each
-  // term that has a gradient.
+  // The nodes that hold the results. The first is the new score or the mask. In the backward pass,
+  // the score's derivatives follow: with respect to the input score, and then to each term that
+  // needs a gradient.
   int outputs[2 + kMaxTermGrads];
 };
 

@@ -1,5 +1,6 @@
-// The queries that a thread works on at once. The heads that share a key head are stacked, so that
-// one pass over the keys serves them all: row r is query r / group of the group's head r % group.
+// A chunk is the query rows that a thread works on at once. The heads that share a key head are
+// stacked, so that one pass over the keys serves them all: row r is query r / group of the group's
+// head r % group.
 #pragma once
 
 #include "cpu_ffi/pack.h"
@@ -8,20 +9,20 @@
 namespace jaxattn::cpu {
 namespace {
 
-// Scores are computed for this many keys at a time, which lie along the lanes.
+// Scores are computed for this many keys at a time. Each SIMD lane holds a different key.
 constexpr int kKeyTile = 128;
 
 JAXATTN_INLINE i64 stacked_rows(const Params& p) { return i64{p.queries} * p.group_size(); }
 
-// Divides the stacked rows into even chunks of whole blocks, which stay in or near L2 while all
-// the keys stream past.
+// Returns a chunk size that divides the stacked rows about evenly into whole blocks. A chunk stays
+// in or near L2 while all the keys stream past.
 inline int even_chunk_rows(const Params& p, int block_rows) {
   const i64 rows = stacked_rows(p), largest = p.head_dim + p.value_dim <= 160 ? 768 : 384;
   const i64 even = ceil_div(rows, ceil_div(rows, largest));
   return static_cast<int>(lesser(rows, round_up<i64>(even, block_rows)));
 }
 
-// Where a chunk lies in the call.
+// Identifies a chunk: its example, its key head and its range of stacked rows.
 struct ChunkPlace {
   Example example;
   int key_head;
@@ -64,8 +65,8 @@ struct ChunkPlace {
 
 struct QueryRow {
   int query, head;
-  // The keys that lengths, causality and the window leave. Neither end decreases from one live
-  // row to the next.
+  // The keys that lengths, causality and the window leave visible. Neither end of the range
+  // decreases from one valid row to the next.
   Range keys;
 };
 
@@ -111,7 +112,7 @@ class QueryChunk {
     return live ? Range{rows[0].keys.begin, rows[live - 1].keys.end} : Range{0, 0};
   }
 
-  // to[i] = factor(i) * (row i of the operand), for the live rows.
+  // to[i] = factor(i) * (row i of the operand), for the valid rows.
   template <class Factor>
   void pack(const Tensor& tensor, Dtype dtype, int dim, Factor factor, float* to) const {
     const HeadRows from = rows_of(tensor);
@@ -120,7 +121,7 @@ class QueryChunk {
       pack_row(from.at(rows[i]), dtype, dim, factor(i), to + i * stride);
   }
 
-  // The reverse of pack(). Rows that are not live become zero.
+  // The reverse of pack(). Rows past the valid ones become zero.
   template <class Factor>
   void unpack(const float* from, Factor factor, int dim, Dtype dtype, HeadRows to) const {
     const int stride = pitch(dim);
@@ -131,8 +132,9 @@ class QueryChunk {
 
   const ChunkPlace place;
   const QueryRow* const rows;
-  int live = 0;  // How many rows, from the first, are within the example's query length.
-  // False if there is no mask, or if it only pads the ends, which the rows' keys already leave out.
+  int live = 0;  // The leading rows that are within the example's query length.
+  // False if there is no mask, or if it hides only padding at the ends, which QueryRow::keys
+  // already excludes.
   bool needs_mask;
 
  private:

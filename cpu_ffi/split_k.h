@@ -1,5 +1,6 @@
-// Split-K: with too few heads for the threads, the backward pass deals a head's key tiles out to
-// several tasks. Each has a partial query gradient, and a second stage adds these in order.
+// Split-K: with too few heads for the threads, the backward pass divides a head's key tiles among
+// several tasks, round-robin. Each has a partial query gradient, and a second stage adds these in
+// order.
 #pragma once
 
 #include "common_ffi/sharing.h"

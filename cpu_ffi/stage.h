@@ -1,4 +1,5 @@
-// Makes a Stage of a class that takes its buffers from an Arena and has run(begin, end).
+// Builds a Stage from a worker class, which allocates its buffers from an Arena and has a method
+// run(begin, end).
 #pragma once
 
 #include "cpu_ffi/kernels.h"
@@ -6,7 +7,7 @@
 namespace jaxattn::cpu {
 namespace {
 
-// Hands out consecutive pieces of a workspace. Without one, it only adds up their sizes.
+// A bump allocator over a workspace. With a null workspace, it only measures the size needed.
 class Arena {
  public:
   explicit Arena(float* base = nullptr) : base_(base) {}

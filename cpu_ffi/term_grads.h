@@ -9,8 +9,9 @@ namespace {
 
 constexpr int kMaxTileRows = 96;
 
-// Where a split adds. Splits have keys of their own, but share queries and diagonals, so for these
-// each split after the first has a vector per head in Params::term_grad_parts.
+// Returns the tensor into which a split adds its gradient for a term. Splits have disjoint keys but
+// share queries and diagonals, so for those kinds of term each split after the first has its own
+// vector per head in Params::term_grad_parts.
 inline Tensor term_grad_of_split(const Params& p, int slot, int split) {
   const TermKind kind = p.term_kinds[slot];
   if (split == 0 || !is_shared_by_splits(p, slot)) return p.term_grads[slot];

@@ -1,5 +1,6 @@
 // A tile of scores, and the parts of it that each row sees. On the diagonal of causal or windowed
-// attention, each strip of a product covers only the keys or queries that it can see.
+// attention, products are split into groups of rows, and each group covers only the keys or queries
+// that it can see.
 #pragma once
 
 #include "cpu_ffi/matmul.h"
@@ -19,7 +20,7 @@ struct Tile {
   const QueryRow* rows;
   int first_row, row_count;  // Within the chunk.
   int first_key;
-  Range columns;     // Those that some row sees.
+  Range columns;     // The columns that at least one row sees.
   bool on_diagonal;  // Whether some row sees fewer than all of them.
 
   Tile(const QueryChunk& chunk, Range block, Range keys)
@@ -74,7 +75,7 @@ struct Tile {
     if (left & kLanes) visit_exponentials<1>(logits, at + left - kLanes, splat(shift), visit);
   }
 
-  // Calls visit(rows, the columns that they see) for runs of rows that cover the tile.
+  // Calls visit(rows, the columns that they see) for groups of rows that cover the tile.
   template <class Visit>
   JAXATTN_INLINE void for_each_strip(Visit visit) const {
     const int step = on_diagonal ? kDiagonalStrip : row_count;

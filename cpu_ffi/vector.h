@@ -81,8 +81,9 @@ JAXATTN_INLINE Floats maximum(Floats a, Floats b) {
 #endif
 }
 
-// Replaces each x <= 0 by 2^x: exactly 1 at 0, 0 from -127 down, and NaN for NaN. Each step is made
-// for all the vectors before the next, because one vector's chain of steps leaves the units idle.
+// Replaces each x <= 0 by 2^x: exactly 1 at 0, 0 from -127 down, and NaN for NaN. The vectors are
+// interleaved step by step, because one vector's dependency chain would leave the execution units
+// idle.
 template <int kCount>
 JAXATTN_INLINE void exp2_in_place(Floats (&x)[kCount]) {
   // Minimax fit of 2^f for |f| <= 0.5, from the highest power down.

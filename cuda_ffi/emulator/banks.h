@@ -13,8 +13,9 @@ namespace jaxattn::emulator {
 using WarpAddresses = std::array<u32, kWarpSize>;
 constexpr u32 kInactive = ~0u;
 
-// The passes beyond those that the access needs anyway. A pass moves 128 bytes, so wide accesses
-// go by half or quarter warps; lanes that want the same word share it.
+// Returns how many extra passes through shared memory an instruction needs. A pass moves 128 bytes,
+// so wide accesses are served by half or quarter warps. Lanes that read the same word do not
+// conflict.
 inline int count_conflicts(const WarpAddresses& addresses, int bytes) {
   const int width = greater(bytes, 4), lanes_per_pass = 128 / width;
   int conflicts = 0;
@@ -34,8 +35,8 @@ inline int count_conflicts(const WarpAddresses& addresses, int bytes) {
   return conflicts;
 }
 
-// Lanes run one after another here. This lines their accesses up again: the n-th from one place in
-// the code belong to one instruction.
+// The emulator runs a warp's lanes one after another. This class regroups their accesses into
+// instructions: each lane's n-th access from one call site belongs to the same instruction.
 class WarpAccessLog {
  public:
   void record(const void* place, int lane, u32 address, int bytes) {
@@ -47,7 +48,7 @@ class WarpAccessLog {
     site->instructions[turn][lane] = address;
   }
 
-  // To be called where the warp has converged.
+  // Call this only where the warp has converged.
   i64 take_conflicts() {
     i64 conflicts = 0;
     for (const Site& site : sites_) {

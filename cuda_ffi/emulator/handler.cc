@@ -1,4 +1,4 @@
-// The entries of the cuda_emulator back end. They take the same calls as the driver's launcher.
+// The entry points of the cuda_emulator back end. They take the same calls as the GPU's launcher.
 #include <map>
 #include <mutex>
 
@@ -56,7 +56,7 @@ JAXATTN_EXPORT void jaxattn_emulator_add_kernel(const char* digest, const char* 
   kernels[{digest, entry}] = kernel;
 }
 
-// What the launches since the last call have counted.
+// Returns the counts of all launches since the last call, and resets them.
 JAXATTN_EXPORT void jaxattn_emulator_take_counters(Counters* to) {
   const std::lock_guard lock(mutex);
   *to = std::exchange(totals, {});

@@ -77,7 +77,8 @@ void wait_for_copies() {
 
 void fence_async_proxy() { Machine::current().shared.fence_async_proxy(thread_index()); }
 
-// In a kernel without wgmma, an input may hold the same NaN by chance.
+// Faults if `bits` is the marker of an accumulator in flight. A kernel without wgmma is exempt,
+// because one of its inputs may hold the same NaN by chance.
 void check_arrived(u32 bits) {
   if (comes_from_in_flight(bits) && Machine::current().warp().wgmma.history() != 0)
     fault("missing wgmma wait: an accumulator was read while its product was in flight");

@@ -10,8 +10,8 @@ namespace jaxattn::emulator {
 // The address at which a block's shared memory starts. A GPU reserves what lies below.
 constexpr u32 kSharedBase = 1024;
 
-// What an accumulator holds while its wgmma is in flight. It is a signalling NaN, so arithmetic
-// changes its quiet bit, and passes the other bits on to the result.
+// The marker that an accumulator holds while its wgmma is in flight. It is a signalling NaN, so
+// arithmetic changes only its quiet bit, and passes the other bits on to the result.
 constexpr u32 kInFlight = 0x7f81a5a5u;
 inline bool comes_from_in_flight(u32 bits) { return (bits & 0x7fbfffffu) == kInFlight; }
 

@@ -35,7 +35,7 @@ struct Stop {
     kWgmmaCommit,
     kWgmmaWait
   } kind;
-  int detail;  // What else must agree, such as the barrier's line or the shuffle's mask.
+  int detail;  // Must also agree: for example, the barrier's line or the shuffle's mask.
 
   bool operator!=(Stop other) const { return kind != other.kind || detail != other.detail; }
 };

@@ -10,7 +10,7 @@
 
 namespace jaxattn::emulator {
 
-// All ones: NaN in every floating type.
+// Fills uninitialised memory. Bytes of all ones are NaN in every floating type.
 constexpr int kPoison = 0xff;
 
 inline void check_global(const std::vector<Buffer>& buffers, const char* at, int bytes,
@@ -26,7 +26,8 @@ inline void check_global(const std::vector<Buffer>& buffers, const char* at, int
   fault("out-of-bounds ", write ? "write" : "read", " of global memory");
 }
 
-// Remembers who touched each word since the last barrier, so a race is found in any thread order.
+// Records which thread accessed each word since the last barrier, so that a race is detected in
+// whatever order the threads run.
 class SharedMemory {
  public:
   SharedMemory(size_t bytes, size_t threads)

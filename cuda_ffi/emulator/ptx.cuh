@@ -1,4 +1,4 @@
-// The host twin of ptx/ptx.cuh, which documents each operation.
+// The emulator's version of ptx/ptx.cuh, which documents each operation.
 #pragma once
 
 #include "common_ffi/float16.h"
@@ -20,7 +20,7 @@ inline u32 warp_uniform(u32 x) { return bit_cast<u32>(shuffle_xor(bit_cast<float
 
 JAXATTN_INLINE void sync_block(int line = __builtin_LINE()) { emulator::barrier(line); }
 
-// These three only steer the GPU's compiler.
+// These three only influence the GPU's compiler, and so do nothing here.
 inline bool opaque_true() { return true; }
 inline int prevent_hoisting(int x) { return x; }
 
@@ -63,7 +63,8 @@ JAXATTN_INLINE void load_matrices_transposed(u32 (&to)[4], u32 row) {
   emulator::load_matrices(to, row, true);
 }
 
-// The operations that would lose a NaN's bits check first that it is no accumulator in flight.
+// Operations that would discard a NaN's payload call this first, to catch the use of an accumulator
+// that is in flight.
 JAXATTN_INLINE float arrived(float x) {
   if (x != x) emulator::check_arrived(bit_cast<u32>(x));
   return x;
@@ -71,7 +72,8 @@ JAXATTN_INLINE float arrived(float x) {
 
 inline float float16_to_float(u16 bits) { return from_float16<float, u32>(bits); }
 
-// Moves an inexact result by up to `ulps`, as a fixed function of its value.
+// Imitates the error of an approximate instruction: it changes a result by up to `ulps`, as a fixed
+// function of its value.
 inline float with_error(float exact, u32 ulps) {
   const u32 bits = bit_cast<u32>(exact), exponent = bits >> 23 & 0xffu;
   if (exponent == 0) return 0.0f;

@@ -16,8 +16,8 @@ float element(Dtype type, u32 word, int half) {
   return type == Dtype::kBfloat16 ? from_bfloat16<float>(bits) : from_float16<float>(bits);
 }
 
-// As an A100 adds: exact products are aligned to the largest term and cut to 25 bits, and their
-// sum is cut to 24. Both cuts are towards zero.
+// Adds as an A100 does: exact products are aligned to the largest term and truncated to 25 bits,
+// and their sum is truncated to 24.
 template <int kTerms>
 Row truncated_sum(const Row (&terms)[kTerms]) {
   RowBits exponent = {};

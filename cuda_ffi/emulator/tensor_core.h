@@ -1,4 +1,4 @@
-// What mma, ldmatrix and stmatrix do to a warp's registers. A test holds them against CuTe's
+// What mma, ldmatrix and stmatrix do to a warp's registers. A test compares them with CuTe's
 // layouts.
 #pragma once
 

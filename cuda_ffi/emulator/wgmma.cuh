@@ -1,4 +1,5 @@
-// The host twin of ptx/wgmma.cuh, which documents each operation. ptx.cuh includes this file.
+// The emulator's version of ptx/wgmma.cuh, which documents each operation. ptx.cuh includes this
+// file.
 #pragma once
 
 #include "cuda_ffi/emulator/instructions.h"

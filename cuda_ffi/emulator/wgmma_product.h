@@ -1,4 +1,4 @@
-// What one wgmma instruction computes. A test holds it against CuTe's descriptors and layouts.
+// What one wgmma instruction computes. A test compares it with CuTe's descriptors and layouts.
 #pragma once
 
 #include <functional>

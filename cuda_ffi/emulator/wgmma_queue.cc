@@ -95,8 +95,8 @@ void WgmmaQueue::Lane::require_untouched() const {
   }
 }
 
-// The sums move out of the thread's registers until the wait. Only further products of the same
-// shape may add to them meanwhile.
+// Until the wait, the accumulator's values are kept in the queue, and its registers hold kInFlight.
+// Only further products of the same shape may add to it meanwhile.
 WgmmaRegisters WgmmaQueue::Lane::take_operands(i64 group) {
   if (operands.a) {
     require_fenced(operands.a, 4);

@@ -1,4 +1,5 @@
-// One warp's wgmma instructions in flight, and the rules of the PTX manual for their registers.
+// Tracks one warp's wgmma instructions in flight, and enforces the PTX manual's rules for their
+// registers.
 #pragma once
 
 #include <vector>
@@ -26,11 +27,11 @@ class WgmmaQueue {
   u64 history() const { return history_; }
 
  private:
-  // A run of one thread's registers, with values that belong to it.
+  // Consecutive registers of one thread, and a separate copy of values for them.
   struct Registers {
     u32* first;
     std::vector<u32> values;
-    i64 group = 0;  // The last one that uses them.
+    i64 group = 0;  // The last commit group that uses them.
 
     bool overlaps(const u32* other, size_t count) const {
       return first < other + count && other < first + values.size();
@@ -39,7 +40,7 @@ class WgmmaQueue {
   struct Lane {
     Wgmma instruction;
     WgmmaRegisters operands;
-    std::vector<Registers> pinned, fenced;  // With the values that they had then.
+    std::vector<Registers> pinned, fenced;  // With their values when pinned or fenced.
     std::vector<Registers> sums;            // In flight, with the results to come.
     std::vector<Registers> inputs;          // In flight, with the values that they must keep.
 

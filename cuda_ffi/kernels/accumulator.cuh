@@ -1,12 +1,12 @@
-// A float32 matrix in the registers of one warp, laid out as the tensor cores leave it.
+// A float32 matrix in the registers of one warp, in the accumulator layout of mma.sync.
 #pragma once
 
 #include "cuda_ffi/kernels/element.cuh"
 
 namespace jaxattn {
 
-// The columns of a wider matrix that one of kSlices warps computes. Where they do not divide
-// evenly the last slices start early, and store only the columns that are theirs.
+// The columns of a wider matrix that one of kSlices warps computes. If the columns do not divide
+// evenly, the last slices overlap earlier ones, and store only the columns from `first_owned` on.
 template <int kTotal, int kSlices>
 struct ColumnSlice {
   static constexpr int kWidth = (kTotal / 16 + kSlices - 1) / kSlices * 16;
@@ -49,7 +49,7 @@ struct Accumulator {
     for (int j = 0; j < kOwnColumns; ++j) (*this)(i, j) *= factor;
   }
 
-  // For a matrix that is about to be an operand.
+  // Rounds to TF32, if the kernel uses it. Call this before the matrix is an operand of a product.
   JAXATTN_INLINE void round() {
     if constexpr (kRoundsToTf32)
       for_each([&](int i, int j) { (*this)(i, j) = round_to_tf32((*this)(i, j)); });

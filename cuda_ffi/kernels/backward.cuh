@@ -60,7 +60,7 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
     if (dim_split_of(warp_) == 0) score_grads.store(grads, key_row_of(warp_));
     add_weighted_rows(value_grad_, weights, current.out_grads,
                       ValueGradSlice(dim_split_of(warp_)).first);
-    // The load takes over the weights' registers, and has a whole product's time to arrive.
+    // This load reuses the weights' registers, and the next product hides its latency.
     QueryGrad query_grad = {};
     if (has_query_grad(warp_) && tile < first_new_tile) query_grad = query_grads.load(tile);
     if (scheduling_barrier<kRegistersAreTight>())

@@ -1,12 +1,14 @@
-// The backward pass, in five matrix products a tile. A block owns one key head, or with split-K a
-// share of its key tiles and query heads. It keeps a key tile's gradients in registers while the
-// queries of those heads stream past. Each family of kernels defines that inner loop, add_head.
+// The backward pass, which takes five matrix products for each tile. A block owns one key head, or
+// with split-K a share of its key tiles and query heads. It keeps a key tile's gradients in
+// registers while the queries of those heads stream past. The portable and the Hopper kernels each
+// define that inner loop, add_head.
 //
-// Each split of the keys needs its own copy of the query gradient, and a long sequence has room for
-// too few to fill a GPU. Its pass is launched in p.rounds rounds. The queries are cut into that
-// many chunks, and the key tiles are dealt into as many shares. A block takes one chunk and one
-// share, and in each round every chunk meets another share. So the blocks of a launch never add to
-// the same sum, one copy of each gradient serves them all, and none waits for another.
+// Each split of the keys needs its own copy of the query gradient. For a long sequence, too few
+// copies fit in memory to fill a GPU, so the pass is launched p.rounds times instead. The queries
+// are cut into that many chunks, and the key tiles are divided round-robin into as many shares. A
+// block takes one chunk and one share, and each round pairs every chunk with a different share. So
+// the blocks of a launch never add to the same sum, one copy of each gradient serves them all, and
+// none waits for another.
 #pragma once
 
 #include "cuda_ffi/kernels/key_grads.cuh"
@@ -34,7 +36,7 @@ struct BackwardTask {
     first_head = (key_head * p.head_parts + head_split) * (p.group_size() / p.head_parts);
   }
 
-  // Dealing tiles out in turn gives the blocks equal work under a causal mask too.
+  // Assigning tiles round-robin gives the blocks equal work, even under a causal mask.
   JAXATTN_INLINE int first_key_tile(const Params& p) const {
     return key_split + p.key_parts * (u32(chunk + p.round) % p.rounds);
   }
@@ -49,12 +51,13 @@ struct BackwardTask {
   }
 };
 
+// Accumulates the key and value gradients of one key tile in a warp's registers.
 class KeyTileGrads {
  public:
   JAXATTN_INLINE KeyTileGrads(int warp, int key_tile) : warp_(warp), key_tile_(key_tile) {}
 
-  // Adds what these query tiles contribute, for all the task's heads. The partial query gradient
-  // already has sums for the tiles below `first_new_tile`, and gets them for all the others here.
+  // Adds what these query tiles contribute, for all the task's heads. The partial query gradient is
+  // added to for the tiles below `first_new_tile`, and initialised for the others.
   JAXATTN_INLINE void add(const Params& p, const Band& band, Range query_tiles,
                           int first_new_tile) {
     const auto scanner = [&](int n) {
@@ -95,7 +98,8 @@ class KeyTileGrads {
   JAXATTN_INLINE void add_head(const Params& p, const Band& band, int n, const TileRun& run,
                                int first_new_tile, bool loads_keys);
 
-  // Later key tiles, and attention_query_grad, read the sums of every tile within the band.
+  // Zeroes the partial query gradient of skipped tiles, because later key tiles and
+  // attention_query_grad read it for every tile within the band.
   JAXATTN_INLINE void clear_skipped_tiles(const Params& p, int n, const TileRun& run,
                                           Range new_tiles) const {
     if (new_tiles.empty() || !has_query_grad(warp_)) return;
@@ -129,8 +133,9 @@ JAXATTN_KERNEL(attention_backward, kThreads) {
   const Band band = band_of(p, task.example);
   const int warp = warp_index();
 
-  // Later keys are seen by later queries, so a query tile below this one has been visited before.
-  // Rounds visit the keys out of order, so the first round clears all the sums instead.
+  // Query tiles below this index already have a partial gradient, because the band only moves
+  // forward with the keys. Rounds visit the keys out of order, so there the first round zeroes all
+  // the sums instead.
   int first_new_tile = p.rounds == 1 ? 0 : p.queries;
   if (p.rounds > 1 && p.round == 0) clear_query_grads(p, task, warp);
   const int key_tiles = ceil_div(p.keys, kKeyTile);

@@ -1,6 +1,7 @@
 // Above head dim 256, one warp's registers cannot hold a row of results, so kDepthSplits warps
-// share each row and keep a slice of its columns. Each takes the dot products over its own slice
-// too, and they add these through shared memory. Both passes add alike, and so get the same logits.
+// share each row and keep a slice of its columns. Each also computes partial dot products over its
+// own slice, and the warps add these through shared memory. Both passes add in the same order, and
+// so get the same logits.
 #pragma once
 
 #include "cuda_ffi/kernels/accumulator.cuh"

@@ -18,7 +18,8 @@ JAXATTN_INLINE TileScanner<RowsAre::kQueries> scanner_of(const Params& p, const 
   return {p, {p, task.example, task.head}, task.queries.begin / kQueryTile};
 }
 
-// Adds the visible tiles of a run to this warp's rows. The queries are already being loaded.
+// Attends to the visible key tiles of a TileRun, for this warp's rows. The caller has already
+// started to load the queries.
 JAXATTN_INLINE void attend_to_run(const Params& p, const ForwardTask& task, const Band& band,
                                   const TileRun& run, int warp_row, ForwardRows& rows,
                                   Output& out) {
@@ -90,7 +91,7 @@ JAXATTN_KERNEL(attention_forward, kThreads) {
   ForwardRows rows(p, task, band, task.queries.begin + warp_row);
   Output out = {};
   for_each_run(scanner_of(p, task).narrowed(key_tiles), [&](Range tiles) {
-    // Recomputed, so that no register holds what only the start of a run needs.
+    // The task is recomputed here, so that it occupies no registers during the inner loop.
     const ForwardTask again = kSkipsTiles ? ForwardTask(p) : task;
     attend_to_run(p, again, band, scanner_of(p, again).scan(tiles), warp_row, rows, out);
   });

@@ -1,5 +1,5 @@
-// What both families of forward kernels share: a block's task, and all of a warp's work on its
-// rows except the two matrix products.
+// The code that the portable and the Hopper forward kernels share: a block's task, and all of a
+// warp's work on its rows except the two matrix products.
 #pragma once
 
 #include "cuda_ffi/kernels/accumulator.cuh"
@@ -42,6 +42,7 @@ struct ForwardTask {
   }
 };
 
+// The logits, online softmax and dropout for one warp's query rows.
 class ForwardRows {
  public:
   JAXATTN_INLINE ForwardRows(const Params& p, const ForwardTask& task, const Band& band,

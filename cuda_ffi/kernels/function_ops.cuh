@@ -1,5 +1,6 @@
-// What the generated code of a score or mask function is made of. _backends/cuda/functions.py
-// writes that code, and _score_functions/program.py defines each operation.
+// The types and operations that the generated code of a score or mask function uses.
+// _backends/cuda/functions.py writes that code, and _score_functions/program.py defines each
+// operation.
 #pragma once
 
 #include "common_ffi/float16.h"
@@ -15,10 +16,11 @@ struct TermType {
   bool in_score;  // If not, only the mask function reads it.
 };
 
+// The score function's result and its slopes, which are its partial derivatives.
 struct ScoreAndSlopes {
   float score;
-  float score_slope;                 // Its derivative with respect to the score that came in.
-  float term_slopes[kMaxTermGrads];  // By slot.
+  float score_slope;                 // With respect to the input score.
+  float term_slopes[kMaxTermGrads];  // With respect to each term, by slot.
 };
 
 namespace ops {

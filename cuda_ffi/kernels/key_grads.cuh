@@ -1,5 +1,6 @@
-// The key and value gradients of one tile of keys. Where blocks divide a group's query heads, or
-// rounds divide the queries, the sums are kept in scratch, and a last kernel adds them in order.
+// Stores the key and value gradients of one tile of keys. If several blocks divide the query heads
+// of a key head, or rounds divide the queries, partial sums are kept in scratch, and a final kernel
+// adds them in order.
 #pragma once
 
 #include "cuda_ffi/kernels/partial_sums.cuh"

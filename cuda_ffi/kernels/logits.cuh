@@ -17,9 +17,10 @@ JAXATTN_INLINE u32 dropout_seed(const Params& p, const Example& example, int hea
   return kHasDropout ? ptx::load_global<u32>(p.seeds.matrix(example, head).at(0, word)) : 0;
 }
 
-// exp(logit - shift) is one multiply-add and one exp2, if shift * log2(e) is rounded first. Below
-// this limit that is off by 2^-17, far less than a product's operands are. Above it, and in full
-// float32, the shift is subtracted on its own.
+// Returns whether the shift must be subtracted in an instruction of its own. Otherwise exp(logit -
+// shift) is one multiply-add and one exp2, with shift * log2(e) rounded in advance. Up to a shift
+// of 128 that rounding error is at most 2^-17, far below that of the products' operands, but too
+// much for full float32.
 JAXATTN_INLINE bool is_subtracted_first(float shift) {
   return kSplitFloat32 || shift > 128.0f || shift < -128.0f;
 }
@@ -58,7 +59,7 @@ class Logits {
     return slopes;
   }
 
-  // Calls visit(i, j, what the score function makes of that score), for scores after `cap`.
+  // Calls visit(i, j, the score function's ScoreAndSlopes), for scores after `cap`.
   template <class Visit>
   JAXATTN_INLINE void evaluate_function(const Scores& scores, const ScoreOperands<kRows>& operands,
                                         Visit visit) const {
@@ -87,12 +88,14 @@ class Logits {
     operands.hide(p_, scores, row_in_tile());
   }
 
-  // An inner tile's logits are its scores times this. The exponential's multiply-add applies it.
+  // In a tile that is not on the band's edge, the logits are the scores times this factor. The
+  // exponential's multiply-add applies it.
   JAXATTN_INLINE float inner_scale() const { return kHasBias ? 1.0f : scale_after_function(); }
 
   // Applies inner_scale, and hides what lies outside the band. It is right for any tile.
   JAXATTN_INLINE void finish_edge(Scores& scores, int tile) const {
-    // All is counted from this lane's first score, so that it compares with constants.
+    // Positions are relative to this lane's first score, so that they are compared with
+    // compile-time constants.
     const int own_row = first_row_ + Scores::row(0);
     const int own_column = tile * Scores::kColumns + Scores::column(0);
     const int diagonal = ptx::opaque(own_row - own_column);

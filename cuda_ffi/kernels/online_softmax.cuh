@@ -11,7 +11,7 @@ namespace jaxattn {
 template <class Scores>
 class OnlineSoftmax {
  public:
-  // A sink is a logit that every row has already seen.
+  // An attention sink is an extra logit with no value, so it initialises the maximum and the sum.
   JAXATTN_INLINE explicit OnlineSoftmax(float sink) {
     JAXATTN_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -39,7 +39,8 @@ class OnlineSoftmax {
     exponentiate(scores, scale);
   }
 
-  // Normalises `out` and saves the stats of `rows`. Those from `live_end` on are empty.
+  // Normalises `out` and saves the statistics of `rows`. Rows from `valid_end` on are padding, and
+  // become zeros.
   template <class Output>
   JAXATTN_INLINE void finish(Output& out, Matrix stats, Range rows, int live_end) const {
     JAXATTN_UNROLL
@@ -60,8 +61,8 @@ class OnlineSoftmax {
  private:
   static constexpr int kRows = Scores::kOwnRows;
   static constexpr float kLowest = -0x1.fffffep127f;  // The maximum of a row with no key yet.
-  // Added to a large maximum, the margin may round up to 8, and exp(8) still fits float16. Full
-  // float32 has no margin, which keeps its largest weight at exactly 1.
+  // When it is added to a large maximum, rounding may double the margin to 8, and exp(8) still fits
+  // float16. Full float32 has no margin, which keeps its largest weight at exactly 1.
   static constexpr float kMargin = kSplitFloat32 ? 0.0f : 4.0f;
 
   template <class Rescale>

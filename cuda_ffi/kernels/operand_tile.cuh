@@ -19,7 +19,7 @@ struct Submatrix {
   static constexpr int kChunkColumns = 16 / kWidth;
 
   Matrix matrix;
-  int rows, columns;  // One row stands for all, if they are broadcast.
+  int rows, columns;  // `rows` is 1 if the matrix is broadcast over its rows.
 
   JAXATTN_INLINE Submatrix(Matrix whole, Range row_range, Range column_range)
       : matrix{whole.at(row_range.begin, column_range.begin), whole.row_stride,
@@ -37,7 +37,7 @@ struct Submatrix {
     return matrix.row(row) + i64{column} * kWidth;
   }
 
-  // Loads a chunk element by element. The last row and column stand in for those past them.
+  // Loads a chunk element by element. Indices past the end are clamped to the last row and column.
   JAXATTN_INLINE Chunk gather(int row, int column) const {
     const char* from = matrix.row(lesser(row, rows - 1));
     Chunk chunk = {};
@@ -58,7 +58,8 @@ JAXATTN_INLINE Submatrix<4> segment_ids(const char* first, const Tensor& layout,
   return {{const_cast<char*>(first), 0, layout.row_stride}, {0, 1}, positions};
 }
 
-// kRows queries by kColumns keys. What lies past the operand's end is left to the band to hide.
+// A tile of kRows queries by kColumns keys. Elements past the operand's end may hold anything,
+// because the band hides their scores.
 template <int kRows, int kColumns, int kWidth, RowsAre kScoreRows>
 struct OperandTile {
   static constexpr bool kByQueries = kScoreRows == RowsAre::kQueries;
@@ -80,7 +81,7 @@ struct OperandTile {
     const u32 own = base + row * kPitch + column * kWidth;
     const bool one_row = kRows == 1 || from.matrix.row_stride == 0;
     if (!from.has_vectors()) {
-      // Each turn has up to 32 loads in flight.
+      // Each iteration has up to 32 loads in flight.
       constexpr int kBatch = clamp(kRows / kRowStep, 1, kWidth == 1 ? 2 : 4);
       const int end = (one_row ? 1 : kRows) - row;
       JAXATTN_NO_UNROLL

@@ -7,8 +7,8 @@
 
 namespace jaxattn {
 
-// This thread's share of a run of tiles, which lie kTileFloats apart. The block's first kOwners
-// threads have one.
+// This thread's part of a sequence of tiles, which lie kTileFloats apart. Only the block's first
+// kOwners threads have a part.
 template <class Sums, int kTileFloats, int kOwners = kThreads>
 class PartialSums {
  public:

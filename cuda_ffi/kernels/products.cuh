@@ -6,15 +6,15 @@
 
 namespace jaxattn {
 
-// One instruction sums over 32 bytes.
+// The depth (K) of one mma.sync instruction, which is 32 bytes of elements.
 constexpr int kStepDepth = 2 * kChunkElements;
 
 // Whether these accumulators leave too few registers for products to overlap the code before them.
 template <class... Sums>
 constexpr bool kFillsRegisters = (0 + ... + (Sums::kOwnRows * Sums::kOwnColumns)) > 160;
 
-// 16 rows (of a left operand) or 16 columns (of a right one), one step deep. With kSplitFloat32 a
-// number is the sum of two TF32 numbers.
+// The registers of 16 rows of a left operand, or 16 columns of a right one, for one step along K.
+// With kSplitFloat32, each element is the sum of a high and a low TF32 number.
 struct Fragment {
   u32 high[4], low[4];
 

@@ -28,8 +28,8 @@ JAXATTN_INLINE QueryGradSlice query_slice_of(u32 warp) {
   return QueryGradSlice(warp / kQueryWarps);
 }
 
-// The tile in scratch at which one head's sums over one split of the keys start. `pair` counts
-// (example, head) pairs.
+// Returns the index of the first tile in scratch that holds one head's sums for one split of the
+// keys. `pair` is the flat index of the (example, head) pair.
 JAXATTN_INLINE int first_partial_tile(const Params& p, int key_split, int pair) {
   return (key_split * p.examples * p.heads + pair) * ceil_div(p.queries, kQueryTile);
 }

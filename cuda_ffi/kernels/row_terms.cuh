@@ -1,13 +1,15 @@
-// The first kernel of the backward pass: what every key tile needs to know about each query.
+// The first kernel of the backward pass, like FlashAttention's preprocessing kernel. It computes
+// the row terms: four numbers for each query, which every key tile needs. They are unrelated to the
+// terms of a score function.
 #pragma once
 
 #include "cuda_ffi/kernels/logits.cuh"
 
 namespace jaxattn {
 
-// A tile of queries has one array of kQueryTile words for each of these. A weight is
-// exp2((logit - shift) * log2(e) + offset), where the shift is 0 if it fits into the offset. Full
-// float32 multiplies by the inverse sum instead, which it keeps in the offset's place.
+// A tile of queries has one array of kQueryTile words for each of these. A weight is exp2((logit -
+// shift) * log2(e) + offset), where the shift is 0 if it was folded into the offset. Full float32
+// stores 1 / sum in place of the offset, and multiplies by it.
 enum class Term { kShift, kOffset, kDelta, kDropoutCode };
 
 constexpr int kTermsBytes = 4 * 4 * kQueryTile;

@@ -30,8 +30,9 @@ using ValueGrad = Accumulator<kWarpKeys, ValueGradSlice::kWidth>;
 
 enum class KeyPart { kKeys, kValues, kBoth };
 
-// With kReloadsKeys, shared memory has room for only one of the two, and they are loaded in turn
-// for each tile of queries. That is the last resort, for the widest heads in Turing's 64 KB.
+// A tile of keys and one of values in shared memory. With kReloadsKeys there is room for only one
+// of the two, and they are loaded alternately for each tile of queries. That is the last resort,
+// for the widest heads in Turing's 64 KB.
 struct KeyTiles {
   using Keys = SharedTile<kKeyTile, kPaddedHeadDim>;
   using Values = SharedTile<kKeyTile, kPaddedValueDim>;
@@ -57,7 +58,8 @@ struct KeyTiles {
   }
 };
 
-// One head's operands on the queries' side, from a tile on.
+// A thread's read position in one head's queries, output gradient and row terms, starting at a
+// given tile.
 struct QuerySource {
   RowStream query, out_grad;
   char* row_terms;
@@ -76,6 +78,8 @@ struct QuerySource {
   }
 };
 
+// One pipeline stage in shared memory: a tile of queries, with their output gradient, row terms and
+// score operands.
 struct QueryTiles {
   using Queries = SharedTile<kQueryTile, kPaddedHeadDim>;
   using OutGrads = SharedTile<kQueryTile, kPaddedValueDim>;
@@ -109,7 +113,7 @@ struct QueryTiles {
     out_grads.round();
   }
 
-  // Calls visit(i, j, the term of that score's query).
+  // Calls visit(i, j, the row term of that score's query).
   template <class Visit>
   JAXATTN_INLINE void for_each(Term term, Visit visit) const {
     const u32 own = row_terms + offset_of(term, Scores::column(0));

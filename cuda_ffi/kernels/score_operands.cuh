@@ -21,13 +21,13 @@ struct OperandSource {
         terms(p, example, head) {}
 };
 
-// What may hide some of a tile's scores. The rest is neither read nor applied.
+// Which kinds of masking may hide scores in a tile. The other kinds are neither loaded nor applied.
 struct Masking {
   bool by_operands = false;  // The mask or the segment ids.
   bool by_function = false;
 };
 
-// Their tiles in shared memory, for one tile of queries and one of keys.
+// These operands in shared memory, for one tile of queries and one of keys.
 template <RowsAre kRows>
 class ScoreOperands {
   using Bias = OperandTile<kQueryTile, kKeyTile, byte_width(kBiasDtype), kRows>;

@@ -9,7 +9,7 @@ namespace jaxattn {
 
 // Eight lanes load within one row: 128 adjacent bytes, in global and in shared memory.
 constexpr int kRowsAtOnce = kThreads / 8, kColumnsAtOnce = 8 * kChunkElements;
-// The kernels that are shortest of registers recompute a thread's addresses for each tile.
+// The kernels with the most register pressure recompute a thread's addresses for each tile.
 constexpr bool kRecomputesAddresses =
     kHopper || kHasBias || kHasMask || kHasSegments || kHasScoreFunction || kHasMaskFunction;
 JAXATTN_INLINE int loading_thread() {
@@ -18,7 +18,7 @@ JAXATTN_INLINE int loading_thread() {
 JAXATTN_INLINE int loaded_row() { return loading_thread() >> 3; }
 JAXATTN_INLINE int loaded_column() { return (loading_thread() & 7) * kChunkElements; }
 
-// A thread's place in a matrix that is loaded one tile after another.
+// A thread's read position in a matrix that is loaded one tile after another.
 struct RowStream {
   char* next;
   i64 row_stride;
@@ -50,8 +50,9 @@ JAXATTN_INLINE u32 padded_rows(const Params& p, const char* mask, int first_key)
 template <int kRowCount, int kColumnCount>
 struct SharedTile {
   static constexpr int kRows = kRowCount, kColumns = kColumnCount;
-  // wgmma needs a swizzle. Without it, rows are padded to an odd number of 16-byte chunks, so that
-  // any eight start in different banks. That serves every head dim and leaves offsets immediate.
+  // wgmma needs a swizzled layout. The portable kernels instead pad rows to an odd number of
+  // 16-byte chunks, so that any eight consecutive rows start in different banks. That works for
+  // every head dim, and keeps offsets as immediate operands.
   static constexpr int kPitch = kColumns * kElementBytes + (kHopper ? 0 : 16);
   static constexpr int kBytes = kRows * kPitch;
   static_assert(kRows % 16 == 0 && kColumns % (kHopper ? 64 : 16) == 0);

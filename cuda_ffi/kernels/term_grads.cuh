@@ -1,6 +1,7 @@
 // The gradients of a score function's terms, for each example and head. A block owns one head, or
-// one of p.term_grad_splits shares of its key tiles. So the sums for a key are its own. Those for a
-// query or a diagonal are partial: it keeps them in scratch, and a last kernel adds them in order.
+// one of p.term_grad_splits shares of its key tiles, so its sums for a key are complete. Its sums
+// for a query or a diagonal are partial: it keeps them in scratch, and a final kernel adds them in
+// order.
 #pragma once
 
 #include "cuda_ffi/kernels/logit_grads.cuh"
@@ -11,8 +12,8 @@ JAXATTN_INLINE int length_of(const Params& p, TermKind kind) {
   return kind == TermKind::kQuery ? p.queries : p.queries + p.keys - 1;
 }
 
-// Returns a block's partial sums for one term. Scratch has a vector of queries + keys floats for
-// each wanted term that needs one, then for each (example, head) pair, and then for each split.
+// Returns a block's partial sums for one term. Scratch is [terms that need it, (example, head)
+// pairs, splits, queries + keys] floats.
 JAXATTN_INLINE char* partial_term_grad(const Params& p, int slot, int pair, int split) {
   int earlier = 0;
   for_each_slot([&](auto other) {
@@ -37,10 +38,10 @@ JAXATTN_INLINE void for_each_wanted_slot(const Params& p, Visit visit) {
 // A tile of one term's gradient in shared memory, queries by keys, from which threads take sums
 // that cross the warps. A barrier must come between `store` and these.
 struct TermGradTile {
-  static constexpr int kPitch = kKeyTile + 4;  // In floats. It leaves no access a bank conflict.
+  static constexpr int kPitch = kKeyTile + 4;  // In floats. The padding avoids bank conflicts.
   // A short diagonal is read past its ends, into a margin before the first row or after the last.
   static constexpr int kMargin = kQueryTile, kBytes = 4 * (kQueryTile * kPitch + 2 * kMargin);
-  // It takes the place of the main kernel's gradient of the scores.
+  // It reuses the shared memory in which the main kernel keeps the gradient of the scores.
   static_assert(!kHasTermGradTile || kScoreGradOffset + kBytes <= kExchangeOffset);
 
   static JAXATTN_INLINE void store(const Scores& grads, int warp) {
@@ -138,7 +139,7 @@ class KeyTileTermGrads {
     });
   }
 
-  // The gradient of a head's term has a sum for each key too, which the caller adds up.
+  // A per-head term also gets one sum for each key here, and the caller adds those up.
   JAXATTN_INLINE void store_key_sums() const {
     for_each_wanted_slot(p_, [&](auto slot) {
       using Term = decltype(slot);

@@ -8,6 +8,7 @@
 
 namespace jaxattn {
 
+// Compile-time properties of the term in slot kValue.
 template <int kValue>
 struct Slot {
   static constexpr int kNumber = kValue;
@@ -17,7 +18,7 @@ struct Slot {
   static constexpr bool kDifferentiable = kInScore && kType == Dtype::kFloat32;
   static constexpr bool kSumsOverKeys = kKind == TermKind::kQuery || kKind == TermKind::kDiagonal;
 
-  // Its place in TermTiles.
+  // Its size in words, and its range of bytes, within TermTiles.
   static constexpr int kWords = kKind == TermKind::kQuery      ? kQueryTile
                                 : kKind == TermKind::kKey      ? kKeyTile
                                 : kKind == TermKind::kDiagonal ? kQueryTile + kKeyTile
@@ -57,8 +58,8 @@ struct alignas(16) DenseTile {
   int last_query, last_key;  // Counted from the tile's own first.
 };
 
-// One score's terms, as the generated code reads them. Its place in the tile is a lane's first
-// score plus a constant step.
+// Gives the generated code the terms for one score. The score's position in the tile is (query +
+// query_step, key + key_step), where the steps are compile-time constants.
 struct TermReader {
   const Params& p;
   u32 base;

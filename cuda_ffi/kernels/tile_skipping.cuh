@@ -1,6 +1,7 @@
-// Finds the tiles that a mask, segment ids or a mask function hide wholly, and those that they do
-// not touch. A block owns one tile of queries (forward) or keys (backward), and scans the other
-// side's tiles 32 at a time. Every thread of the block must call these functions.
+// Finds the tiles that a mask, segment ids or a mask function hide entirely, which are skipped, and
+// those that are entirely visible, which need no masking. A block owns one tile of queries
+// (forward) or keys (backward), and scans the other side's tiles 32 at a time. Every thread of the
+// block must call these functions.
 #pragma once
 
 #include "cuda_ffi/kernels/score_operands.cuh"
@@ -12,7 +13,8 @@ constexpr bool kSkipsTiles = kScansOperands || kHasMaskFunction;
 constexpr int kRunTiles = 32;
 constexpr int kScanBytes = kScansOperands ? kThreads / 32 * 16 : 0;  // At the end of shared memory.
 
-// Consecutive tiles. Bit n of each word is for tile `tiles.begin + n`.
+// A range of consecutive tiles, and the result of scanning them. Bit n of each word is for tile
+// `tiles.begin + n`.
 struct TileRun {
   Range tiles;
   u32 visible = 0;  // It may have a visible score.
@@ -76,7 +78,8 @@ JAXATTN_INLINE void for_each_chunk(const Submatrix<kWidth>& from, Visit visit) {
   }
 }
 
-// One bit for each tile, as in TileRun.
+// What a scan has found, with one bit for each tile as in TileRun: whether the mask shows some
+// score, whether the segment ids may show one, and whether either may hide one.
 struct alignas(16) Findings {
   u32 mask_shows, segments_show, hides;
 
@@ -94,7 +97,7 @@ struct alignas(16) Findings {
            shuffle_bits(hides, distance)});
     }
     constexpr u32 kFirst = kSharedBytes - kScanBytes;
-    ptx::sync_block();  // Slower warps may still be reading the last scan's findings.
+    ptx::sync_block();  // Slower warps may still be reading the last scan's result.
     const u32 thread = ptx::prevent_hoisting(ptx::thread_index());
     if (thread % 32 == 0) ptx::store_shared(kFirst + thread / 32 * 16, *this);
     ptx::sync_block();
@@ -112,8 +115,8 @@ class TileScanner {
         own_(tile_range(ptx::prevent_hoisting(own_tile), kOwnTile) &
              Range{0, kByQueries ? p.queries : p.keys}) {}
 
-  // Returns a part of `tiles` outside which no segment id matches. It takes one scan, however long
-  // a row of packed sequences is.
+  // Returns a subrange of `tiles` outside which no segment id matches. It takes one scan, however
+  // long a row of packed sequences is.
   JAXATTN_INLINE Range narrowed(Range tiles) const {
     if constexpr (kHasSegments) {
       if (tiles.size() <= kRunTiles) return tiles;
@@ -130,7 +133,7 @@ class TileScanner {
     return tiles;
   }
 
-  // Takes at most kRunTiles tiles, if the kernel skips tiles at all.
+  // If the kernel skips tiles at all, `tiles` must hold at most kRunTiles.
   JAXATTN_INLINE TileRun scan(Range tiles) const {
     if (!kSkipsTiles || tiles.empty()) return {tiles};
     TileRun run = {tiles, ~0u};

@@ -1,4 +1,4 @@
-// The entries of the cuda back end for the direct route and for the self-check.
+// The entry points of the cuda back end for the direct route and for the self-check.
 #include <map>
 #include <mutex>
 
@@ -36,8 +36,8 @@ class RelaxedCapture {
   int mode_ = kRelaxedCapture;
 };
 
-// A stream and memory that no framework knows of. The stream does not wait for the default stream,
-// which would invalidate a capture.
+// A stream and device memory that belong to neither torch nor XLA. The stream is non-blocking,
+// because synchronising with the default stream would invalidate a graph capture.
 class PrivateStream {
  public:
   PrivateStream() { driver().create_stream(&stream_, kNonBlockingStream); }

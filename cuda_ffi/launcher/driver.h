@@ -1,5 +1,6 @@
 // The few functions of the CUDA driver that the launcher needs. They are looked up at run time, so
-// building needs no CUDA toolkit. The tests' double of the driver is compiled against cuda.h.
+// building needs no CUDA toolkit. The tests check their signatures with a fake driver that is
+// compiled against cuda.h.
 #pragma once
 
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-// The launches that a call asks for. The driver's launcher and the emulator read them alike.
+// The kernel launches that a call asks for. The GPU's launcher and the emulator share this code.
 #pragma once
 
 #include "common_ffi/xla_call.h"
@@ -11,9 +11,10 @@ struct Launch {
   int round;  // For the backward pass's main kernel: how many of its launches come before this one.
 };
 
-// Its strings belong to the caller.
+// The compiled kernels of one pass, and how to launch them. Its string views point into the
+// caller's memory.
 struct Program {
-  std::string_view digest;  // Names the compiled kernels by their content.
+  std::string_view digest;  // A hash that identifies the compiled kernels.
   std::string_view image;   // The cubin. The emulator has none.
   int64_t checksum;
   std::string_view signature;
@@ -45,7 +46,7 @@ Program read_program(ffi::Dictionary attributes);
 Program read_program(const DirectProgram& given);
 
 // Checks that the kernels were compiled for this call and that its scratch is large enough, and
-// completes the parameter block, except for each launch's round.
+// fills in the rest of its Params. The caller sets `round` for each launch.
 void fit_call_to_program(Call& call, const Program& program);
 
 }  // namespace jaxattn::cuda

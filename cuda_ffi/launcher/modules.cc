@@ -21,7 +21,7 @@ class Module {
  public:
   void load_once(const Program& program) {
     if (handle_) return;
-    // The driver takes no size, and trusts what it is given.
+    // cuModuleLoadData takes no size and trusts the image, so it is checked here.
     const std::string_view image = program.image;
     require(image.substr(0, 4) == "\177ELF" && crc32(image) == program.checksum,
             "the kernels' image is damaged; export the program again");
@@ -54,7 +54,7 @@ class Module {
 
 std::vector<CUfunc_st*> load(const Program& program, const CurrentContext& context) {
   struct Entry {
-    std::mutex mutex;  // One each: loading can wait for its own GPU, and must not stall another.
+    std::mutex mutex;  // Per entry, because a load that waits for one GPU must not stall others.
     Module module;
   };
   static std::mutex table_mutex;
@@ -77,7 +77,7 @@ void launch(Call call, const Program& program, const CurrentContext& context, CU
   void* arguments[] = {&call.params};
   for (size_t i = 0; i < functions.size(); ++i) {
     const Launch& grid = program.launches[i];
-    call.params.round = grid.round;  // The driver copies the block at each launch.
+    call.params.round = grid.round;  // The driver copies Params at each launch.
     driver().launch(functions[i], grid.blocks, 1, 1, grid.threads, 1, 1, grid.shared_bytes, stream,
                     arguments, nullptr);
   }

@@ -1,4 +1,4 @@
-// Loads and launches a program's kernels. Both routes share the loaded modules.
+// Loads and launches a program's kernels. XLA and the direct route share the loaded modules.
 #pragma once
 
 #include "cuda_ffi/launcher/driver.h"
@@ -19,7 +19,7 @@ class CurrentContext {
     driver().pop_context.unchecked(&popped);
   }
 
-  // Unlike its address, this is never given to another context.
+  // Unlike the context's address, its id is never reused for another context.
   unsigned long long id() const { return id_; }
 
  private:

@@ -18,7 +18,8 @@ template <int kRows>
 struct SwizzledLayout {
   static constexpr int kPanelColumns = 64, kRowBytes = 128, kPanelBytes = kRows * kRowBytes;
 
-  // Two offsets add up if one of them is of whole panels and of a multiple of 8 rows.
+  // offset(a) + offset(b) equals offset(a + b) if one of the two is whole panels and a multiple of
+  // 8 rows.
   static JAXATTN_INLINE constexpr u32 offset(u32 row, u32 column) {
     return column / kPanelColumns * kPanelBytes + row * kRowBytes +
            (column % kPanelColumns * 2 ^ row % 8 * 16);
@@ -34,8 +35,8 @@ struct Descriptor {
   template <int kRows, int kWidth>
   static JAXATTN_INLINE Descriptor of(u32 address) {
     using Layout = SwizzledLayout<kRows>;
-    // It is the step to the next panel, which only a wide MN-major operand takes. The other values
-    // are ignored, and are those that CuTe gives.
+    // The leading offset is the step to the next panel, which only a wide MN-major operand takes.
+    // The hardware ignores it otherwise, and these values then match CuTe's.
     constexpr u32 kLeadingOffset = kMajor == Major::kK              ? 1
                                    : kWidth > Layout::kPanelColumns ? Layout::kPanelBytes / 16
                                                                     : 0;

@@ -1,5 +1,6 @@
-// All the inline PTX and CUDA built-ins that the kernels use. emulator/ptx.cuh is its host twin,
-// and the include path picks one. Shared memory is addressed by byte offset.
+// All the inline PTX and CUDA built-ins that the kernels use. emulator/ptx.cuh has the same
+// interface for the host, and the include path picks one of the two. Shared memory is addressed by
+// byte offset.
 #pragma once
 
 #include "common_ffi/params.h"
@@ -29,8 +30,8 @@ JAXATTN_INLINE bool opaque_true() {
   return layers == 1;
 }
 
-// Hides how a number came about. The compiler then keeps it in a register, where it would keep
-// its terms and combine them again at each use.
+// Hides from the compiler how x was computed. It then keeps x in one register, instead of keeping
+// its inputs and recomputing it at each use.
 JAXATTN_INLINE int opaque(int x) {
   asm("" : "+r"(x));
   return x;
@@ -110,7 +111,7 @@ JAXATTN_INLINE float reciprocal(float x) {
   return x;
 }
 
-// The number of the lowest bit that is set, and the number of bits up to the highest.
+// The index of the lowest set bit, and one more than the index of the highest.
 JAXATTN_INLINE int lowest_bit(u32 x) { return __ffs(x) - 1; }
 JAXATTN_INLINE int bit_length(u32 x) { return 32 - __clz(x); }
 
@@ -121,7 +122,8 @@ JAXATTN_INLINE float log(float x) { return logf(x); }
 JAXATTN_INLINE float log1p(float x) { return log1pf(x); }
 JAXATTN_INLINE float sqrt(float x) { return sqrtf(x); }
 
-// The kernels are compiled without contraction, so that both passes round a logit alike.
+// The kernels are compiled without automatic fusion of multiplies and adds, so that both passes
+// round a logit identically. This asks for one explicitly.
 JAXATTN_INLINE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 
 // Ignores a NaN.

@@ -1,5 +1,5 @@
 // The PTX that only Hopper (sm_90a) has. A warpgroup is four warps, which must all make the same
-// calls. emulator/wgmma.cuh is the host twin. ptx.cuh includes this file.
+// calls. emulator/wgmma.cuh has the same interface for the host. ptx.cuh includes this file.
 #pragma once
 
 #include "cuda_ffi/ptx/descriptor.h"
@@ -20,8 +20,8 @@ JAXATTN_INLINE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// The compiler takes wgmma for synchronous. This keeps it from moving these registers' reads and
-// writes across a fence or a wait.
+// The compiler assumes that wgmma is synchronous. This keeps it from moving these registers' reads
+// and writes across a fence or a wait.
 template <int kBlocks>
 JAXATTN_INLINE void pin(float (&registers)[kBlocks][4]) {
   JAXATTN_UNROLL
@@ -34,7 +34,7 @@ JAXATTN_INLINE void pin(u32 (&registers)[kBlocks][4]) {
   for (int n = 0; n < 4 * kBlocks; ++n) asm volatile("" : "+r"(registers[n / 4][n % 4])::"memory");
 }
 
-// Comes between a thread's last use of these registers and the products that take them.
+// Call this after a thread's last access to these registers, and before the products that use them.
 template <class... Registers>
 JAXATTN_INLINE void wgmma_fence(Registers&... registers) {
   (pin(registers), ...);

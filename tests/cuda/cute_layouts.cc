@@ -1,5 +1,5 @@
-// Places data by NVIDIA's own description of each instruction, runs the emulator's version of it,
-// and checks the result by that description too. Prints the mismatches of each.
+// Lays out each instruction's inputs as CuTe describes them, runs the emulator's version of it, and
+// checks the result against CuTe's layout too. Prints the number of mismatches for each.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>

@@ -1,5 +1,5 @@
-// Holds our swizzled tiles, our descriptors and the emulator's wgmma against CuTe's. Prints the
-// mismatches of each operand layout and each instruction that the Hopper kernels use.
+// Compares our swizzled tiles, our descriptors and the emulator's wgmma with CuTe's. Prints the
+// number of mismatches for each operand layout and each instruction that the Hopper kernels use.
 #include <cstdio>
 #include <cstdlib>
 

@@ -1,6 +1,6 @@
-// A strict double of libcuda.so.1 with two GPUs, compiled against the real cuda.h. It refuses what
-// the driver would, and logs the rest. Only streams of its caller's own making can be waited for.
-// It also gives XLA on the CPU a handler that calls the real ones with a stream.
+// A strict fake of libcuda.so.1 with two GPUs, compiled against the real cuda.h. It rejects what
+// the driver would, and logs the rest. Only streams that the caller created can be synchronised. It
+// also gives XLA on the CPU a handler that calls the real ones with a stream.
 #include <cuda.h>
 
 #include <cstddef>
@@ -14,7 +14,7 @@
 #include "common_ffi/params.h"
 #include "xla/ffi/api/c_api.h"
 
-// Exported programs hold kernels that were compiled for these places.
+// Exported programs hold kernels that were compiled for these offsets.
 static_assert(offsetof(jaxattn::Params, window_left) == 64);
 static_assert(offsetof(jaxattn::Params, query) == 96);
 static_assert(offsetof(jaxattn::Params, query_grad_parts) == 96 + 21 * 80);

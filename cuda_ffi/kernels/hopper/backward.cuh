@@ -41,7 +41,7 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
 
     wait_for_products<1>(weights);
     Scores slopes;
-    if (scheduling_barrier()) {  // Or ptxas moves the next wait above the exponentials.
+    if (scheduling_barrier()) {  // Keeps ptxas from moving the next wait above the exponentials.
       slopes = logits.cap(weights);
       find_weights(weights, logits, current, tile);
     }

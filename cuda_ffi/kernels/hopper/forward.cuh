@@ -62,7 +62,7 @@ JAXATTN_KERNEL(attention_forward, kThreads) {
       // The output is in flight, so its rescaling has to wait.
       float factors[Output::kOwnRows] = {};
       bool rescales = false;
-      if (scheduling_barrier()) {  // Or ptxas moves the next wait above the exponentials.
+      if (scheduling_barrier()) {  // Keeps ptxas from moving the next wait above the exponentials.
         rows.find_weights(scores, tile, [&](int i, float factor) {
           factors[i] = factor;
           rescales = true;

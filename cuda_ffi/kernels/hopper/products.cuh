@@ -1,5 +1,6 @@
-// A warpgroup's matrix products with wgmma. Each function here only starts a product, as one group.
-// Its registers and shared memory must not be touched until wait_for_products has returned them.
+// A warpgroup's matrix products with wgmma. Each start_ function only issues a product, as one
+// commit group. Its registers and shared memory must not be touched until wait_for_products has
+// waited for it.
 #pragma once
 
 #include "cuda_ffi/kernels/accumulator.cuh"
