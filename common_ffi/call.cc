@@ -168,8 +168,8 @@ Tensor read_tensor(const Operand& operand, const Buffer& buffer, const Request& 
 }
 
 // Requires a result to be large enough to hold every element once, with no axis broadcast.
-void require_room(const Operand& operand, const Buffer& buffer, const Integers& sizes,
-                  int examples) {
+void require_full_size(const Operand& operand, const Buffer& buffer, const Integers& sizes,
+                       int examples) {
   size_t room = buffer.bytes / byte_width(buffer.dtype) / examples;
   for (const char axis : operand.axes) room /= axis_extent(axis, sizes);
   require(room >= 1, operand.name, " has too few elements for this call");
@@ -201,7 +201,7 @@ void read_term(const TermOperand& term, const Buffer& buffer, const Request& req
   }
   require(p.out_grad && p.terms[term.slot] && p.term_kinds[term.slot] == term.kind, name,
           " needs its term and out_grad");
-  require_room(operand, buffer, request.sizes, p.examples);
+  require_full_size(operand, buffer, request.sizes, p.examples);
   const bool is_single = p.keys == 1 && (term.kind != TermKind::kDiagonal || p.queries == 1);
   require(term.kind == TermKind::kQuery || is_single || tensor.column_stride == sizeof(float), name,
           " must have stride 1 on its last axis");
@@ -272,7 +272,7 @@ Call read_call(Request request) {
     check_dtype(*buffer, operand.elements, p.dtype);
     const int64_t* layout = &request.layouts[(buffer - call.buffers.data()) * layout_size];
     p.*operand.field = read_tensor(operand, *buffer, request, layout);
-    if (use == kMustWrite) require_room(operand, *buffer, request.sizes, p.examples);
+    if (use == kMustWrite) require_full_size(operand, *buffer, request.sizes, p.examples);
     if (operand.name == "bias") p.bias_dtype = buffer->dtype;
     ++known;
   }

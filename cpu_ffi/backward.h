@@ -37,8 +37,8 @@ class Backward {
         grads_(arena.take(tile_floats())),
         slopes_(arena.take(p.softcap != 0 ? tile_floats() : 0)),
         dropout_(arena.take(p.seeds ? tile_floats() : 0)),
-        key_grads_(arena.take(kept_keys() * key_pitch_)),
-        value_grads_(arena.take(kept_keys() * value_pitch_)),
+        key_grads_(arena.take(keys_in_workspace() * key_pitch_)),
+        value_grads_(arena.take(keys_in_workspace() * value_pitch_)),
         score_function_(p, kBlockRows, arena),
         mask_function_(p, kBlockRows, arena) {}
 
@@ -73,7 +73,7 @@ class Backward {
 
   // The number of keys whose gradients the workspace must hold at once. With a single chunk of
   // queries, each key tile is finished before the next begins.
-  i64 kept_keys() const {
+  i64 keys_in_workspace() const {
     const int tiles = chunks_ == 1 ? 1 : ceil_div(ceil_div(p_.keys, kKeyTile), p_.key_parts);
     return lesser<i64>(p_.keys, i64{tiles} * kKeyTile);
   }
@@ -139,7 +139,7 @@ class Backward {
     const auto stat = [&](int i, int column) {
       return load<float>(stats.at(chunk.rows[i], column));
     };
-    for (int i = 0; i < chunk.live; ++i) shifts_[i] = softmax_shift(stat(i, 0));
+    for (int i = 0; i < chunk.valid_rows; ++i) shifts_[i] = softmax_shift(stat(i, 0));
     float* const outs = query_grads_;  // Not in use yet.
     chunk.pack(
         p_.out_grad, p_.dtype, p_.value_dim, [&](int i) { return inverse_sum(stat(i, 1)); },
@@ -147,37 +147,37 @@ class Backward {
     chunk.pack(p_.out, p_.dtype, p_.value_dim, [](int) { return 1.0f; }, outs);
     // delta = out . out_grad must round exactly as value . out_grad does. Where one key has all the
     // weight the two are then equal, and the logits' gradient is exactly zero.
-    for (int row = 0; row < chunk.live; row += kLanes) {
+    for (int row = 0; row < chunk.valid_rows; row += kLanes) {
       store(deltas_ + row, paired_dot_products(p_, {outs, value_pitch_}, {out_grads_, value_pitch_},
-                                               row, chunk.live, p_.value_dim));
+                                               row, chunk.valid_rows, p_.value_dim));
     }
     if (p_.lse_grad) {
       // The derivative of the log-sum-exp with respect to a logit is that logit's weight. A fully
       // masked row gets no gradient.
       const HeadRows lse_grads = chunk.rows_of(p_.lse_grad);
-      for (int i = 0; i < chunk.live; ++i) {
+      for (int i = 0; i < chunk.valid_rows; ++i) {
         if (stat(i, 1) != 0) deltas_[i] -= load<float>(lse_grads.at(chunk.rows[i])) / stat(i, 1);
       }
     }
-    fill_zero(query_grads_, sizeof(float) * chunk.live * key_pitch_);
+    fill_zero(query_grads_, sizeof(float) * chunk.valid_rows * key_pitch_);
     chunk.pack(
         p_.query, p_.dtype, p_.head_dim, [scale = p_.scale](int) { return scale; }, queries_);
   }
 
   void run_keys(const QueryChunk& chunk, int split, const Logits& logits, const BiasGrad& bias_grad,
                 Range keys, float* key_grads, float* value_grads) {
-    bool is_read = false;
+    bool keys_are_loaded = false;
     logits.for_each_tile(keys, kBlockRows, [&](const Tile& tile, Visible visible) {
       if (visible == Visible::kNone) {
         if (p_.bias_grad) bias_grad.clear(tile);
         return;
       }
-      if (!is_read) {
-        keys_.read(chunk, keys, chunk.live);
+      if (!keys_are_loaded) {
+        keys_.read(chunk, keys, chunk.valid_rows);
         keys_.prepare_dot_products();
         values_.read(chunk, keys);
         values_.prepare_dot_products();
-        is_read = true;
+        keys_are_loaded = true;
       }
       const FloatRows queries = FloatRows{queries_, key_pitch_}.from_row(tile.first_row);
       const FloatRows out_grads = FloatRows{out_grads_, value_pitch_}.from_row(tile.first_row);
@@ -235,7 +235,8 @@ class Backward {
     for (int i = 0; i < chunk.place.rows; ++i) {
       const QueryRow& row = chunk.rows[i];
       const float sink = load<float>(sinks.at(row));
-      store(to.at(row), i < chunk.live ? -exp(splat(sink - shifts_[i]))[0] * deltas_[i] : 0.0f);
+      store(to.at(row),
+            i < chunk.valid_rows ? -exp(splat(sink - shifts_[i]))[0] * deltas_[i] : 0.0f);
     }
   }
 
@@ -262,7 +263,7 @@ class Backward {
 
 inline Stage backward_stage(const Params& p) {
   return stage_of<Backward>(p, i64{BiasGroups(p, p.key_heads).count()} * p.key_parts,
-                            even_chunk_rows(p, Backward::kBlockRows));
+                            balanced_chunk_rows(p, Backward::kBlockRows));
 }
 
 }  // namespace

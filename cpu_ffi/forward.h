@@ -66,14 +66,14 @@ class Forward {
     for (int number = key_tiles.begin; number < key_tiles.end; ++number) {
       const Range keys = tile_range(number, kKeyTile) & seen;
       prefetch_keys(chunk.place, tile_range(number + 1, kKeyTile) & seen);
-      bool is_read = false;
+      bool keys_are_loaded = false;
       logits.for_each_tile(keys, kBlockRows, [&](const Tile& tile, Visible visible) {
         if (visible == Visible::kNone) return;
-        if (!is_read) {
+        if (!keys_are_loaded) {
           keys_.read(chunk, keys);
           keys_.prepare_dot_products();
-          values_.read(chunk, keys, chunk.live);
-          is_read = true;
+          values_.read(chunk, keys, chunk.valid_rows);
+          keys_are_loaded = true;
         }
         attend(logits, tile, visible);
       });
@@ -84,7 +84,7 @@ class Forward {
   void start(const QueryChunk& chunk) {
     chunk.pack(
         p_.query, p_.dtype, p_.head_dim, [scale = p_.scale](int) { return scale; }, queries_);
-    fill_zero(out_, sizeof(float) * chunk.live * pitch(p_.value_dim));
+    fill_zero(out_, sizeof(float) * chunk.valid_rows * pitch(p_.value_dim));
     for (int i = 0; i < chunk.place.rows; i += kLanes) {
       store(maxima_ + i, splat(negative_infinity()));
       store(sums_ + i, Floats{});
@@ -92,7 +92,7 @@ class Forward {
     if (!p_.sinks) return;
     // An attention sink is an extra logit with no value, so it initialises the maximum and the sum.
     const HeadRows sinks = chunk.rows_of(p_.sinks);
-    for (int i = 0; i < chunk.live; ++i) {
+    for (int i = 0; i < chunk.valid_rows; ++i) {
       maxima_[i] = load<float>(sinks.at(chunk.rows[i]));
       sums_[i] = maxima_[i] == negative_infinity() ? 0.0f : 1.0f;
     }
@@ -182,7 +182,7 @@ class Forward {
 inline Stage forward_stage(const Params& p, int threads) {
   const i64 pairs = i64{p.examples} * p.key_heads;
   const auto tasks = [&](int rows) { return pairs * ceil_div<i64>(stacked_rows(p), rows); };
-  int rows = even_chunk_rows(p, Forward::kBlockRows);
+  int rows = balanced_chunk_rows(p, Forward::kBlockRows);
   // Several tasks for each thread balance the load, but each task reads the keys again.
   while (threads > 1 && rows > 2 * Forward::kBlockRows && tasks(rows) < 4 * threads)
     rows = round_up(rows / 2, Forward::kBlockRows);

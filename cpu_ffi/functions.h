@@ -15,7 +15,7 @@ class MaskFunction {
   MaskFunction(const Params& p, int tile_rows, Arena& arena)
       : p_(p),
         program_(p, p.programs ? p.programs->mask : Program{}, arena),
-        shown_(arena.take<int>(program_ ? tile_rows * kScorePitch : 0)),
+        visible_flags_(arena.take<int>(program_ ? tile_rows * kScorePitch : 0)),
         trimmed_(arena.take<QueryRow>(program_ ? tile_rows : 0)) {}
 
   explicit operator bool() const { return static_cast<bool>(program_); }
@@ -27,14 +27,14 @@ class MaskFunction {
 
   // Evaluates the mask for a tile, and returns whether any score is visible. If so, it may narrow
   // the tile, and the next call of hide() must be for that tile.
-  bool survey(Tile& tile) {
+  bool evaluate_tile(Tile& tile) {
     int lowest = kVisibleBlock, highest = kHiddenBlock;
     for (int row = 0; row < tile.row_count; ++row) {
       lowest = lesser(lowest, state_of(tile, row));
       highest = greater(highest, state_of(tile, row));
     }
-    hides_some_ = lowest != kVisibleBlock;
-    if (!hides_some_ || highest == kHiddenBlock) return !hides_some_;
+    hides_any_score_ = lowest != kVisibleBlock;
+    if (!hides_any_score_ || highest == kHiddenBlock) return !hides_any_score_;
 
     Range seen = {kKeyTile, 0};
     for (int row = 0; row < tile.row_count; ++row) {
@@ -49,27 +49,29 @@ class MaskFunction {
   }
 
   void hide(const Tile tile, float* scores) const {
-    if (!hides_some_) return;
-    tile.for_each_vector([scores, shown = shown_](int, int at) {
+    if (!hides_any_score_) return;
+    tile.for_each_vector([scores, visible_flags = visible_flags_](int, int at) {
       store(scores + at,
-            load<Ints>(shown + at) != 0 ? load(scores + at) : splat(negative_infinity()));
+            load<Ints>(visible_flags + at) != 0 ? load(scores + at) : splat(negative_infinity()));
     });
   }
 
  private:
-  // Fills a row of shown_, and returns the columns from its first visible vector to its last.
+  // Fills a row of visible_flags_, and returns the columns from its first visible vector to its
+  // last.
   JAXATTN_INLINE Range evaluate_row(const Tile& tile, int row) {
     const int state = state_of(tile, row);
     Range columns = tile.vectors_of(row);
     if (state == kPartialBlock && !columns.empty())
       program_.run(tile.rows[row], tile.first_key, columns);
-    int* const shown = shown_ + row * kScorePitch;
+    int* const visible_flags = visible_flags_ + row * kScorePitch;
     for (int j = columns.begin; j < columns.end; j += kLanes) {
-      store(shown + j, state == kPartialBlock ? load<Ints>(program_.output(0) + j)
-                                              : Ints{} + (state == kVisibleBlock));
+      store(visible_flags + j, state == kPartialBlock ? load<Ints>(program_.output(0) + j)
+                                                      : Ints{} + (state == kVisibleBlock));
     }
-    while (!columns.empty() && !any(load<Ints>(shown + columns.begin))) columns.begin += kLanes;
-    while (!columns.empty() && !any(load<Ints>(shown + columns.end - kLanes)))
+    while (!columns.empty() && !any(load<Ints>(visible_flags + columns.begin)))
+      columns.begin += kLanes;
+    while (!columns.empty() && !any(load<Ints>(visible_flags + columns.end - kLanes)))
       columns.end -= kLanes;
     columns = columns & tile.seen_by(row);
     return columns.empty() ? Range{kKeyTile, 0} : columns;
@@ -97,10 +99,10 @@ class MaskFunction {
 
   const Params& p_;
   Interpreter program_;
-  int* const shown_;
+  int* const visible_flags_;
   QueryRow* const trimmed_;
   HeadRows blocks_;
-  bool hides_some_ = false;
+  bool hides_any_score_ = false;
 };
 
 class ScoreFunction {

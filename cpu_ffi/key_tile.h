@@ -44,7 +44,7 @@ class KeyTile {
   // packed. `readers` is the number of query rows for which sum_over_keys() will read them: for
   // many rows, packing is faster. Keys that a padding mask hides become zero.
   void read(const QueryChunk& chunk, Range keys, int readers = 0) {
-    constexpr int kMostReadersInPlace = 32;
+    constexpr int kMaxReadersInPlace = 32;
     const ChunkPlace& place = chunk.place;
     const int first_key = keys.begin / kKeyTile * kKeyTile;
     columns_ = {keys.begin - first_key, keys.end - first_key};
@@ -53,7 +53,7 @@ class KeyTile {
     const Matrix mask = masked ? p_.mask.matrix(place.example, place.key_head) : Matrix{};
     const int dim = dim_, stride = pitch(dim);
     const Dtype dtype = p_.dtype;
-    bool in_place = readers <= kMostReadersInPlace && dim % kLanes == 0 &&
+    bool in_place = readers <= kMaxReadersInPlace && dim % kLanes == 0 &&
                     (few_queries_ || dtype == Dtype::kFloat32);
     for (int key = keys.begin; masked && in_place && key < keys.end; ++key)
       in_place = *mask.at(0, key);
@@ -64,7 +64,7 @@ class KeyTile {
     }
     rows_ = {reinterpret_cast<char*>(packed_), i64{sizeof(float)} * stride, sizeof(float)};
     dtype_ = Dtype::kFloat32;
-    const int prefetched_bytes = chunk.live <= kStreamingRows ? dim * byte_width(dtype) : 0;
+    const int prefetched_bytes = chunk.valid_rows <= kStreamingRows ? dim * byte_width(dtype) : 0;
     float* to = packed_ + columns_.begin * stride;
     for (int key = keys.begin; key < keys.end; ++key, to += stride) {
       for (int i = 0; i < prefetched_bytes; i += kCacheLine)
@@ -102,7 +102,7 @@ class KeyTile {
         products.dot_products(queries.from_row(row), scores + row * kScorePitch);
       });
     }
-    tile.for_each_strip([&](Range rows, Range seen) {
+    tile.for_each_row_group([&](Range rows, Range seen) {
       multiply({queries.data,
                 queries.stride,
                 1,
@@ -128,7 +128,7 @@ class KeyTile {
                                to + row * pitch(dim_));
       });
     }
-    tile.for_each_strip([&](Range rows, Range seen) {
+    tile.for_each_row_group([&](Range rows, Range seen) {
       multiply({scores,
                 kScorePitch,
                 1,

@@ -33,14 +33,16 @@ class Logits {
   // Calls visit(tile, visible) for each block of rows that sees some of `keys` by position.
   template <class Visit>
   JAXATTN_INLINE void for_each_tile(Range keys, int block_rows, Visit visit) const {
-    for (int row = 0, count; row < chunk_.live; row += count) {
-      count = next_part(chunk_.live - row, block_rows);
-      count = lesser(round_up(count, kStripRows), chunk_.live - row);
+    for (int row = 0, count; row < chunk_.valid_rows; row += count) {
+      count = next_part(chunk_.valid_rows - row, block_rows);
+      count = lesser(round_up(count, kRegisterTileRows), chunk_.valid_rows - row);
       Tile tile(chunk_, {row, row + count}, keys);
       if (tile.columns.empty()) continue;
-      const bool apart = (p_.query_segments && segments_differ(tile)) ||
-                         (mask_function_ && !mask_function_.survey(tile));
-      visit(tile, apart ? Visible::kNone : chunk_.needs_mask ? survey_mask(tile) : Visible::kAll);
+      const bool is_hidden = (p_.query_segments && segments_differ(tile)) ||
+                             (mask_function_ && !mask_function_.evaluate_tile(tile));
+      visit(tile, is_hidden           ? Visible::kNone
+                  : chunk_.needs_mask ? mask_visibility(tile)
+                                      : Visible::kAll);
     }
   }
 
@@ -117,7 +119,7 @@ class Logits {
     }
   }
 
-  Visible survey_mask(const Tile& tile) const {
+  Visible mask_visibility(const Tile& tile) const {
     if (p_.mask.column_stride != 1) return Visible::kSome;
     const int rows = p_.mask.row_stride ? tile.row_count : lesser(p_.group_size(), tile.row_count);
     u8 any = 0, all = 1;

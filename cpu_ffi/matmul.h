@@ -8,7 +8,7 @@ namespace jaxattn::cpu {
 namespace {
 
 // C is cut into panels of columns, and each panel into register tiles of this many rows.
-constexpr int kStripRows = 6;
+constexpr int kRegisterTileRows = 6;
 
 // Returns a register tile's width in vectors. Its sums, a row of B and one broadcast element of A
 // fill the register file: 6 x 4 vectors with 32 registers, and 6 x 2 or 4 x 3 with 16.
@@ -74,10 +74,10 @@ struct RegisterTile {
   }
 };
 
-// Multiplies `strips` register tiles, one below the other.
+// Multiplies `tile_count` register tiles, one below the other.
 template <int kRows, int kVectors>
-__attribute__((noinline)) void multiply_strips(const Product& product, int row, int column,
-                                               int strips, Prefetcher& prefetcher) {
+__attribute__((noinline)) void multiply_tiles(const Product& product, int row, int column,
+                                              int tile_count, Prefetcher& prefetcher) {
   const int steps_per_piece =
       greater(1, prefetcher.multiply_adds_per_piece / (kRows * kVectors * kLanes));
   const i64 a_row_stride = product.a_row_stride, a_depth_stride = product.a_depth_stride;
@@ -86,7 +86,8 @@ __attribute__((noinline)) void multiply_strips(const Product& product, int row, 
   const float* a = product.a + row * a_row_stride + product.depth.begin * a_depth_stride;
   const float* const b = product.b.row(product.depth.begin) + column;
   float* c = product.c + row * c_stride + column;
-  for (; strips > 0; --strips, row += kRows, a += kRows * a_row_stride, c += kRows * c_stride) {
+  for (; tile_count > 0;
+       --tile_count, row += kRows, a += kRows * a_row_stride, c += kRows * c_stride) {
     RegisterTile<kRows, kVectors> tile = {a, b, a_row_stride, a_depth_stride, b_stride};
     if (product.update != Update::kAssign) tile.prefetch(c, c_stride);
     int left = depth;
@@ -112,17 +113,17 @@ __attribute__((noinline)) void multiply_strips(const Product& product, int row, 
   }
 }
 
-// Calls the multiply_strips for a size that is known only at run time.
+// Calls the multiply_tiles for a size that is known only at run time.
 template <int kRows, int kVectors = widest_panel(kRows), class... Arguments>
-JAXATTN_INLINE void multiply_strips_of_size(int rows, int vectors, Arguments&&... arguments) {
+JAXATTN_INLINE void multiply_tiles_of_size(int rows, int vectors, Arguments&&... arguments) {
   if constexpr (kRows > 1 && kVectors == widest_panel(kRows)) {
-    if (rows < kRows) return multiply_strips_of_size<kRows - 1>(rows, vectors, arguments...);
+    if (rows < kRows) return multiply_tiles_of_size<kRows - 1>(rows, vectors, arguments...);
   }
   if constexpr (kVectors > 1) {
     if (vectors < kVectors)
-      return multiply_strips_of_size<kRows, kVectors - 1>(rows, vectors, arguments...);
+      return multiply_tiles_of_size<kRows, kVectors - 1>(rows, vectors, arguments...);
   }
-  multiply_strips<kRows, kVectors>(arguments...);
+  multiply_tiles<kRows, kVectors>(arguments...);
 }
 
 // Returns the size of the next part when `left` items are cut into parts of at most `largest`. The
@@ -132,31 +133,31 @@ JAXATTN_INLINE int next_part(int left, int largest) {
   return left <= largest ? left : left < 2 * largest ? (left + 1) / 2 : largest;
 }
 
-template <int kTallest>
+template <int kMaxRows>
 JAXATTN_INLINE void multiply_panel(const Product& product, int column, int vectors,
                                    Prefetcher& prefetcher) {
   for (int row = product.rows.begin; row < product.rows.end;) {
-    const int left = product.rows.end - row, rows = next_part(left, kTallest);
+    const int left = product.rows.end - row, rows = next_part(left, kMaxRows);
     // One call does all the full-height tiles, except one that next_part() would balance with the
     // remainder.
-    const int strips = greater(1, left / kTallest - (left % kTallest != 0));
-    multiply_strips_of_size<kTallest>(rows, vectors, product, row, column, strips, prefetcher);
-    row += strips * rows;
+    const int tile_count = greater(1, left / kMaxRows - (left % kMaxRows != 0));
+    multiply_tiles_of_size<kMaxRows>(rows, vectors, product, row, column, tile_count, prefetcher);
+    row += tile_count * rows;
   }
 }
 
 // The depth must not be empty.
 inline void multiply(const Product& product, Prefetcher& prefetcher) {
-  constexpr int kWidest = widest_panel(kStripRows);
+  constexpr int kMaxVectors = widest_panel(kRegisterTileRows);
   const Range panels = product.columns.tiles(kLanes);
   for (int panel = panels.begin, vectors; panel < panels.end; panel += vectors) {
     const int left = panels.end - panel;
-    if (kWidest == 2 && left == 3) {  // One panel of shorter strips beats 2 + 1.
+    if (kMaxVectors == 2 && left == 3) {  // One panel of shorter tiles beats 2 + 1.
       vectors = 3;
       multiply_panel<4>(product, panel * kLanes, vectors, prefetcher);
     } else {
-      vectors = next_part(left, kWidest);
-      multiply_panel<kStripRows>(product, panel * kLanes, vectors, prefetcher);
+      vectors = next_part(left, kMaxVectors);
+      multiply_panel<kRegisterTileRows>(product, panel * kLanes, vectors, prefetcher);
     }
   }
 }

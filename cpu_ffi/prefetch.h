@@ -20,7 +20,8 @@ class Prefetcher {
   static constexpr int kPieceBytes = 4 * kCacheLine;
 
   Prefetcher(const Params& p, int query_rows, Arena& arena)
-      : multiply_adds_per_piece(pace(p, query_rows)), stack_(arena.take<Request>(kCapacity)) {}
+      : multiply_adds_per_piece(prefetch_interval(p, query_rows)),
+        stack_(arena.take<Request>(kCapacity)) {}
 
   JAXATTN_INLINE bool empty() const { return pending_ == 0; }
   void clear() { pending_ = 0; }
@@ -57,7 +58,7 @@ class Prefetcher {
   // Returns the number of multiply-adds between prefetches. A task must fetch rows + keys rows
   // during its rows * keys dot products. The upper limit keeps a long task fetching at the speed of
   // memory, so that what it needs next is not delayed.
-  static int pace(const Params& p, int rows) {
+  static int prefetch_interval(const Params& p, int rows) {
     const i64 floats = lesser(p.head_dim, kPieceBytes / 4);
     return static_cast<int>(lesser<i64>(floats * rows * p.keys / (rows + p.keys), 1024));
   }

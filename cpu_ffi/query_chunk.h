@@ -16,7 +16,7 @@ JAXATTN_INLINE i64 stacked_rows(const Params& p) { return i64{p.queries} * p.gro
 
 // Returns a chunk size that divides the stacked rows about evenly into whole blocks. A chunk stays
 // in or near L2 while all the keys stream past.
-inline int even_chunk_rows(const Params& p, int block_rows) {
+inline int balanced_chunk_rows(const Params& p, int block_rows) {
   const i64 rows = stacked_rows(p), largest = p.head_dim + p.value_dim <= 160 ? 768 : 384;
   const i64 even = ceil_div(rows, ceil_div(rows, largest));
   return static_cast<int>(lesser(rows, round_up<i64>(even, block_rows)));
@@ -101,7 +101,7 @@ class QueryChunk {
       const int begin = clamp(query + band.lowest, keys.begin, keys.end);
       const int end = query < band.queries ? clamp(query + band.highest + 1, begin, keys.end) : 0;
       storage[i] = {query, place.key_head * group + member, {lesser(begin, end), end}};
-      live += query < band.queries;
+      valid_rows += query < band.queries;
       if (++member == group) member = 0, ++query;
     }
   }
@@ -109,7 +109,7 @@ class QueryChunk {
   HeadRows rows_of(const Tensor& tensor) const { return {tensor, place.example}; }
 
   Range keys_seen() const {
-    return live ? Range{rows[0].keys.begin, rows[live - 1].keys.end} : Range{0, 0};
+    return valid_rows ? Range{rows[0].keys.begin, rows[valid_rows - 1].keys.end} : Range{0, 0};
   }
 
   // to[i] = factor(i) * (row i of the operand), for the valid rows.
@@ -117,7 +117,7 @@ class QueryChunk {
   void pack(const Tensor& tensor, Dtype dtype, int dim, Factor factor, float* to) const {
     const HeadRows from = rows_of(tensor);
     const int stride = pitch(dim);
-    for (int i = 0; i < live; ++i)
+    for (int i = 0; i < valid_rows; ++i)
       pack_row(from.at(rows[i]), dtype, dim, factor(i), to + i * stride);
   }
 
@@ -125,14 +125,15 @@ class QueryChunk {
   template <class Factor>
   void unpack(const float* from, Factor factor, int dim, Dtype dtype, HeadRows to) const {
     const int stride = pitch(dim);
-    for (int i = 0; i < live; ++i)
+    for (int i = 0; i < valid_rows; ++i)
       unpack_row(from + i * stride, factor(i), dim, dtype, to.at(rows[i]));
-    for (int i = live; i < place.rows; ++i) fill_zero(to.at(rows[i]), dim * byte_width(dtype));
+    for (int i = valid_rows; i < place.rows; ++i)
+      fill_zero(to.at(rows[i]), dim * byte_width(dtype));
   }
 
   const ChunkPlace place;
   const QueryRow* const rows;
-  int live = 0;  // The leading rows that are within the example's query length.
+  int valid_rows = 0;  // The leading rows that are within the example's query length.
   // False if there is no mask, or if it hides only padding at the ends, which QueryRow::keys
   // already excludes.
   bool needs_mask;

@@ -13,7 +13,7 @@ namespace {
 constexpr int kScorePitch = kKeyTile + 16;
 
 // On the diagonal, this many rows of a product share one range of keys or queries.
-constexpr int kDiagonalStrip = 2 * kStripRows;
+constexpr int kDiagonalGroupRows = 2 * kRegisterTileRows;
 
 // A block of a chunk's rows against some of a key tile's keys. Column j is key `first_key + j`.
 struct Tile {
@@ -77,8 +77,8 @@ struct Tile {
 
   // Calls visit(rows, the columns that they see) for groups of rows that cover the tile.
   template <class Visit>
-  JAXATTN_INLINE void for_each_strip(Visit visit) const {
-    const int step = on_diagonal ? kDiagonalStrip : row_count;
+  JAXATTN_INLINE void for_each_row_group(Visit visit) const {
+    const int step = on_diagonal ? kDiagonalGroupRows : row_count;
     for (int row = 0; row < row_count; row += step) {
       const int end = lesser(row + step, row_count);
       const Range seen = seen_by(row, end - 1);
@@ -107,7 +107,7 @@ struct Tile {
 // to[key] += the sum over the rows of scores[row][key] * query_rows[row]
 inline void sum_over_queries(const Tile& tile, const float* scores, FloatRows query_rows, int dim,
                              float* to, Prefetcher& prefetcher) {
-  const int step = tile.on_diagonal ? kDiagonalStrip : tile.columns.size();
+  const int step = tile.on_diagonal ? kDiagonalGroupRows : tile.columns.size();
   Range rows = {0, 0};
   for (int column = tile.columns.begin; column < tile.columns.end; column += step) {
     const Range keys = {column, lesser(column + step, tile.columns.end)};

@@ -39,10 +39,10 @@ inline int count_conflicts(const WarpAddresses& addresses, int bytes) {
 // instructions: each lane's n-th access from one call site belongs to the same instruction.
 class WarpAccessLog {
  public:
-  void record(const void* place, int lane, u32 address, int bytes) {
-    auto site =
-        std::find_if(sites_.begin(), sites_.end(), [&](const Site& s) { return s.place == place; });
-    if (site == sites_.end()) site = sites_.insert(site, {place, bytes, {}, {}});
+  void record(const void* call_site, int lane, u32 address, int bytes) {
+    auto site = std::find_if(sites_.begin(), sites_.end(),
+                             [&](const Site& s) { return s.call_site == call_site; });
+    if (site == sites_.end()) site = sites_.insert(site, {call_site, bytes, {}, {}});
     const size_t turn = site->turns[lane]++;
     if (turn == site->instructions.size()) site->instructions.emplace_back().fill(kInactive);
     site->instructions[turn][lane] = address;
@@ -61,7 +61,7 @@ class WarpAccessLog {
 
  private:
   struct Site {
-    const void* place;
+    const void* call_site;
     int bytes;
     std::array<size_t, kWarpSize> turns;
     std::vector<WarpAddresses> instructions;

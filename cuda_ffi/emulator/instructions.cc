@@ -58,11 +58,11 @@ void store_shared(u32 to, const void* from, int bytes) {
   machine.warp().accesses.record(__builtin_return_address(0), machine.lane(), to, bytes);
 }
 
-void copy_async(u32 to, const char* from, int bytes, bool real) {
+void copy_async(u32 to, const char* from, int bytes, bool should_read) {
   Machine& machine = Machine::current();
   PendingCopy copy = {to, bytes, {}};
   if (reinterpret_cast<uintptr_t>(from) % bytes != 0) fault("misaligned asynchronous copy");
-  if (real) load_global(copy.data, from, bytes);
+  if (should_read) load_global(copy.data, from, bytes);
   machine.shared.start_copy(machine.thread, to, bytes);
   machine.pending_copies().push_back(copy);
   machine.warp().accesses.record(__builtin_return_address(0), machine.lane(), to, bytes);

@@ -35,7 +35,7 @@ void load_global(void* to, const char* from, int bytes);
 void store_global(char* to, const void* from, int bytes);
 void load_shared(void* to, u32 from, int bytes);
 void store_shared(u32 to, const void* from, int bytes);
-void copy_async(u32 to, const char* from, int bytes, bool real);
+void copy_async(u32 to, const char* from, int bytes, bool should_read);
 void wait_for_copies();
 void fence_async_proxy();
 void check_arrived(u32 bits);

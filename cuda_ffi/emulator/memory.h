@@ -58,12 +58,12 @@ class SharedMemory {
   }
 
   void write(int thread, u32 address, const void* from, int bytes) {
-    claim(thread, address, bytes, false);
+    begin_write(thread, address, bytes, false);
     std::memcpy(&bytes_[address], from, bytes);
   }
 
   // An asynchronous copy may land at any time from its start to its wait.
-  void start_copy(int thread, u32 address, int bytes) { claim(thread, address, bytes, true); }
+  void start_copy(int thread, u32 address, int bytes) { begin_write(thread, address, bytes, true); }
 
   void finish_copy(int thread, u32 address, const void* from, int bytes) {
     for (int i = 0; i < bytes / 4; ++i) words_[address / 4 + i].in_flight = false;
@@ -129,7 +129,7 @@ class SharedMemory {
     }
   }
 
-  void claim(int thread, u32 address, int bytes, bool in_flight) {
+  void begin_write(int thread, u32 address, int bytes, bool in_flight) {
     for_each_word(address, bytes, [&](Word& word) {
       if (word.wgmma_readers > 0)
         fault("missing wgmma wait: shared memory at ", address, " is written while wgmma reads it");

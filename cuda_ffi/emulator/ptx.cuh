@@ -65,7 +65,7 @@ JAXATTN_INLINE void load_matrices_transposed(u32 (&to)[4], u32 row) {
 
 // Operations that would discard a NaN's payload call this first, to catch the use of an accumulator
 // that is in flight.
-JAXATTN_INLINE float arrived(float x) {
+JAXATTN_INLINE float not_in_flight(float x) {
   if (x != x) emulator::check_arrived(bit_cast<u32>(x));
   return x;
 }
@@ -81,7 +81,7 @@ inline float with_error(float exact, u32 ulps) {
   return bit_cast<float>(bits + (bits * 0x9e3779b1u >> 16) % (2 * ulps + 1) - ulps);
 }
 
-inline float exp2(float x) { return with_error(__builtin_exp2f(arrived(x)), 2); }
+inline float exp2(float x) { return with_error(__builtin_exp2f(not_in_flight(x)), 2); }
 inline float reciprocal(float x) { return with_error(1.0f / x, 1); }
 inline int lowest_bit(u32 x) { return __builtin_ffs(x) - 1; }
 inline int bit_length(u32 x) { return x ? 32 - __builtin_clz(x) : 0; }
@@ -91,7 +91,7 @@ inline float log(float x) { return with_error(__builtin_logf(x), 1); }
 inline float log1p(float x) { return with_error(__builtin_log1pf(x), 1); }
 inline float sqrt(float x) { return __builtin_sqrtf(x); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-inline float max(float a, float b) { return __builtin_fmaxf(arrived(a), arrived(b)); }
+inline float max(float a, float b) { return __builtin_fmaxf(not_in_flight(a), not_in_flight(b)); }
 
 #ifdef JAXATTN_TURING
 
@@ -107,8 +107,8 @@ inline u16 float_to_float16(float x) { return to_float16<u32>(x); }
 
 using emulator::wait_for_copies;
 
-JAXATTN_INLINE void copy_async(u32 to, const char* from, bool real) {
-  emulator::copy_async(to, from, 16, real);
+JAXATTN_INLINE void copy_async(u32 to, const char* from, bool should_read) {
+  emulator::copy_async(to, from, 16, should_read);
 }
 
 JAXATTN_INLINE void copy_word_async(u32 to, const char* from) {
@@ -122,7 +122,7 @@ JAXATTN_INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 
 template <Dtype kType>
 inline u32 pack_pair(float low, float high) {
-  low = arrived(low), high = arrived(high);
+  low = not_in_flight(low), high = not_in_flight(high);
   if constexpr (kType == Dtype::kBfloat16)
     return to_bfloat16<u32>(low) | to_bfloat16<u32>(high) << 16;
   else

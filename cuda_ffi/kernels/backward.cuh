@@ -24,12 +24,12 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
   const PartialQueryGrad query_grads = partial_query_grad(p, task.first_partial_tile_of(p, n));
   const KeyTiles key_tiles;
   const ScoreGradTile score_grads = {{kScoreGradOffset}};
-  const auto stage_of = [](u32 turn) { return QueryTiles(turn % kStages); };
-  const auto fetch = [&](int turn, int tile, int skipped) {
+  const auto stage_of = [](u32 iteration) { return QueryTiles(iteration % kStages); };
+  const auto fetch = [&](int iteration, int tile, int skipped) {
     if (tile >= run.tiles.end) return;
     source.skip(skipped);
-    stage_of(turn).load(source, band, tile);
-    stage_of(turn).operands(run.masking(tile)).load(p, operands, tile * kQueryTile, first_key);
+    stage_of(iteration).load(source, band, tile);
+    stage_of(iteration).operands(run.masking(tile)).load(p, operands, tile * kQueryTile, first_key);
   };
 
   fetch(first_tile, first_tile, 0);
@@ -43,13 +43,14 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
     if constexpr (kRoundsToTf32) ptx::wait_for_copies();
     key_tiles.round();
   }
-  for (int tile = first_tile, turn = tile, next; tile < run.tiles.end; tile = next, ++turn) {
-    const QueryTiles current = stage_of(turn);
+  for (int tile = first_tile, iteration = tile, next; tile < run.tiles.end;
+       tile = next, ++iteration) {
+    const QueryTiles current = stage_of(iteration);
     next = run.next_visible(tile + 1);
     ptx::wait_for_copies();
     current.round();
     ptx::sync_block();
-    if constexpr (kStages == 2) fetch(turn + 1, next, next - tile - 1);
+    if constexpr (kStages == 2) fetch(iteration + 1, next, next - tile - 1);
 
     Scores weights, grads;
     differentiate_scores<GradientOf::kDotProduct>(p, warp_, logits, key_seed, current, first_key,
@@ -63,11 +64,11 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
     // This load reuses the weights' registers, and the next product hides its latency.
     QueryGrad query_grad = {};
     if (has_query_grad(warp_) && tile < first_new_tile) query_grad = query_grads.load(tile);
-    if (scheduling_barrier<kRegistersAreTight>())
+    if (scheduling_barrier<kHasRegisterPressure>())
       add_weighted_rows(key_grad_, grads, current.queries, KeyGradSlice(dim_split_of(warp_)).first);
 
     ptx::sync_block();
-    if constexpr (kStages == 1) fetch(turn + 1, next, next - tile - 1);
+    if constexpr (kStages == 1) fetch(iteration + 1, next, next - tile - 1);
     if (!has_query_grad(warp_)) continue;
     if (scheduling_barrier()) {
       add_times_tile(

@@ -6,7 +6,7 @@
 
 namespace jaxattn {
 
-JAXATTN_INLINE void find_bias_grad(const Params& p) {
+JAXATTN_INLINE void compute_bias_grad(const Params& p) {
   const BiasGroups groups(p, p.heads);
   const bool same_for_all_queries = p.bias_grad.row_stride == 0;
   const int key_tiles = ceil_div(p.keys, kKeyTile), query_tiles = ceil_div(p.queries, kQueryTile);
@@ -31,7 +31,7 @@ JAXATTN_INLINE void find_bias_grad(const Params& p) {
 
 JAXATTN_KERNEL(attention_bias_grad, kThreads) {
   if constexpr (kHasBias) {
-    if (p.bias_grad) find_bias_grad(p);
+    if (p.bias_grad) compute_bias_grad(p);
   }
 }
 

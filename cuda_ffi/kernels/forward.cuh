@@ -67,7 +67,7 @@ JAXATTN_INLINE void attend_to_run(const Params& p, const ForwardTask& task, cons
 
     exchange.collect(scores);
     const auto rescale = [&](int i, float factor) { out.scale_row(i, factor); };
-    rows.find_weights(scores, tile, rescale, operands);
+    rows.compute_weights(scores, tile, rescale, operands);
     scores.round();
     if (scheduling_barrier<kFillsRegisters<Scores, Output>>())
       add_weighted_rows(out, scores, value_tile, OutputSlice(slice).first);

@@ -57,8 +57,8 @@ class ForwardRows {
 
   // Turns a key tile's dot products into weights, after dropout. OnlineSoftmax explains `rescale`.
   template <class Rescale>
-  JAXATTN_INLINE void find_weights(Scores& scores, int tile, Rescale rescale,
-                                   Operands operands = {0, {}}) {
+  JAXATTN_INLINE void compute_weights(Scores& scores, int tile, Rescale rescale,
+                                      Operands operands = {0, {}}) {
     Scores slopes = logits_.cap(scores);
     logits_.apply_function(scores, slopes, operands);
     logits_.add_bias(scores, operands);

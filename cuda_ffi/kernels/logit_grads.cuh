@@ -33,10 +33,10 @@ JAXATTN_INLINE void for_each_logit_grad(const Params& p, const Pair& pair, int k
     const TileRun run = QueryTileScanner(p, operands, key_tile).scan(tiles);
     const int first_tile = run.next_visible(run.tiles.begin);
     if (first_tile >= run.tiles.end) return;
-    const auto fetch = [&](u32 turn, int tile) {
+    const auto fetch = [&](u32 iteration, int tile) {
       if (tile >= run.tiles.end) return;
       QuerySource source(p, pair.example, pair.flat_example, pair.head, tile);
-      const QueryTiles stage(turn % kStages);
+      const QueryTiles stage(iteration % kStages);
       stage.load(source, band, tile);
       stage.operands(run.masking(tile)).load(p, operands, tile * kQueryTile, first_key);
     };
@@ -44,14 +44,15 @@ JAXATTN_INLINE void for_each_logit_grad(const Params& p, const Pair& pair, int k
     ptx::sync_block();  // Slower warps may still be reading the last run's tiles.
     if constexpr (!kReloadsKeys) load_keys(KeyPart::kBoth);
     fetch(0, first_tile);
-    for (int tile = first_tile, turn = 0, next; tile < run.tiles.end; tile = next, ++turn) {
-      const QueryTiles current(turn % kStages);
+    for (int tile = first_tile, iteration = 0, next; tile < run.tiles.end;
+         tile = next, ++iteration) {
+      const QueryTiles current(iteration % kStages);
       next = run.next_visible(tile + 1);
       ptx::wait_for_copies();
-      if (turn == 0) KeyTiles().round();
+      if (iteration == 0) KeyTiles().round();
       current.round();
       ptx::sync_block();
-      if constexpr (kStages == 2) fetch(turn + 1, next);
+      if constexpr (kStages == 2) fetch(iteration + 1, next);
       Scores weights, grads;
       const Scores capped = differentiate_scores<GradientOf::kLogit>(
           p, warp, logits, key_seed, current, first_key, tile, run.masking(tile), load_keys,
@@ -59,7 +60,7 @@ JAXATTN_INLINE void for_each_logit_grad(const Params& p, const Pair& pair, int k
       visit(LogitGrads{tile, grads, capped, logits, current.operands()});
       if (kStages == 1 && next < run.tiles.end) {
         ptx::sync_block();
-        fetch(turn + 1, next);
+        fetch(iteration + 1, next);
       }
     }
   });

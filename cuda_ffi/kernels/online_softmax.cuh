@@ -42,18 +42,20 @@ class OnlineSoftmax {
   // Normalises `out` and saves the statistics of `rows`. Rows from `valid_end` on are padding, and
   // become zeros.
   template <class Output>
-  JAXATTN_INLINE void finish(Output& out, Matrix stats, Range rows, int live_end) const {
+  JAXATTN_INLINE void finish(Output& out, Matrix stats, Range rows, int valid_end) const {
     JAXATTN_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const int row = rows.begin + Scores::row(i);
       const float sum = sum_over_lanes<4>(sum_[i]);
-      const bool live = row < live_end;
+      const bool is_valid = row < valid_end;
       const float factor = inverse_sum(sum);
       JAXATTN_UNROLL
-      for (int j = 0; j < Output::kOwnColumns; ++j) out(i, j) = live ? out(i, j) * factor : 0.0f;
+      for (int j = 0; j < Output::kOwnColumns; ++j)
+        out(i, j) = is_valid ? out(i, j) * factor : 0.0f;
       if (row < rows.end && lane_in_quad() == 0) {
-        ptx::store_global(stats.at(row, 0), live && sum != 0.0f ? max_[i] : negative_infinity());
-        ptx::store_global(stats.at(row, 1), live ? sum : 0.0f);
+        ptx::store_global(stats.at(row, 0),
+                          is_valid && sum != 0.0f ? max_[i] : negative_infinity());
+        ptx::store_global(stats.at(row, 1), is_valid ? sum : 0.0f);
       }
     }
   }

@@ -74,7 +74,7 @@ struct QuerySource {
   JAXATTN_INLINE void skip(int tiles) {
     query.skip(tiles * kQueryTile);
     out_grad.skip(tiles * kQueryTile);
-    row_terms += tiles * kTermsBytes;
+    row_terms += tiles * kRowTermsBytes;
   }
 };
 
@@ -83,8 +83,9 @@ struct QuerySource {
 struct QueryTiles {
   using Queries = SharedTile<kQueryTile, kPaddedHeadDim>;
   using OutGrads = SharedTile<kQueryTile, kPaddedValueDim>;
-  static constexpr int kBytes = Queries::kBytes + OutGrads::kBytes + kTermsBytes + Operands::kBytes;
-  static_assert(kTermsBytes <= 16 * kThreads);
+  static constexpr int kBytes =
+      Queries::kBytes + OutGrads::kBytes + kRowTermsBytes + Operands::kBytes;
+  static_assert(kRowTermsBytes <= 16 * kThreads);
 
   Queries queries;
   OutGrads out_grads;
@@ -96,7 +97,7 @@ struct QueryTiles {
         row_terms(out_grads.base + OutGrads::kBytes) {}
 
   JAXATTN_INLINE Operands operands(Masking masking = {}) const {
-    return {row_terms + kTermsBytes, masking};
+    return {row_terms + kRowTermsBytes, masking};
   }
 
   JAXATTN_INLINE void load(QuerySource& from, const Band& band, int tile) const {
@@ -104,8 +105,8 @@ struct QueryTiles {
     queries.load<kHeadDim>(from.query, rows);
     out_grads.load<kValueDim>(from.out_grad, rows);
     const int own = 16 * loading_thread();
-    if (own < kTermsBytes) ptx::copy_async(row_terms + own, from.row_terms, true);
-    from.row_terms = ptx::opaque(from.row_terms + kTermsBytes);
+    if (own < kRowTermsBytes) ptx::copy_async(row_terms + own, from.row_terms, true);
+    from.row_terms = ptx::opaque(from.row_terms + kRowTermsBytes);
   }
 
   JAXATTN_INLINE void round() const {
@@ -115,7 +116,7 @@ struct QueryTiles {
 
   // Calls visit(i, j, the row term of that score's query).
   template <class Visit>
-  JAXATTN_INLINE void for_each(Term term, Visit visit) const {
+  JAXATTN_INLINE void for_each(RowTerm term, Visit visit) const {
     const u32 own = row_terms + offset_of(term, Scores::column(0));
     JAXATTN_UNROLL
     for (int j = 0; j < Scores::kOwnColumns; j += 2) {
@@ -134,7 +135,7 @@ struct QueryTiles {
     JAXATTN_UNROLL
     for (int first = 0; first < kQueryTile; first += 64) {
       const int row = first + 2 * lane_index() % kQueryTile;
-      const auto shifts = ptx::load_shared<FloatPair>(row_terms + offset_of(Term::kShift, row));
+      const auto shifts = ptx::load_shared<FloatPair>(row_terms + offset_of(RowTerm::kShift, row));
       found |= (shifts.low != 0.0f) | (shifts.high != 0.0f);
     }
     return ptx::any_lane(found);
@@ -144,12 +145,12 @@ struct QueryTiles {
 constexpr int kScoreGradOffset = KeyTiles::kBytes + kStages * QueryTiles::kBytes;
 
 // Turns dot products, after softcap and the score function, into attention weights.
-JAXATTN_INLINE void find_weights(Scores& scores, const KeyLogits& logits,
-                                 const QueryTiles& query_tiles, int tile, Masking masking = {}) {
+JAXATTN_INLINE void compute_weights(Scores& scores, const KeyLogits& logits,
+                                    const QueryTiles& query_tiles, int tile, Masking masking = {}) {
   logits.add_bias(scores, query_tiles.operands());
   float scale = 1.0f;
   const auto subtract_shifts = [&] {
-    query_tiles.for_each(Term::kShift, [&](int i, int j, float shift) {
+    query_tiles.for_each(RowTerm::kShift, [&](int i, int j, float shift) {
       scores(i, j) = scores(i, j) * scale - shift;
     });
     scale = 1.0f;
@@ -162,7 +163,7 @@ JAXATTN_INLINE void find_weights(Scores& scores, const KeyLogits& logits,
     if constexpr (kSplitFloat32) subtract_shifts();
   }
   logits.hide_masked(scores, query_tiles.operands(masking));
-  query_tiles.for_each(Term::kOffset, [&](int i, int j, float offset) {
+  query_tiles.for_each(RowTerm::kOffset, [&](int i, int j, float offset) {
     scores(i, j) = kSplitFloat32 ? exponential(scores(i, j)) * offset
                                  : ptx::exp2(ptx::fma(scores(i, j), scale * kLog2E, offset));
   });
@@ -174,16 +175,16 @@ enum class GradientOf { kDotProduct, kLogit };
 // `weights`. `slopes` is the derivative of softcap and the score function together, and
 // `first_key` is the warp's own.
 template <GradientOf kTarget>
-JAXATTN_INLINE void find_score_grads(const Params& p, const QueryTiles& query_tiles, u32 key_seed,
-                                     int first_key, const Scores& slopes, Scores& weights,
-                                     Scores& grads) {
+JAXATTN_INLINE void compute_score_grads(const Params& p, const QueryTiles& query_tiles,
+                                        u32 key_seed, int first_key, const Scores& slopes,
+                                        Scores& weights, Scores& grads) {
   Scores dropout;
-  query_tiles.for_each(Term::kDropoutCode, [&](int i, int j, float code) {
+  query_tiles.for_each(RowTerm::kDropoutCode, [&](int i, int j, float code) {
     const u32 key_code = position_code<u32>(key_seed, first_key + Scores::row(i));
     const bool kept = is_kept(bit_cast<u32>(code), key_code, p.dropout_threshold);
     dropout(i, j) = !kHasDropout ? 1.0f : kept ? p.dropout_scale : 0.0f;
   });
-  query_tiles.for_each(Term::kDelta, [&](int i, int j, float delta) {
+  query_tiles.for_each(RowTerm::kDelta, [&](int i, int j, float delta) {
     grads(i, j) = ptx::fma(grads(i, j), dropout(i, j), -delta) * weights(i, j);
     if constexpr (kTarget == GradientOf::kDotProduct && kHasScoreSlope)
       grads(i, j) = times_slope(grads(i, j), slopes(i, j));

@@ -7,7 +7,7 @@
 
 namespace jaxattn {
 
-constexpr bool kRegistersAreTight = kFillsRegisters<KeyGrad, ValueGrad, Scores, Scores>;
+constexpr bool kHasRegisterPressure = kFillsRegisters<KeyGrad, ValueGrad, Scores, Scores>;
 
 using ScoreExchange = DepthExchange<Scores>;
 constexpr u32 kExchangeOffset = kSharedBytes - kScanBytes - 2 * ScoreExchange::kBytes;
@@ -22,9 +22,9 @@ JAXATTN_INLINE Scores differentiate_scores(const Params& p, int warp, const KeyL
                                            LoadKeys load_keys, Scores& weights, Scores& grads) {
   const KeyTiles key_tiles;
   const int row = key_row_of(warp), slice = dim_split_of(warp);
-  const auto find_weight_grads = [&] {
+  const auto compute_weight_grads = [&] {
     grads = {};
-    if (scheduling_barrier<kRegistersAreTight>())
+    if (scheduling_barrier<kHasRegisterPressure>())
       add_dot_products(grads, key_tiles.values, row, query_tiles.out_grads, slice);
   };
   const auto reload = [&](KeyPart part) {
@@ -40,7 +40,7 @@ JAXATTN_INLINE Scores differentiate_scores(const Params& p, int warp, const KeyL
                                        second = {first.base + ScoreExchange::kBytes};
   if constexpr (kDepthSplits > 1) {  // This product comes early, so that one barrier serves both.
     reload(KeyPart::kValues);
-    find_weight_grads();
+    compute_weight_grads();
     first.publish(grads);
   }
   reload(KeyPart::kKeys);
@@ -55,10 +55,10 @@ JAXATTN_INLINE Scores differentiate_scores(const Params& p, int warp, const KeyL
   Scores slopes = logits.cap(weights);
   const Scores capped = weights;
   logits.apply_function(weights, slopes, query_tiles.operands());
-  find_weights(weights, logits, query_tiles, tile, masking);
+  compute_weights(weights, logits, query_tiles, tile, masking);
 
-  if constexpr (kDepthSplits == 1) find_weight_grads();
-  find_score_grads<kTarget>(p, query_tiles, key_seed, first_key + row, slopes, weights, grads);
+  if constexpr (kDepthSplits == 1) compute_weight_grads();
+  compute_score_grads<kTarget>(p, query_tiles, key_seed, first_key + row, slopes, weights, grads);
   return capped;
 }
 

@@ -79,12 +79,12 @@ struct SharedTile {
       if (row_step > 0 && column_step == 0) row = ptx::opaque(row + kRowsAtOnce * from.row_stride);
       const char* source = row + column_step * kElementBytes;
       const int column = loaded_column() + column_step;
-      const bool real = row_step < own_rows && !(padded >> row_step / kRowsAtOnce & 1) &&
-                        (kDim == kColumns || column < kDim);
+      const bool should_read = row_step < own_rows && !(padded >> row_step / kRowsAtOnce & 1) &&
+                               (kDim == kColumns || column < kDim);
       if constexpr (kAligned) {
-        ptx::copy_async(target, source, real);
+        ptx::copy_async(target, source, should_read);
       } else {
-        ptx::store_shared(target, load_chunk(source, real ? kDim - column : 0));
+        ptx::store_shared(target, load_chunk(source, should_read ? kDim - column : 0));
       }
     });
     from.next = ptx::opaque(from.next + kRows * from.row_stride);

@@ -80,10 +80,10 @@ JAXATTN_INLINE void for_each_chunk(const Submatrix<kWidth>& from, Visit visit) {
 
 // What a scan has found, with one bit for each tile as in TileRun: whether the mask shows some
 // score, whether the segment ids may show one, and whether either may hide one.
-struct alignas(16) Findings {
+struct alignas(16) ScanResult {
   u32 mask_shows, segments_show, hides;
 
-  JAXATTN_INLINE void add(const Findings& other) {
+  JAXATTN_INLINE void add(const ScanResult& other) {
     mask_shows |= other.mask_shows;
     segments_show |= other.segments_show;
     hides |= other.hides;
@@ -102,7 +102,7 @@ struct alignas(16) Findings {
     if (thread % 32 == 0) ptx::store_shared(kFirst + thread / 32 * 16, *this);
     ptx::sync_block();
     JAXATTN_UNROLL
-    for (u32 at = kFirst; at < kSharedBytes; at += 16) add(ptx::load_shared<Findings>(at));
+    for (u32 at = kFirst; at < kSharedBytes; at += 16) add(ptx::load_shared<ScanResult>(at));
   }
 };
 
@@ -122,7 +122,7 @@ class TileScanner {
       if (tiles.size() <= kRunTiles) return tiles;
       // Here, a bit stands for 2^shift tiles.
       const int shift = ptx::bit_length((tiles.size() - 1) / kRunTiles);
-      Findings found = {};
+      ScanResult found = {};
       scan_segments(tiles, shift, found);
       found.combine_over_block();
       const u32 bits = ptx::warp_uniform(found.segments_show);
@@ -142,7 +142,7 @@ class TileScanner {
       if (run.visible == 0) return run;
     }
     if constexpr (kScansOperands) {
-      Findings found = {};
+      ScanResult found = {};
       if constexpr (kHasMask) scan_mask(tiles, found);
       if constexpr (kHasSegments) scan_segments(tiles, 0, found);
       found.combine_over_block();
@@ -187,7 +187,7 @@ class TileScanner {
     return {tiles, ptx::warp_uniform(visible), 0, ptx::warp_uniform(partial)};
   }
 
-  JAXATTN_INLINE void scan_mask(Range tiles, Findings& found) const {
+  JAXATTN_INLINE void scan_mask(Range tiles, ScanResult& found) const {
     const Range others = positions_of(tiles);
     const Submatrix<1> mask(matrix_at(from_.mask, p_.mask), kByQueries ? own_ : others,
                             kByQueries ? others : own_);
@@ -207,7 +207,7 @@ class TileScanner {
 
   // An id can match only if it lies between the block's own lowest and highest. In packed
   // sequences, whose ids count up, every such id does match.
-  JAXATTN_INLINE void scan_segments(Range tiles, int shift, Findings& found) const {
+  JAXATTN_INLINE void scan_segments(Range tiles, int shift, ScanResult& found) const {
     const auto queries = [&](Range range) {
       return segment_ids(from_.query_segments, p_.query_segments, range);
     };

@@ -156,10 +156,10 @@ JAXATTN_INLINE u16 float_to_float16(float x) {
 
 #else
 
-// Starts a copy of 16 bytes or, if not `real`, fills them with zeros and reads nothing.
-JAXATTN_INLINE void copy_async(u32 to, const char* from, bool real) {
+// Starts a copy of 16 bytes or, if not `should_read`, fills them with zeros and reads nothing.
+JAXATTN_INLINE void copy_async(u32 to, const char* from, bool should_read) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-               "l"(__cvta_generic_to_global(from)), "r"(real ? 16 : 0)
+               "l"(__cvta_generic_to_global(from)), "r"(should_read ? 16 : 0)
                : "memory");
 }
 

@@ -5,11 +5,11 @@
 namespace jaxattn::ptx {
 
 // The copy goes through registers, and has finished when this returns.
-JAXATTN_INLINE void copy_async(u32 to, const char* from, bool real) {
+JAXATTN_INLINE void copy_async(u32 to, const char* from, bool should_read) {
   struct alignas(16) Bytes {
     u32 word[4];
   } bytes = {};
-  load_global_if(real, bytes.word, from);
+  load_global_if(should_read, bytes.word, from);
   store_shared(to, bytes);
 }
 

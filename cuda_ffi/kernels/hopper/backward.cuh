@@ -43,11 +43,11 @@ JAXATTN_INLINE void KeyTileGrads::add_head(const Params& p, const Band& band, in
     Scores slopes;
     if (scheduling_barrier()) {  // Keeps ptxas from moving the next wait above the exponentials.
       slopes = logits.cap(weights);
-      find_weights(weights, logits, current, tile);
+      compute_weights(weights, logits, current, tile);
     }
     wait_for_products(grads);
-    find_score_grads<GradientOf::kDotProduct>(p, current, key_seed, first_key + warp_row, slopes,
-                                              weights, grads);
+    compute_score_grads<GradientOf::kDotProduct>(p, current, key_seed, first_key + warp_row, slopes,
+                                                 weights, grads);
     PackedRows<kQueryTile> packed_weights, packed_grads;
     packed_weights.pack(weights);
     start_weighted_rows(value_grad_, packed_weights, current.out_grads);

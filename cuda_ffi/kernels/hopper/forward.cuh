@@ -35,7 +35,7 @@ JAXATTN_KERNEL(attention_forward, kThreads) {
     RowStream query(p.query.matrix(task.example, task.head), task.queries.begin);
     RowStream key(p.key.matrix(task.example, key_head), first_key);
     RowStream value(p.value.matrix(task.example, key_head), first_key);
-    const auto load_for_next_turn = [&](int tile) {
+    const auto load_for_next_iteration = [&](int tile) {
       const int keys_left = band.keys - tile * kKeyTile;
       if (tile + 1 < tiles.end) keys_of(tile + 1).load<kHeadDim>(key, keys_left - kKeyTile);
       values_of(tile).load<kValueDim>(value, keys_left);
@@ -48,22 +48,22 @@ JAXATTN_KERNEL(attention_forward, kThreads) {
     PackedRows<kKeyTile> weights;
     publish_loads();
     start_dot_products(scores, query_tile, warp_row, keys_of(tiles.begin));
-    load_for_next_turn(tiles.begin);
+    load_for_next_iteration(tiles.begin);
     wait_for_products(scores);
-    rows.find_weights(scores, tiles.begin, [](int, float) {});  // The output is still zero.
+    rows.compute_weights(scores, tiles.begin, [](int, float) {});  // The output is still zero.
     weights.pack(scores);
 
     for (int tile = tiles.begin + 1; tile < tiles.end; ++tile) {
       publish_loads();
       start_dot_products(scores, query_tile, warp_row, keys_of(tile));
       start_weighted_rows(out, weights, values_of(tile - 1));
-      load_for_next_turn(tile);
+      load_for_next_iteration(tile);
       wait_for_products<1>(scores);
       // The output is in flight, so its rescaling has to wait.
       float factors[Output::kOwnRows] = {};
       bool rescales = false;
       if (scheduling_barrier()) {  // Keeps ptxas from moving the next wait above the exponentials.
-        rows.find_weights(scores, tile, [&](int i, float factor) {
+        rows.compute_weights(scores, tile, [&](int i, float factor) {
           factors[i] = factor;
           rescales = true;
         });
