@@ -114,7 +114,7 @@ void read_sizes(const Integers& batch, const Integers& sizes, Params& p) {
   p.key_heads = size_within(sizes[3], p.heads, "the number of key heads");
   p.head_dim = size_within(sizes[4], kMaxHeadDim, "the head dim");
   p.value_dim = size_within(sizes[5], kMaxHeadDim, "the value dim");
-  require(p.heads % p.key_heads == 0, p.heads, " heads are no multiple of ", p.key_heads,
+  require(p.heads % p.key_heads == 0, p.heads, " heads are not a multiple of ", p.key_heads,
           " key heads");
   p.examples = 1;
   for (size_t axis = 0; axis < kMaxBatchRank; ++axis) {
@@ -131,7 +131,8 @@ void read_options(const Options& options, Params& p) {
   p.softcap = options.softcap;
   const double rate = options.dropout_rate;
   require(rate >= 0 && rate <= 1, "dropout_rate must be from 0 to 1, got ", rate);
-  require((rate > 0) == static_cast<bool>(p.seeds), "seeds and a dropout_rate above 0 go together");
+  require((rate > 0) == static_cast<bool>(p.seeds),
+          "seeds and a dropout_rate above 0 must be given together");
   p.dropout_scale = rate < 1 ? static_cast<float>(1 / (1 - rate)) : 0.0f;
   p.dropout_threshold = static_cast<u32>(std::min(std::ldexp(rate, 32), 4294967295.0));
 }
@@ -186,7 +187,7 @@ void read_term(const TermOperand& term, const Buffer& buffer, const Request& req
   require(buffer.dtype == Dtype::kFloat32 || (!term.is_grad && buffer.dtype >= Dtype::kBool), name,
           " cannot be ", dtype_name(buffer.dtype));
   Tensor& tensor = term.is_grad ? p.term_grads[term.slot] : p.terms[term.slot];
-  require(!tensor, name, " repeats a slot");
+  require(!tensor, name, " has the same slot as another term");
   tensor = read_tensor(operand, buffer, request, layout);
   if (term.axes == "hs-") std::swap(tensor.row_stride, tensor.column_stride);
   if (term.kind == TermKind::kDiagonal) {
@@ -282,8 +283,10 @@ Call read_call(Request request) {
       ++known;
     }
   }
-  require(known == call.buffers.size(), "an operand is unknown, repeated or of the other pass");
-  require(!p.query_segments == !p.key_segments, "query_segments and key_segments go together");
+  require(known == call.buffers.size(),
+          "an operand is unknown, is given twice, or belongs to the other pass");
+  require(!p.query_segments == !p.key_segments,
+          "query_segments and key_segments must be given together");
   require(p.bias || !p.bias_grad, "bias_grad needs bias");
   require(p.sinks || !p.sink_grad, "sink_grad needs sinks");
   read_options(request.options, p);

@@ -19,7 +19,7 @@ class ProgramReader {
       programs_.mask = read_program(p, 1, false, mask_nodes_);
       require(position_ == words_->size(), "program has words after its end");
     }
-    require(!programs_.mask.size == !p.blocks, "a mask function and blocks go together");
+    require(!programs_.mask.size == !p.blocks, "a mask function and blocks must be given together");
     require(programs_.score.size || slopes <= 1, "a term's gradient needs a score function");
     return programs_.score.size || programs_.mask.size ? &programs_ : nullptr;
   }

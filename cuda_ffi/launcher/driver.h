@@ -29,12 +29,14 @@ inline void* driver_symbol(const char* name) {
   static void* const library = [] {
     void* handle = dlopen("libcuda.so.1", RTLD_NOW);
     if (!handle)
-      throw std::runtime_error(std::string("the CUDA driver did not load: ") + dlerror());
+      throw std::runtime_error(
+          std::string("the CUDA driver did not load; install NVIDIA's driver: ") + dlerror());
     return handle;
   }();
   void* symbol = dlsym(library, name);
   if (!symbol)
-    throw std::runtime_error(std::string("the CUDA driver is too old: it lacks ") + name);
+    throw std::runtime_error(
+        std::string("the CUDA driver is too old; upgrade it to one that has ") + name);
   return symbol;
 }
 

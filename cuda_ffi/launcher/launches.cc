@@ -86,7 +86,7 @@ void fit_term_grads(Call& call, const std::vector<Launch>& launches) {
   }
   const int splits = blocks_of("attention_term_grads") / (p.examples * p.heads);
   require((wanted == 0 || splits >= 1) && (partial == 0 || blocks_of("attention_term_sums") >= 1),
-          "the call wants the gradient of a term, but its launches do not find it");
+          "the call asks for the gradient of a term, but no launch computes it");
   p.term_grad_splits = greater(splits, 1);
   if (partial == 0) return;
   require_scratch(

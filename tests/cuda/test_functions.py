@@ -184,7 +184,7 @@ def test_results_depend_neither_on_other_examples_nor_on_the_order_of_blocks():
     [
         (
             lambda x: {"launches": tuple(y for y in x.launches if "term_sums" not in y.entry)},
-            "wants the gradient of a term, but its launches do not find it",
+            "asks for the gradient of a term, but no launch computes it",
         ),
         (
             lambda x: {"scratch": x.scratch | {"term_grad_parts": 4} if x.scratch else {}},

@@ -43,10 +43,10 @@ DAMAGED_ATTRIBUTES = {
     "sizes must have 6 entries": lambda a: {"sizes": a["sizes"][:5]},
     "head dim must be from 1 to 512, got 600": lambda a: {"sizes": changed(a["sizes"], 4, 600)},
     "key heads must be from 1 to 4, got 0": lambda a: {"sizes": changed(a["sizes"], 3, 0)},
-    "no multiple of 3 key heads": lambda a: {"sizes": changed(a["sizes"], 3, 3)},
+    "not a multiple of 3 key heads": lambda a: {"sizes": changed(a["sizes"], 3, 3)},
     "a batch axis must be from 1": lambda a: {"batch": np.array([2**40])},
     "window must have 2 entries": lambda a: {"window": a["window"][:1]},
-    "seeds and a dropout_rate above 0 go together": lambda a: {"dropout_rate": np.float64(0.5)},
+    "seeds and a dropout_rate above 0 must be given": lambda a: {"dropout_rate": np.float64(0.5)},
     "dropout_rate must be from 0 to 1, got nan": lambda a: {"dropout_rate": np.float64("nan")},
 }
 

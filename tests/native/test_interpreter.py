@@ -109,7 +109,7 @@ def test_the_words_of_format_2_keep_their_meaning():
         ([*WORDS[:12], 99, *WORDS[13:]], "word 12 of program must be from 0 to 27, got 99"),
         ([*WORDS[:15], 2, *WORDS[16:]], "word 15 of program must be from 0 to 1, got 2"),
         ([*WORDS[:17], 3, 0, 0], "word 17 of program must be from 0 to 2, got 3"),
-        ([0, 0, 1, 1, 1, 0, 0, 0, 0, 0], "a mask function and blocks go together"),
+        ([0, 0, 1, 1, 1, 0, 0, 0, 0, 0], "a mask function and blocks must be given together"),
     ],
 )
 def test_a_malformed_program_is_refused(words, message):
