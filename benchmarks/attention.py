@@ -1,9 +1,10 @@
-"""Our attention beside torch's and JAX's own. It uses the GPU if there is one.
+"""Times our attention against torch's and JAX's own, on the GPU if there is one.
 
-In each benchmark case, we and the peers take turns, so that noise hits all alike. A speed-up is the
-median over the rounds of a peer's time divided by ours, with its quartiles. A peer that raises, or
-disagrees with us, gets a row that says so. On a CPU, each row also gives our share of the
-processor's measured peak or of its memory bandwidth, whichever share is larger.
+A peer is an implementation that we compare with. In each round, ours and the peers take one turn
+each, so that noise affects them equally. A speed-up is the median over the rounds of a peer's time
+divided by ours, with its quartiles. A peer that raises, or disagrees with us, gets a row that says
+so. On a CPU, each row also gives our share of the processor's measured peak or of its memory
+bandwidth, whichever share is larger.
 """
 
 import argparse
@@ -43,7 +44,7 @@ def disagreement(case: BenchmarkCase, found: Any, expected: Any) -> str | None:
     for a, b in zip(map(as_numpy, found), expected, strict=True):
         size, limit = np.linalg.norm(b), 1e-4 if case.shape.dtype == "float32" else 2e-2
         gap = np.linalg.norm(a - b)
-        if case.shape.dropout:  # The masks differ. Without one, the norms are 5% smaller.
+        if case.shape.dropout:  # The masks differ, so compare norms. No dropout is 5% off.
             gap, limit = abs(np.linalg.norm(a) - size), 1.5e-2
         if not gap <= limit * size:
             return f"disagrees with jaxattn by {gap / size:.1e} of the norm"
@@ -53,7 +54,7 @@ def disagreement(case: BenchmarkCase, found: Any, expected: Any) -> str | None:
 def agreeing_steps(
     case: BenchmarkCase, faults: dict[str, str], first_call: Callable[[str, Step], Any]
 ) -> dict[str, Step]:
-    """Returns our step and each sound peer's. What is wrong with the others goes in `faults`."""
+    """Returns our step and those of the peers that agree with it. The others go in `faults`."""
     steps, compared = {OURS: case.ours()}, 0
     expected = [as_numpy(x) for x in first_call(OURS, steps[OURS])]
     for name, make in case.peers.items():
@@ -82,7 +83,7 @@ def repeated(step: Step, calls: int, device: str) -> None:
         first, *_rest = step()
         if isinstance(first, jax.Array):
             first.block_until_ready()
-        del first, _rest  # Or the next call would run beside this one's results.
+        del first, _rest  # Frees the results before the next call allocates its own.
 
 
 def peak_heap(step: Step) -> float:
@@ -167,14 +168,14 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    parser.add_argument("--seconds", type=float, default=0.75, help="of rounds, for each case")
-    parser.add_argument("--rounds", type=int, help="in place of --seconds")
+    parser.add_argument("--seconds", type=float, default=0.75, help="time to spend on each case")
+    parser.add_argument("--rounds", type=int, help="rounds for each case, in place of --seconds")
     parser.add_argument("--heap-rounds", type=int, default=1, help="2 or more give the MB a range")
-    parser.add_argument("--only", default="", help="a pattern for 'kind shape'")
+    parser.add_argument("--only", default="", help="a regular expression for 'kind shape'")
     parser.add_argument("--random", type=int, default=4, help="random shapes of each kind (CPU)")
-    parser.add_argument("--seed", type=int, default=0, help="of the random shapes")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the random shapes")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
-    parser.add_argument("--rehearse", action="store_true", help="the GPU's cases, but tiny")
+    parser.add_argument("--rehearse", action="store_true", help="run the GPU's cases at tiny sizes")
     options = parser.parse_args(argv)
     if options.random < 0 or options.seed < 0:
         parser.error("--random and --seed must not be negative")

@@ -33,10 +33,12 @@ SPARE_MEGABYTES = {"score_mod": 50}
 
 
 class BenchmarkCase(NamedTuple):
+    """One comparison. Each Maker builds a step only when the case runs, to save memory."""
+
     kind: str
     shape: Shape
     ours: Maker
-    peers: dict[str, Maker]  # The fastest counts.
+    peers: dict[str, Maker]  # The speed-up is over the fastest of them.
     same_results: bool = True
 
 
@@ -55,7 +57,7 @@ def _against_torch(
 def _with_function(
     shape: Shape, make: Callable[..., steps.Step], prefix: str = ""
 ) -> BenchmarkCase:
-    """Compares a function with our own attention on the same visible scores."""
+    """Compares a score or mask function with our built-in options for the same visible scores."""
     is_mask = shape.function in MASK_FUNCTIONS
     kind, peer = ("mask_mod", "built-in option") if is_mask else ("score_mod", "plain attention")
     ours = functools.partial(make, shape)
@@ -117,7 +119,7 @@ def _torch(shape: Shape, device: str, mapped: bool, *backends: str) -> dict[str,
 
 
 def _replayed(kind: str, shape: Shape, device: str, mapped: bool) -> BenchmarkCase:
-    """Compares CUDA graphs, so that only the kernels are timed. A rehearsal has no graphs."""
+    """Compares CUDA graphs, so that only the kernels are timed. On a CPU it uses no graphs."""
 
     def make(peer: str | None = None) -> steps.Step:
         step = steps.in_torch(shape, device, mapped, peer)

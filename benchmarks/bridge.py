@@ -1,4 +1,4 @@
-"""What the torch bridge itself costs, on each route: per call, per new shape, and in memory."""
+"""Measures torch_bridge's overhead for each JAXATTN_BRIDGE: per call, per new shape, in memory."""
 
 import argparse
 import gc
@@ -15,7 +15,7 @@ import torch_bridge
 STOCK = "torch"
 # A new shape compiles a program on the route through JAX, so that route is given fewer.
 SHAPES_FOR_MEMORY = {"direct": 6000, "jax": 300}
-CALLS_A_ROUND = 10
+CALLS_PER_ROUND = 10
 
 Shape = tuple[int, int]  # The batch size and the length.
 
@@ -80,9 +80,8 @@ def kilobytes_per_shape(route: str, shapes: list[Shape], device: str) -> str:
         after = resident_megabytes()
         quarters.append(1e3 * (after - before) / len(quarter))
         before = after
-    return (
-        f"{1e3 * (before - start) / len(shapes):.1f} ({min(quarters):.1f} to {max(quarters):.1f})"
-    )
+    mean = 1e3 * (before - start) / len(shapes)
+    return f"{mean:.1f} ({min(quarters):.1f} to {max(quarters):.1f})"
 
 
 def memory_growth(route: str, shapes: list[Shape], device: str) -> None:
@@ -97,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--route", action="append", choices=SHAPES_FOR_MEMORY, help="default: both")
-    parser.add_argument("--rehearse", action="store_true", help="take too few rounds to measure")
+    parser.add_argument("--rehearse", action="store_true", help="too few rounds to measure")
     options = parser.parse_args()
     device, rounds = options.device, 2 if options.rehearse else 20
     if device == "cuda" and not torch.cuda.is_available():
@@ -106,8 +105,8 @@ def main() -> None:
     for route in options.route or SHAPES_FOR_MEMORY:
         print(f"JAXATTN_BRIDGE={route}")
         for contender in (STOCK, route):
-            time_of(contender, [(1, 2)] * CALLS_A_ROUND, device)
-        compare("a tiny call", route, [[(1, 2)] * CALLS_A_ROUND] * 5 * rounds, device)
+            time_of(contender, [(1, 2)] * CALLS_PER_ROUND, device)
+        compare("a tiny call", route, [[(1, 2)] * CALLS_PER_ROUND] * 5 * rounds, device)
         shapes = itertools.islice(new_shapes(), 1, None)
         unseen = [list(itertools.islice(shapes, 1 + rounds // 5)) for _ in range(rounds)]
         compare("a new shape each time", route, unseen, device)

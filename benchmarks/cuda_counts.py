@@ -1,4 +1,4 @@
-"""Prints what can be counted of the CUDA kernels without a GPU.
+"""Prints the CUDA kernels' registers, instruction counts and memory traffic. It needs no GPU.
 
 Registers and instructions come from NVRTC and nvdisasm, and traffic from the emulator. The columns:
 
@@ -135,7 +135,7 @@ def main_loop(kernel: Specialisation, compiled: nvrtc.Compiled) -> disassembly.L
 
 
 def needed_work(kernel: Specialisation, arch: int, tokens: int, causal: bool) -> Work:
-    """For one head, if each pair of tiles with a visible score is visited once."""
+    """Returns one head's work, if each pair of tiles with a visible score is visited once."""
     tiling, dim = kernel.tiling(GpuSpec(arch)), kernel.head_dim
     visible = np.tri(tokens, k=0 if causal else tokens, dtype=bool)
     tiles = visible.reshape(-1, tiling.query_tile, tokens // tiling.key_tile, tiling.key_tile)

@@ -1,4 +1,4 @@
-"""Reads a cubin's machine code with nvdisasm, and follows the ways through a kernel's main loop."""
+"""Reads a cubin's machine code with nvdisasm, and finds the paths through a kernel's main loop."""
 
 import functools
 import importlib.util
@@ -26,7 +26,7 @@ Code = list[Instruction]
 
 
 class Loop(NamedTuple):
-    """One turn of a loop, on the ways through it that skip no product, copy or softmax."""
+    """One iteration of a loop, on its two extreme paths that skip no product, copy or softmax."""
 
     shortest: Code
     longest: Code
@@ -66,7 +66,7 @@ def count(code: Code, *names: str) -> int:
 
 
 def main_loop(code: Code) -> Loop:
-    """The innermost loop around the matrix products that has a barrier."""
+    """Returns the innermost loop that has both matrix products and a barrier."""
     back_edges = [(to, at) for at, x in enumerate(code) for to in x.successors if to <= at]
     loops = [
         (first, last)
@@ -74,7 +74,7 @@ def main_loop(code: Code) -> Loop:
         if count(code[first:last], *PRODUCTS) and count(code[first:last], "BAR")
     ]
     first, last = min(loops, key=lambda loop: loop[1] - loop[0])
-    return Loop(*(_best_way(code, first, last, worth) for worth in (-1, 1)))
+    return Loop(*(_best_path(code, first, last, sign) for sign in (-1, 1)))
 
 
 def matrix_work(code: Code) -> int:
@@ -83,23 +83,23 @@ def matrix_work(code: Code) -> int:
     return count(code, "HMMA") + sum(widths) // 8
 
 
-def exponentials_during_products(turn: Code) -> int:
+def exponentials_during_products(iteration: Code) -> int:
     """Counts the exponentials that are issued while a wgmma is in flight."""
     in_flight, found = False, 0
-    for x in turn:
+    for x in iteration:
         waits_for_all = x.opcode.startswith("WARPGROUP.DEPBAR") and x.operands.endswith("0x0")
         in_flight = (in_flight or x.name == "HGMMA") and not waits_for_all
         found += in_flight and x.opcode == "MUFU.EX2"
     return found
 
 
-def products_during_loads(turn: Code) -> list[int]:
+def products_during_loads(iteration: Code) -> list[int]:
     """For each global load in a loop, the matrix instructions issued before it is waited for."""
     counts = []
-    for at, load in enumerate(turn):
+    for at, load in enumerate(iteration):
         if load.name not in ("LDG", "LDGSTS"):
             continue
-        later = turn[at + 1 :] + turn[:at]
+        later = iteration[at + 1 :] + iteration[:at]
         if load.name == "LDGSTS":
             waits = [x.name == "DEPBAR" for x in later]
         else:
@@ -119,16 +119,17 @@ def _is_work(x: Instruction) -> bool:
     return x.name in (*PRODUCTS, "FFMA", "LDGSTS") or ".128.CONSTANT" in x.opcode
 
 
-def _best_way(code: Code, first: int, last: int, worth_of_length: int) -> Code:
+def _best_path(code: Code, first: int, last: int, length_sign: int) -> Code:
+    """Returns the path with the most work. Ties go to the shortest (-1) or the longest (1)."""
     best: dict[int, tuple[tuple[int, int], list[int]]] = {first: ((0, 0), [first])}
     for at in range(first, last):
         if at not in best:
             continue
-        (work, length), way = best.pop(at)
-        rank = (work + _is_work(code[at]), length + worth_of_length)
+        (work, length), path = best.pop(at)
+        rank = (work + _is_work(code[at]), length + length_sign)
         for to in code[at].successors:
             if at < to <= last and (to not in best or rank > best[to][0]):
-                best[to] = (rank, [*way, to])
+                best[to] = (rank, [*path, to])
     return [code[at] for at in best[last][1]]
 
 

@@ -1,4 +1,4 @@
-"""One timed step of attention with a score or mask function, by us or in another way.
+"""One timed step of attention with a score or mask function, by us or by a peer.
 
 A step returns the output, and the gradients of the query, the key, the value and a learned table.
 """
@@ -17,7 +17,7 @@ import torch_bridge
 Tensors = dict[str, torch.Tensor]
 
 SCORE_FUNCTIONS, MASK_FUNCTIONS = ("table", "ALiBi"), ("prefix-LM", "documents")
-_POSITIONS = 512  # In the learned table. Further keys share its ends.
+_POSITIONS = 512  # In the learned table. Larger distances are clamped to its ends.
 _SHARED = ("table", "slopes")
 
 
@@ -37,7 +37,7 @@ def _tensors(shape: Shape, device: str) -> Tensors:
 
 
 def _functions(shape: Shape, x: Tensors) -> tuple[Any, Any]:
-    """Returns the score function and the mask function. They also broadcast."""
+    """Returns the score function and the mask function. They also work on whole tensors."""
     half = _POSITIONS // 2
     score_mods: dict[Any, Any] = {
         "table": lambda s, b, h, q, k: s + x["table"][h, (k - q).clamp(-half, half - 1) + half],
@@ -74,7 +74,7 @@ def _built_in(shape: Shape, x: Tensors, *operands: Any) -> Any:
 
 
 def _dense(shape: Shape, x: Tensors, *operands: Any) -> Any:
-    """Only torch's math back end gives a bias a gradient."""
+    """torch's attention with a dense bias. Only its math back end gives a bias a gradient."""
     (score_mod, mask_mod), positions = _functions(shape, x), _positions(x)
     bias = score_mod(0, *positions)[None]
     bias = bias.where(mask_mod(*positions), -torch.inf) if mask_mod else bias
@@ -84,7 +84,7 @@ def _dense(shape: Shape, x: Tensors, *operands: Any) -> Any:
 
 
 def _compiled_flex_attention(shape: Shape, tensors: Tensors) -> Callable[..., Any]:
-    """Its BlockMask is made once, and is not timed."""
+    """Returns torch's compiled FlexAttention. Its BlockMask is made once, and is not timed."""
     _, mask_mod = _functions(shape, tensors)
     sizes = shape.batch, None, shape.queries, shape.queries
     device = tensors["query"].device
@@ -102,7 +102,7 @@ def step_of(shape: Shape, device: str, mapped: bool, way: str = "ours") -> Step:
     tensors = _tensors(shape, device)
     ways: dict[str, Callable[..., Any]] = {"ours": _ours, "built in": _built_in, "dense": _dense}
     attend = ways.get(way) or _compiled_flex_attention(shape, tensors)
-    if way == "built in" and shape.function == "prefix-LM":  # The one such option is a dense mask.
+    if way == "built in" and shape.function == "prefix-LM":  # Only a dense mask can express it.
         tensors["mask"] = _functions(shape, tensors)[1](*_positions(tensors))
     learns = shape.function == "table" and way != "built in"
     names = ["query", "key", "value", *["table"] * learns]

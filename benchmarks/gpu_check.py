@@ -21,17 +21,17 @@ from supervisor import Phase, Step
 
 ROOT = Path(__file__).resolve().parents[1]
 MINUTES = 9
-# Other versions' warnings are not what this run is about, but a fallback of ours fails a test.
+# Only our fallback warnings fail a test here, since other library versions may have other warnings.
 FALLBACK_WARNINGS = ".*(falls back to|one example at a time)"
 
 _CLIPPING_TESTS = ["tests/per_sample", "tests/proofs", "tests/compiled/test_replay.py"]
 _ENGINE_TESTS = ["tests/engine/test_devices.py", "tests/engine/test_distributed.py"]
-_GOALS = "replayed"  # Begins the names of the attention benchmark's cases that have goals.
-_FUNCTIONS = "flex"  # And of those with score and mask functions.
+_GOALS = "replayed"  # The prefix of the attention benchmark's cases that have speed goals.
+_FUNCTIONS = "flex"  # The prefix of those with score and mask functions.
 
 
 def plan(options: argparse.Namespace, results: Path) -> list[Phase]:
-    """The most important comes first. A benchmark has its phase, and so the GPU, to itself."""
+    """Returns the phases, most important first. Each benchmark runs alone on the GPU."""
     python, rehearse = sys.executable, ["--rehearse"] * options.rehearse
     device = "cpu" if options.rehearse else "cuda"
     check = [python, "-m", "jaxattn", "check", f"--implementation={device}"]
@@ -76,7 +76,7 @@ def plan(options: argparse.Namespace, results: Path) -> list[Phase]:
 
 def tests(flags: list[str]) -> list[Step]:
     def step(title: str, share: float, paths: list[str], *libraries: str, **variables: str) -> Step:
-        """`share` is of the cores. Each process also takes about a gigabyte of the GPU."""
+        """`share` is its fraction of the cores. Each process takes about 1 GB of the GPU."""
         command = [sys.executable, "-m", "pytest", "-p", "gpu_tests", *flags, *paths]
         command += ["-q", "-rs", "--tb=short", "-o", f"filterwarnings=error:{FALLBACK_WARNINGS}"]
         command += ["-p", "no:cacheprovider", "--continue-on-collection-errors", "--exhaustive"]
@@ -147,7 +147,7 @@ def install_opacus(wheels: Path, target: Path) -> None:
 
 
 def run(options: argparse.Namespace, scratch: Path) -> bool:
-    """Returns whether nothing failed. `scratch` holds what does not outlive the run."""
+    """Returns whether nothing failed. `scratch` is a folder for temporary files."""
     results = scratch / "results"
     phases = [
         Phase(

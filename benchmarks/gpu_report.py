@@ -1,4 +1,4 @@
-"""What gpu_check.py leaves: a report in Markdown, and an archive of the logs and the records."""
+"""Writes gpu_check.py's results: a report in Markdown, and an archive of logs and JSON files."""
 
 import io
 import json
@@ -13,12 +13,12 @@ from supervisor import Job, Verdict
 
 # What the benchmarks write.
 RECORDS = ("attention.json", "private_step.json", "families.json", "flex/attention.json")
-_PYTESTS_SKIP = re.compile(r"^SKIPPED \[\d+\] (\S+?\.py)\S*: (.*)$", re.MULTILINE)
-_OUTPUT_LINES = 200  # The last of each step's.
+_PYTEST_SKIP_LINE = re.compile(r"^SKIPPED \[\d+\] (\S+?\.py)\S*: (.*)$", re.MULTILINE)
+_OUTPUT_LINES = 200  # The report keeps this many lines from the end of each step's output.
 
 
 class Report:
-    """Both files are replaced whole as the run goes, so that they survive a kill."""
+    """Rewrites the report and the archive as the run goes, atomically, in case it is killed."""
 
     def __init__(self, title: str, path: Path, results: Path) -> None:
         self.path, self.archive = path, path.with_name(f"{path.stem}-files.zip")
@@ -29,7 +29,7 @@ class Report:
     def update(self, jobs: list[Job]) -> None:
         self._text = summary(self._title, jobs, self._results) + outputs(jobs)
         verdicts = [job.verdict for job in jobs]
-        if verdicts != self._verdicts:  # No more often, or compressing would disturb a benchmark.
+        if verdicts != self._verdicts:  # Compressing more often would disturb a benchmark.
             self._verdicts = verdicts
             self.write_archive()
         write_whole(self.path, self._text)
@@ -71,7 +71,7 @@ def goals(folder: Path) -> list[Goal]:
     timed = attention.get("rows", []) + functions.get("rows", [])
 
     def speed_ups(case: str, peer: str = "") -> dict[str, float]:
-        """Returns those over the fastest peer that has `peer` in its name."""
+        """Returns each shape's speed-up over the fastest peer that has `peer` in its name."""
         rows = [x for x in timed if x["case"] == case and peer in x["peer"]]
         rows.sort(key=lambda row: -row["speed_up"]["median"])  # A shape's last row counts.
         return {row["shape"]: row["speed_up"]["median"] for row in rows}
@@ -132,7 +132,7 @@ def _skipped(jobs: list[Job]) -> list[str]:
     lines = []
     for job in jobs:
         files: dict[str, set[str]] = {}
-        for path, reason in _PYTESTS_SKIP.findall(job.output()):
+        for path, reason in _PYTEST_SKIP_LINE.findall(job.output()):
             reason = re.sub(r"could not import '(\w+).*", r"needs \1", reason)
             files.setdefault(reason, set()).add(Path(path).name)
         reasons = [f"{reason} ({', '.join(sorted(x))})" for reason, x in files.items()]

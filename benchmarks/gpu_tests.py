@@ -14,8 +14,8 @@ from supervisor import SKIPPED_STATUS
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--route", choices=["direct", "jax"], default="direct", help="of the bridge")
-    parser.addoption("--rehearse", action="store_true", help="run one such test on the CPU")
+    parser.addoption("--route", choices=["direct", "jax"], default="direct", help="JAXATTN_BRIDGE")
+    parser.addoption("--rehearse", action="store_true", help="run one GPU test on the CPU")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

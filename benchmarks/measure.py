@@ -1,4 +1,4 @@
-"""Timing and memory, as every benchmark takes them."""
+"""The measurements of time and memory that all the benchmarks share."""
 
 import ctypes
 import gc
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 
 class Ratio(NamedTuple):
-    """The median over the rounds, and the quartiles around it."""
+    """A ratio of two times: its median over the rounds, and its lower and upper quartiles."""
 
     median: float
     low: float
@@ -43,7 +43,7 @@ def raised(error: Exception) -> str:
 def take_turns(
     steps: Mapping[str, Callable[[], Any]], rounds: int, pause: float = 0
 ) -> dict[str, list[float]]:
-    """Times the steps in a new order each round, so that none always inherits one's caches."""
+    """Times the steps in a new order each round, so that no step always follows the same one."""
     order, shuffler = list(steps), random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
@@ -55,7 +55,7 @@ def take_turns(
 
 
 def write_whole(path: Path, content: str | bytes) -> None:
-    """Replaces a file of results in one step, so that a kill leaves the earlier ones."""
+    """Replaces a file atomically, so that a killed run leaves the earlier results intact."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.draft")
     draft.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -71,7 +71,7 @@ def resident_megabytes(field: str = "VmRSS") -> float:
 def peak_megabytes(step: Callable[[], Any]) -> float:
     """Returns how far the process rises above its present size during a step."""
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Or the step would reuse freed memory, unseen.
+    ctypes.CDLL(None).malloc_trim(0)  # Reuse of freed memory would not show in the size.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident_megabytes()
     step()
@@ -87,7 +87,7 @@ class _MallocInfo(ctypes.Structure):
 def peak_allocated_megabytes(step: Callable[[], Any]) -> float:
     """Returns the peak of a step's heap, by sampling glibc's counts.
 
-    Below 100 MB this is sharper than the process's size, which includes freed memory.
+    Below 100 MB this is more precise than the process's size, which includes freed memory.
     """
     info, done = ctypes.CDLL(None).mallinfo2, threading.Event()
     info.restype = _MallocInfo

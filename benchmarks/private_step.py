@@ -1,4 +1,4 @@
-"""A private bfloat16 GPT-2 training step, beside an ordinary one and one by `vmap(grad)`.
+"""Times a private bfloat16 GPT-2 training step against an ordinary one and one by `vmap(grad)`.
 
 The weights and tokens are random, and dropout is on. Each step ends in AdamW's update, and the
 private ones clip and add noise as `torch_bridge.dp` does. Only ours runs on a converted model, with
@@ -28,7 +28,7 @@ ClippedSum = Callable[[Any, torch.Tensor], Grads]
 ORDINARY, OURS, COMPILED, VMAP = "ordinary", "clipped_grad_sum", "compiled", "vmap(grad)"
 LARGE_VOCABULARY = "large vocabulary"
 BOUND, NOISE_MULTIPLIER = 1.0, 1.0
-_MOST_DIFFERENCE = 0.05  # Between two clipped sums, from rounding the activations to bfloat16.
+_TOLERANCE = 0.05  # Between two clipped sums, from rounding the activations to bfloat16.
 _TINY = {"n_layer": 1, "n_embd": 32, "n_head": 2}
 # Examples, tokens and the vocabulary, for GPT-2's own and for a large one.
 _SIZES = [(8, 1024, 50_257), (32, 256, 50_257), (32, 128, 50_257)], (4, 1024, 152_000)
@@ -72,16 +72,16 @@ def norm_of(tensors: Iterable[torch.Tensor]) -> float:
     return torch.stack([x.norm(dtype=torch.float32) for x in tensors]).norm().item()
 
 
-def require_the_loops_sum(
+def check_against_loop(
     clipped_sum: ClippedSum, model: Any, stock: Any, tokens: torch.Tensor
 ) -> None:
-    """Compares without dropout, on two examples."""
+    """Raises unless the sum matches a loop's, on two examples and without dropout."""
     try:
         found, expected = clipped_sum(model.eval(), tokens[:2]), by_loop(stock.eval(), tokens[:2])
     finally:
         model.train(), stock.train()
     share = norm_of(found[n] - x for n, x in expected.items()) / norm_of(expected.values())
-    if not share <= _MOST_DIFFERENCE:
+    if not share <= _TOLERANCE:
         raise ValueError(f"its sum differs from a loop's by {share:.1e} of the norm")
 
 
@@ -121,7 +121,7 @@ def compare(
     for name, (model, clipped_sum) in contenders.items():
         try:
             if clipped_sum:
-                require_the_loops_sum(clipped_sum, model, stock, tokens)
+                check_against_loop(clipped_sum, model, stock, tokens)
             step = training_step(model, tokens, clipped_sum)
             # It compiles, and allocates the optimizer's state. A CUDA graph takes two more steps.
             results[name] = {"first_seconds": seconds(step)}
@@ -174,7 +174,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="a folder")
     parser.add_argument("--rehearse", action="store_true", help="a tiny model, on few tokens")
     parser.add_argument("--backend", default="eager", help="inductor takes minutes for each batch")
-    parser.add_argument("--mode", help="of torch.compile: reduce-overhead uses CUDA graphs")
+    parser.add_argument("--mode", help="for torch.compile: reduce-overhead uses CUDA graphs")
     options = parser.parse_args(argv)
     compiled = torch_bridge.compile(loss_fn, options.backend, mode=options.mode, fullgraph=True)
     usual, large = _TINY_SIZES if options.rehearse else _SIZES

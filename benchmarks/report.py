@@ -16,6 +16,8 @@ HEADER = (
 
 
 class Row(NamedTuple):
+    """Our results on one benchmark case, against one peer."""
+
     case: str  # The kind of benchmark case.
     shape: str
     random: bool
@@ -74,9 +76,7 @@ def write_record(rows: list[Row], failures: list[Failure], setting: str, folder:
 
 def summarise(rows: list[Row], setting: str, folder: Path) -> None:
     kinds = _best_by_kind(rows)
-    print(
-        "\nGeometric means of the speed-up over the fastest peer, and below them of its quartiles"
-    )
+    print("\nGeometric means of the speed-up over the fastest peer, and of its quartiles")
     print(f"{'':18}{'named':>14}{'random':>14}{'all':>14}{'required':>10}{'':8}lowest")
     for kind, found in kinds.items():
         print(_summary(kind, found))

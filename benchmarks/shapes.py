@@ -13,6 +13,8 @@ _DOCUMENTS = 8  # In each example, under the "documents" mask function.
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
+    """The sizes and options of one attention call."""
+
     name: str
     batch: int
     queries: int
@@ -131,7 +133,7 @@ FUNCTIONS = [
     _WITH_FUNCTION.but(name=name, function=name, causal=name != "table")
     for name in ("table", "ALiBi", "prefix-LM", "documents")
 ]
-# Each takes even an H100 at its peak about 2 ms or more, beside which a launch costs nothing.
+# Each takes about 2 ms or more even at an H100's peak, so the cost of a launch is negligible.
 LONG = [
     Shape("video", 4, 4096, 32, 64),
     Shape("GPT", 2, 8192, 32, 64, causal=True),
@@ -160,7 +162,7 @@ def draw_wide_heads(random: np.random.Generator) -> Shape:
 
 
 def draw_function(random: np.random.Generator, names: tuple[str, ...], causal: bool) -> Shape:
-    """With `causal`, every shape is. Otherwise about half are."""
+    """Returns a shape with one of these functions. Unless `causal` is set, half are causal."""
     shape, name = draw_training(random), str(random.choice(names))
     return shape.but(name=f"{name}, {shape.name}", function=name, causal=causal or shape.causal)
 

@@ -1,4 +1,4 @@
-"""Runs phases of commands against deadlines, and tells a watcher of their progress."""
+"""Runs groups of commands with time limits, and reports their progress to a callback."""
 
 import contextlib
 import dataclasses
@@ -21,6 +21,8 @@ _REASON = re.compile(r"^skipped: (.*)$", re.MULTILINE)
 
 
 class Step(NamedTuple):
+    """A command to run."""
+
     title: str
     command: Sequence[object]
     libraries: tuple[str, ...] = ()  # It is skipped without one of these, or without its program.
@@ -49,6 +51,8 @@ class Verdict(enum.StrEnum):
 
 @dataclasses.dataclass
 class Job:
+    """A step's log file and its result so far."""
+
     step: Step
     log: Path
     verdict: Verdict = Verdict.NOT_RUN

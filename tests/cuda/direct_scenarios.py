@@ -1,4 +1,4 @@
-"""The direct route and the self-check against the double of the driver, with CPU tensors that are
+"""The direct route and the self-check against the fake CUDA driver, with CPU tensors that are
 labelled as a GPU's. test_launcher.py runs this file alone."""
 
 import concurrent.futures
@@ -31,12 +31,12 @@ driver.fake_is_left_as_found.restype = ctypes.c_bool
 
 
 @pytest.fixture
-def place(monkeypatch):
+def fake_gpu(monkeypatch):
     """Returns a function that puts all tensors on a GPU, and sets the state of its driver."""
     monkeypatch.setitem(selection.DEFAULTS, "cpu", "cuda")
     monkeypatch.setattr(gpu, "PLATFORM", "cpu")
     monkeypatch.delenv("JAXATTN_BRIDGE", raising=False)
-    # The double computes nothing, so a real verdict on it must stay out of the shared cache.
+    # The fake computes nothing, so its failed self-check must stay out of the shared cache.
     load_or_build = cache.load_or_build
     monkeypatch.setattr(
         cache,
@@ -48,7 +48,7 @@ def place(monkeypatch):
     for index in (0, 1):
         driver.fake_replace_context(index)
 
-    def place(ordinal=0, side_stream=False, capturing=False, failing=""):
+    def fake_gpu(ordinal=0, side_stream=False, capturing=False, failing=""):
         def relabelled(tensors):
             described = describe(tensors)
             for tensor in described:
@@ -62,13 +62,13 @@ def place(monkeypatch):
         monkeypatch.setattr(direct, "_current_stream", lambda query: stream or 0)
         monkeypatch.setattr(passes, "_gpu_of", lambda device: gpu.Gpu(SPEC, ordinal))
 
-    yield place
+    yield fake_gpu
     assert driver.fake_is_left_as_found()
     driver.fake_take_events()
 
 
 @pytest.fixture
-def trusted(monkeypatch):
+def no_self_check(monkeypatch):
     monkeypatch.setattr(self_check, "_first_mismatch", lambda variant, device: "")
 
 
@@ -77,10 +77,10 @@ def events(kind):
     return [words for first, *words in lines if first == kind]
 
 
-@pytest.mark.usefixtures("trusted")
+@pytest.mark.usefixtures("no_self_check")
 @pytest.mark.parametrize(("ordinal", "side_stream"), [(0, False), (1, False), (1, True)])
-def test_the_planned_launches_go_to_torchs_stream_and_memory(place, ordinal, side_stream):
-    place(ordinal, side_stream)
+def test_the_planned_launches_go_to_torchs_stream_and_memory(fake_gpu, ordinal, side_stream):
+    fake_gpu(ordinal, side_stream)
     results(ours, [X] * 3)
     sizes = Sizes((2,), 150, 150, 3, 3, 64, 64)
     planned = [
@@ -96,20 +96,20 @@ def test_the_planned_launches_go_to_torchs_stream_and_memory(place, ordinal, sid
     assert not xla_bridge._backends
 
 
-@pytest.mark.usefixtures("trusted")
-def test_the_first_forward_pass_loads_all_that_a_capture_needs(place):
-    place()
+@pytest.mark.usefixtures("no_self_check")
+def test_the_first_forward_pass_loads_all_that_a_capture_needs(fake_gpu):
+    fake_gpu()
     ours(X, X, X)
     assert len(events("load")) == 2
-    place(side_stream=True, capturing=True)
+    fake_gpu(side_stream=True, capturing=True)
     query = torch.ones(1, 4, 900, 64, dtype=torch.bfloat16)
     results(ours, [query, X[:1, :1], X[:1, :1]])
     assert "attention_key_grads" in [words[1] for words in events("launch")]
 
 
-@pytest.mark.usefixtures("trusted")
-def test_a_thread_without_a_context_runs_the_backward_pass(place):
-    place()
+@pytest.mark.usefixtures("no_self_check")
+def test_a_thread_without_a_context_runs_the_backward_pass(fake_gpu):
+    fake_gpu()
     out = ours(X.detach().requires_grad_(), X, X)
     events("launch")
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -117,34 +117,34 @@ def test_a_thread_without_a_context_runs_the_backward_pass(place):
     assert len(events("launch")) == 3
 
 
-@pytest.mark.usefixtures("trusted")
-def test_a_failed_launch_raises_and_is_not_remembered(place):
-    place(failing="cuLaunchKernel")
+@pytest.mark.usefixtures("no_self_check")
+def test_a_failed_launch_raises_and_is_not_remembered(fake_gpu):
+    fake_gpu(failing="cuLaunchKernel")
     with pytest.raises(torch.OutOfMemoryError, match="cuLaunchKernel failed"):
         ours(X, X, X)
-    place()
+    fake_gpu()
     ours(X, X, X)
     assert len(events("launch")) == 1
 
 
-@pytest.mark.usefixtures("trusted")
-def test_host_memory_is_refused(place, monkeypatch):
-    place()
+@pytest.mark.usefixtures("no_self_check")
+def test_host_memory_is_refused(fake_gpu, monkeypatch):
+    fake_gpu()
     monkeypatch.setattr(direct, "_describe", describe)
     with pytest.raises(ValueError, match="query is on the wrong device"):
         ours(X, X, X)
 
 
 @pytest.mark.parametrize("capturing", [False, True])
-def test_the_self_check_finds_that_the_double_computes_nothing(place, capturing):
-    place(capturing=capturing)
+def test_the_self_check_finds_that_the_fake_computes_nothing(fake_gpu, capturing):
+    fake_gpu(capturing=capturing)
     with pytest.raises(RuntimeError, match=r"disagree with plain attention \(out is off by inf"):
         ours(X, X, X, implementation="cuda")
     assert not xla_bridge._backends
 
 
-def test_the_self_checks_arrays_reach_the_gpu_and_come_back(place):
-    place(1)
+def test_the_self_checks_arrays_reach_the_gpu_and_come_back(fake_gpu):
+    fake_gpu(1)
     device, case = gpu.Gpu(SPEC, 1), self_check._CASES[0]
     _, operands, _ = self_check._problem(VARIANT, case)
     written = {"out": np.zeros_like(operands["query"]), "stats": np.zeros((2, 4, 150, 2), "f4")}
@@ -154,24 +154,24 @@ def test_the_self_checks_arrays_reach_the_gpu_and_come_back(place):
 
 
 @pytest.mark.parametrize("function", ["cuMemAlloc_v2", "cuStreamSynchronize"])
-def test_lack_of_memory_is_no_verdict(place, function):
-    place(failing=function)
+def test_running_out_of_memory_is_not_cached_as_a_failed_self_check(fake_gpu, function):
+    fake_gpu(failing=function)
     with pytest.raises(torch.OutOfMemoryError, match=function):
         ours(X, X, X)
     assert self_check.find_fault.cache_info().currsize == 0
 
 
-def test_an_image_that_the_driver_refuses_is_a_failed_load(place, monkeypatch):
-    place()
+def test_an_image_that_the_driver_refuses_is_a_failed_load(fake_gpu, monkeypatch):
+    fake_gpu()
     monkeypatch.setattr(gpu.nvrtc, "cached_image", lambda source, arch: b"\177ELF" + bytes(60))
     x = X[..., :32]
     with pytest.raises(RuntimeError, match=r"failed to load \(.*cuModuleGetFunction failed"):
         ours(x, x, x, implementation="cuda")
 
 
-def test_jax_checks_its_own_gpu_when_it_lowers_and_skips_an_absent_one(place, monkeypatch):
+def test_jax_checks_its_own_gpu_when_it_lowers_and_skips_an_absent_one(fake_gpu, monkeypatch):
     """This starts JAX's client, so it comes last."""
-    place(1)
+    fake_gpu(1)
     monkeypatch.setattr(gpu, "PLATFORM", "cuda")
     x = jax.ShapeDtypeStruct((2, 150, 3, 64), "bfloat16")
 

@@ -1,5 +1,5 @@
-"""The shipped launcher against the double of the driver. test_launcher.py runs this file alone,
-because the double must not be loaded into a process that other tests share."""
+"""The shipped launcher against the fake CUDA driver. test_launcher.py runs this file alone,
+because the fake must not be loaded into a process that other tests share."""
 
 import ctypes
 import dataclasses
@@ -65,7 +65,7 @@ def test_the_launches_are_the_plans():
 
 @pytest.mark.parametrize("initialize", [True, False])
 def test_each_context_loads_a_module_once(initialize):
-    """After `initialize`, the double acts as if a graph were being captured."""
+    """After `initialize`, the fake driver acts as if a graph were being captured."""
     first, second = (launch("forward", stream, initialize) for stream in (0, 1))
     assert kinds(first) == kinds(second) == ["load", "limit", "launch"]
     assert first[0][1] != second[0][1]

@@ -1,4 +1,4 @@
-"""Holds the main kernels to what docs/cuda-kernels.md counts of them."""
+"""Checks the main kernels' registers, instructions and traffic, as in docs/cuda-kernels.md."""
 
 import dataclasses
 

@@ -1,4 +1,4 @@
-"""The kernels and the emulator could share a mistake about layouts. CuTe does not share it."""
+"""The kernels and the emulator could share a mistake about layouts, so CuTe is the reference."""
 
 import pytest
 

@@ -132,7 +132,7 @@ def both_passes(operands, run=emulator.run, term_grads=("diagonal_term0",)):
     return jax.device_get(compute(operands))
 
 
-BAND = np.tri(4) - np.tri(4, k=-2)  # The blocks that the mask function divides.
+BAND = np.tri(4) - np.tri(4, k=-2)  # The blocks that the mask function partly hides.
 SQUARE = Sizes((1,), 512, 512, 1, 1, 16, 16)
 
 

@@ -6,7 +6,7 @@ from tests.support import ROOT, compile_native, run_python
 
 
 @pytest.mark.parametrize(("scenarios", "count"), [("launcher", 19), ("direct", 14)])
-def test_the_launcher_against_a_double_of_the_driver(tmp_path, scenarios, count):
+def test_the_launcher_against_a_fake_driver(tmp_path, scenarios, count):
     if scenarios == "direct" and not importlib.util.find_spec("torch"):
         pytest.skip("needs torch")
     folder = ROOT / "tests/cuda"

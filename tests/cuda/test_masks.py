@@ -1,4 +1,4 @@
-"""The CUDA kernels skip the tiles that a mask or segment ids hide, and stage the rest."""
+"""The CUDA kernels skip the tiles that a mask or segment ids hide, and mask the rest."""
 
 import dataclasses
 
@@ -25,7 +25,7 @@ def segments(query_ids, key_ids=None):
 
 
 def blocks(shape, seed=0):
-    """A mask in which each block of 128 by 128 is hidden, whole, or random."""
+    """A mask in which each block of 128 by 128 is hidden, visible or random."""
     random = np.random.default_rng(seed)
     *heads, queries, keys = shape
     shares = random.choice([0, 0, 0.5, 1], (*heads, -(-queries // 128), -(-keys // 128)))
@@ -75,7 +75,7 @@ def test_long_packed_rows(cuda, queries, keys):
 @pytest.mark.parametrize("shape", [(2, 300, 400), (1, 301, 403), (1, 2200, 48), (1, 48, 2200)])
 @pytest.mark.parametrize("splits", [(1, 1), (2, 1)], ids=["whole", "split-K"])
 def test_sparse_masks(monkeypatch, fresh, cuda, shape, splits):
-    """With rows that are vectors and rows that are not, and with a mask for each grouped head."""
+    """Mask rows are 16-byte aligned or not, and each grouped head may have its own mask."""
     monkeypatch.setattr(split_k, "backward_splits", lambda *_: split_k.Splits(*splits))
     heads, queries, keys = shape
     assert_conforms(

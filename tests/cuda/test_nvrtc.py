@@ -1,4 +1,4 @@
-"""What we ask of NVRTC itself."""
+"""How NVRTC is probed, and which flags it gets."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""A kernel variant proves itself before its first use. The emulator stands in for a GPU."""
+"""Each kernel variant is checked before its first use. The emulator stands in for a GPU."""
 
 import functools
 import re
@@ -27,7 +27,7 @@ def forget():
 
 @pytest.fixture(autouse=True)
 def unchecked_emulator(monkeypatch, tmp_path):
-    """Leaves the check on, with verdicts of its own, and makes the emulator the default."""
+    """Leaves the self-check on, with its own cache, and makes the emulator the default."""
     monkeypatch.setitem(selection.DEFAULTS, "cpu", "cuda_emulator")
     load_or_build = cache.load_or_build
 
@@ -80,7 +80,7 @@ def test_the_cases_reach_every_entry_with_and_without_splitting():
 
 
 def plant(monkeypatch, change):
-    """Changes only the backward kernel, so that the forward one must fall back for its sake."""
+    """Changes only the backward kernel, which must make the forward pass fall back too."""
     source = plan.Specialisation.source
     monkeypatch.setattr(
         plan.Specialisation,

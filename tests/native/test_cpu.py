@@ -110,7 +110,7 @@ def test_an_output_does_not_depend_on_how_threads_share_the_rows(queries, heads)
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 def test_16_bit_conversions_round_to_nearest_even(dtype):
-    """Equal weights on two keys give the mean of two neighbours: every tie there is."""
+    """Equal weights on two keys give the mean of adjacent values, which covers every tie."""
     bits = np.arange(2**16, dtype=np.uint16)
     pairs = np.stack([bits, bits + np.uint16(1), bits, bits]).view(dtype).reshape(2, 2, 256, 256)
     zeros = jnp.zeros((2, 2, 256, 1), dtype)

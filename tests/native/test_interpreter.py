@@ -1,4 +1,4 @@
-"""The CPU kernels' programs: each operation, on each instruction set, and malformed ones."""
+"""The CPU's interpreter of score functions: each operation, and malformed programs."""
 
 import itertools
 
@@ -54,7 +54,7 @@ def arguments_of(op, values):
 
 @np.errstate(all="ignore")
 @pytest.mark.usefixtures("instruction_set")
-def test_each_operation_on_floats_is_within_three_last_places():
+def test_each_operation_on_floats_is_within_three_ulps():
     for op in {*program.ANY_TYPE_OPS, *program.FLOAT_OPS} - {"where"}:
         args = arguments_of(op, FLOATS if op in program.FLOAT_OPS else FLOATS[-170::3])
 
