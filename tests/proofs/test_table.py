@@ -158,10 +158,13 @@ def test_ties_share_the_gradient_of_an_extremum(func):
 
 
 @pytest.mark.parametrize("func", [F.conv2d, F.conv_transpose2d])
-def test_a_strided_depthwise_convolution_keeps_a_nan_to_its_example(func):
-    operands = torch.randn(2, 4, 6, 6), torch.randn(4, 1, 3, 3)
-    call = samples.Call(func, operands, {"groups": 4, "stride": 2})
-    assert Trial(call, ["activation", "parameter"], autocast=torch.bfloat16).run().ran_under_vmap
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(4, 1, 1), (2, 2, 3), (1, 2, 3)])
+def test_a_strided_convolution_keeps_a_nan_to_its_example(func, groups, inputs, outputs):
+    """`inputs` and `outputs` are the channels of one group."""
+    channels = (groups * outputs, inputs) if func is F.conv2d else (groups * inputs, outputs)
+    operands = torch.randn(2, groups * inputs, 6, 6), torch.randn(*channels, 3, 3)
+    call = samples.Call(func, operands, {"groups": groups, "stride": 2})
+    assert Trial(call, ["activation", "activation"], autocast=torch.bfloat16).run().ran_under_vmap
 
 
 def test_a_search_for_a_python_number_takes_the_slow_way():

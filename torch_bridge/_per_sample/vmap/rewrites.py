@@ -16,6 +16,8 @@ Rule = Callable[..., Any]
 
 _T: Any = torch.Tensor
 _SIXTEEN_BITS = (torch.float16, torch.bfloat16)
+# A transposed convolution has `output_padding` in place of `dilation`.
+_CONVOLUTION_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
 def only_if(is_proved: Callable[..., Any], rule: Rule | None = None) -> Rule:
@@ -105,13 +107,15 @@ def lowered(func: Any, *args: Any, **kwargs: Any) -> Any:
 def convolution(func: Any, *args: Any, **kwargs: Any) -> Any:
     """vmap turns the examples' own kernels into groups of channels.
 
-    oneDNN's strided, depthwise kernel for bfloat16 multiplies a neighbouring channel by zero, which
-    would pass one example's NaN to the next. So that case runs in float32.
+    oneDNN's strided bfloat16 kernel reads channels in pairs. If a group has an odd number, it
+    multiplies the next group's first channel by zero, which would pass one example's NaN to its
+    neighbour. So that case runs in float32.
     """
-    given = dict(zip(("input", "weight", "bias", "stride"), args, strict=False)) | kwargs
-    weight, stride = given["weight"], given.get("stride", 1)
+    given = dict(zip(_CONVOLUTION_ARGUMENTS, args, strict=False)) | kwargs
+    weight, stride, groups = given["weight"], given.get("stride", 1), given.get("groups", 1)
     is_strided = set(stride if isinstance(stride, tuple | list) else [stride]) != {1}
-    if not (is_strided and functorch.is_mapped(weight) and weight.shape[1:2] == (1,)):
+    is_odd = weight.shape[1] % 2 or weight.shape[0] // max(groups, 1) % 2
+    if not (is_strided and is_odd and functorch.is_mapped(weight)):
         return lowered(func, *args, **kwargs)
 
     def in_float32(*args: Any, **kwargs: Any) -> torch.Tensor:
