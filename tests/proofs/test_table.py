@@ -157,6 +157,19 @@ def test_ties_share_the_gradient_of_an_extremum(func):
     assert Trial(call, ["activation"], shuffles_integers=False).run().ran_under_vmap
 
 
+SCALINGS = {
+    "product": lambda x: x / 100 * 1e5,
+    "quotient": lambda x: x * 1e4 / 100_000,
+    "in place": lambda x: x.mul(1e4).div_(1e5).mul_(1e5),
+}
+
+
+@pytest.mark.parametrize("name", SCALINGS)
+def test_a_number_beyond_float16s_range_scales_a_float16_scalar(name):
+    call = samples.Call(SCALINGS[name], (torch.tensor(2.0).half(),), {})
+    assert Trial(call, ["activation"]).run().ran_under_vmap
+
+
 @pytest.mark.parametrize("func", [F.conv2d, F.conv_transpose2d])
 @pytest.mark.parametrize(("groups", "inputs", "outputs"), [(4, 1, 1), (2, 2, 3), (1, 2, 3)])
 def test_a_strided_convolution_keeps_a_nan_to_its_example(func, groups, inputs, outputs):

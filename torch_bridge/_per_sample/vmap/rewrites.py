@@ -3,6 +3,7 @@
 A rule takes the torch function and its arguments, and returns NotImplemented for the slow way.
 """
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -66,12 +67,14 @@ def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> 
 
 @runs_users_code
 def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
-    """torch does not round a factor without axes to 16 bits, where it might overflow."""
+    """torch keeps a scalar factor in float32. vmap would round it to 16 bits, or overflow."""
     if isinstance(a, _T) and a.ndim and b is not None:
         if not isinstance(b, _T) or b.ndim:
             return func(a, b, **kwargs)
         if a.dtype != b.dtype and (dtype := torch.result_type(a, b)) in _SIXTEEN_BITS:
             return func(a.float(), b.float(), **kwargs).to(dtype)
+    elif isinstance(a, _T) and a.dtype in _SIXTEEN_BITS and isinstance(b, numbers.Real):
+        return func(a.float(), b, **kwargs).to(a.dtype)
     return promoted(func, a, b, **kwargs)
 
 
