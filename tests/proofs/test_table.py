@@ -152,9 +152,11 @@ def test_a_norm_of_sixteen_bits_keeps_float32_statistics_beside_a_float32_bias()
 
 
 @pytest.mark.parametrize("func", [torch.max, torch.Tensor.max, torch.min, torch.Tensor.min])
-def test_ties_share_the_gradient_of_an_extremum(func):
-    call = samples.Call(func, (torch.tensor([[2.0, -1.0], [-1.0, 2.0]]),), {})
-    assert Trial(call, ["activation"], shuffles_integers=False).run().ran_under_vmap
+@pytest.mark.parametrize("tie", [2.0, torch.nan])
+def test_ties_share_the_gradient_of_an_extremum(func, tie):
+    call = samples.Call(func, (torch.tensor([[tie, -1.0], [-1.0, tie]]),), {})
+    for role in ("activation", "parameter"):
+        assert Trial(call, [role], shuffles_integers=False).run().ran_under_vmap
 
 
 SCALINGS = {
@@ -177,7 +179,8 @@ def test_a_strided_convolution_keeps_a_nan_to_its_example(func, groups, inputs, 
     channels = (groups * outputs, inputs) if func is F.conv2d else (groups * inputs, outputs)
     operands = torch.randn(2, groups * inputs, 6, 6), torch.randn(*channels, 3, 3)
     call = samples.Call(func, operands, {"groups": groups, "stride": 2})
-    assert Trial(call, ["activation", "activation"], autocast=torch.bfloat16).run().ran_under_vmap
+    for role in ("parameter", "activation"):
+        assert Trial(call, ["activation", role], autocast=torch.bfloat16).run().ran_under_vmap
 
 
 def test_a_search_for_a_python_number_takes_the_slow_way():

@@ -84,9 +84,10 @@ def extremum(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or not x.is_floating_point() or not x.numel():
         return promoted(func, x, *args, **kwargs)
     flat, is_max = x.flatten(), func in (torch.max, _T.max)
-    numbers = flat.masked_fill(flat.isnan(), 0)  # At a NaN, all of amax's gradient would be NaN.
-    first = func(flat, 0).values
-    return first.where(first.isnan(), numbers.amax(0) if is_max else numbers.amin(0))
+    # With a NaN, all of amax's gradient would be NaN. torch takes the NaNs for the ties.
+    others = flat.masked_fill(is_nan := flat.isnan(), 0)
+    mean_of_nans = flat.where(is_nan, 0).sum(dtype=x.dtype) / is_nan.sum().clamp(min=1)
+    return mean_of_nans.where(is_nan.any(), others.amax(0) if is_max else others.amin(0))
 
 
 @runs_users_code
