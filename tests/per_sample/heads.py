@@ -5,10 +5,13 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tests.bridge.support import loop_grads
+from tests.per_sample.support import assert_like_the_loop
 from torch_bridge._factors import arithmetic
 from torch_bridge._per_sample.vmap.head import deferring
 
 VOCABULARY, WIDTH = 101, 6
+KINDS = ["frozen", "trained", "tied"]
 
 
 def count_every_head_as_large(monkeypatch, tile=1, rows=8):
@@ -69,3 +72,12 @@ class LogitsWatch(TorchDispatchMode):
             count, tokens, width = result.shape  # A head's factors may be expanded into these.
             self.tokens = max(self.tokens, count * tokens * (width == self.vocabulary))
         return result
+
+
+def assert_right_without_logits(loss_fn, model, batch, vocabulary=VOCABULARY, **options):
+    expected = loop_grads(loss_fn, model, batch)
+    with LogitsWatch(vocabulary) as watch:
+        found = assert_like_the_loop(loss_fn, model, batch, expected, **options)
+    assert watch.tokens == 0
+    losses = [loss_fn(model, {k: x[i, None] for k, x in batch.items()}) for i in range(5)]
+    torch.testing.assert_close(found.losses, torch.stack(losses).detach())
