@@ -1,7 +1,7 @@
 """Layer rules for a mixture of experts whose matrices are fused into one parameter of three axes.
 
-They follow the conventions of `layers`. transformers reaches such a parameter by `grouped_mm`, or
-by `bmm` on `weights[expert_ids]`. peft adds a low-rank update to it by `baddbmm` first.
+They follow the conventions of `standard`. transformers reaches such a parameter by `grouped_mm`,
+or by `bmm` on `weights[expert_ids]`. peft adds a low-rank update to it by `baddbmm` first.
 """
 
 import sys
@@ -33,11 +33,11 @@ class _Update(NamedTuple):
 
 
 class _Matrices(NamedTuple):
-    """Matrices `[experts, p, q]`: a parameter plus low-rank updates, or a choice of those."""
+    """A parameter `[experts, p, q]` plus its low-rank updates, optionally indexed by `chosen`."""
 
     weight: Weight
     updates: tuple[_Update, ...] = ()
-    chosen: torch.Tensor | None = None  # The expert of each matrix, if they are not simply all.
+    chosen: torch.Tensor | None = None  # The expert of each matrix. None means all, in order.
 
     def flipped(self) -> "_Matrices":
         return _Matrices(
@@ -47,10 +47,10 @@ class _Matrices(NamedTuple):
         )
 
 
-def _matrices_of(layers: Layers, seen: Any) -> _Matrices | None:
-    if isinstance(seen, Deferred):
-        return seen.recipe
-    weight = layers.weight(seen, 3)
+def _matrices_of(layers: Layers, given: Any) -> _Matrices | None:
+    if isinstance(given, Deferred):
+        return given.recipe
+    weight = layers.weight(given, 3)
     return _Matrices(weight) if weight else None
 
 
@@ -77,7 +77,7 @@ def _transpose(layers: Layers, func: Any, input: Any, *axes: Any, **rest: Any) -
 
 
 def _choose(layers: Layers, func: Any, input: Any, index: Any) -> Any:
-    """`weights[expert_ids]` would copy a matrix for every token."""
+    """Defers `weights[expert_ids]`, which would copy a matrix for every token."""
     is_ids = isinstance(index, torch.Tensor) and index.dtype in (torch.long, torch.int32)
     matrices = _matrices_of(layers, input) if is_ids and index.ndim == 1 else None
     if not matrices or matrices.chosen is not None or not functorch.is_mapped(index):
@@ -91,7 +91,7 @@ def _choose(layers: Layers, func: Any, input: Any, index: Any) -> Any:
 
 
 def _add_update(layers: Layers, func: Any, *operands: Any, alpha: Any = 1, **rest: Any) -> Any:
-    """With trained `a` and `b`, `baddbmm(weights, a, b)` would copy the weights per example."""
+    """Defers `baddbmm(weights, a, b)`, which would copy the weights for every example."""
     if rest or len(operands) != 3 or not torch.is_grad_enabled():
         return NotImplemented
     matrices, (a, b) = _matrices_of(layers, operands[0]), layers.per_example(operands[1:])
@@ -127,7 +127,7 @@ def _grouped_mm(layers: Layers, func: Any, *args: Any, **options: Any) -> Any:
     def multiply(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         return func(rows, weights, **options | {"offs": ends})
 
-    return _route(layers, x, expert, matrices, multiply)
+    return _apply_experts(layers, x, expert, matrices, multiply)
 
 
 def _bmm(layers: Layers, func: Any, *operands: Any, **rest: Any) -> Any:
@@ -156,7 +156,7 @@ def _rows_times(layers: Layers, x: torch.Tensor, matrices: _Matrices) -> Any:
         chosen = torch.arange(experts, device=x.device)
     else:
         chosen = matrices.chosen.where(matrices.chosen >= 0, matrices.chosen + experts)
-        chosen = chosen.where(chosen >= 0, experts)  # Out of range either way.
+        chosen = chosen.where(chosen >= 0, experts)  # An id below -experts must raise too.
     if (len(x), x.shape[2]) != (len(chosen), width) or not x.numel():
         return NotImplemented
 
@@ -165,18 +165,20 @@ def _rows_times(layers: Layers, x: torch.Tensor, matrices: _Matrices) -> Any:
 
     multiply = evenly if matrices.chosen is None else grouped.expert_by_expert
     expert = chosen[:, None].expand(x.shape[:2]).flatten()
-    return _route(layers, x.flatten(0, 1), expert, matrices, multiply).unflatten(0, x.shape[:2])
+    return _apply_experts(layers, x.flatten(0, 1), expert, matrices, multiply).unflatten(
+        0, x.shape[:2]
+    )
 
 
 @runs_users_code
-def _route(
+def _apply_experts(
     layers: Layers, x: torch.Tensor, expert: torch.Tensor, matrices: _Matrices, multiply: Multiply
 ) -> torch.Tensor:
     """Returns `x[i] @ matrices[expert[i]]` for each row i, and records the parameter's factors."""
     value, gradients, transposed, subclass, _ = matrices.weight
     if subclass is not None:  # Its product might quantise all examples' tokens with one scale.
         raise NeedsLoopError("its fused experts are quantised; quantise only its linear layers")
-    # peft raises the parameter's version in each forward pass, and `data` has a version of its own.
+    # peft bumps the parameter's version counter in each forward pass. `data` has its own counter.
     weights, (experts, p, q) = value.data, value.shape
 
     def record_for(segment: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], None]:
@@ -198,7 +200,7 @@ def _route(
     tokens, chosen = layers.of_all_examples(x), layers.of_all_examples(expert)
     out = layers.mapped(grouped.through_experts(tokens, chosen, experts, product))
     for left, right, scale in matrices.updates:
-        # Each token takes every expert's update, and keeps its own. That needs no sorting.
+        # Projecting onto all experts' updates and masking the others avoids a sort.
         is_own = expert[:, None] == torch.arange(experts, device=x.device)
         inner = (x @ left.flatten(1)).unflatten(1, left.shape[1:]).where(is_own[..., None], 0)
         out = out + (scale * inner.flatten(1)) @ right.flatten(1).T
@@ -206,7 +208,7 @@ def _route(
 
 
 class _BatchedConfig:
-    """A transformers config that asks for the implementation of experts that indexes by token."""
+    """Wraps a transformers config, to select the `batched_mm` implementation of its experts."""
 
     _experts_implementation = "batched_mm"
 
@@ -218,9 +220,9 @@ class _BatchedConfig:
 
 
 def avoid_loops_over_experts(modules: Iterable[torch.nn.Module]) -> None:
-    """Switches transformers' experts from a Python loop, whose shapes depend on the data.
+    """Stops transformers from looping over experts in Python, with data-dependent shapes.
 
-    That is their eager implementation, and their `grouped_mm` on a GPU older than Ampere. The
+    Its eager implementation does so, and so does its `grouped_mm` on a GPU older than Ampere. The
     caller restores the modules' attributes.
     """
     if "transformers.integrations.moe" not in sys.modules:

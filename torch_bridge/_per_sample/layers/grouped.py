@@ -1,6 +1,6 @@
-"""Runs the tokens of all examples through shared experts, by one grouped product.
+"""Runs the tokens of all examples through shared experts, in one grouped matrix product.
 
-torch has no vmap rule for `grouped_mm`, nor for `histc`, which usually comes with it.
+torch has no vmap rule for `grouped_mm`, nor for `histc`, which routers use to prepare its offsets.
 """
 
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from torch_bridge._factors.arithmetic import as_factor, hardware_of
 from torch_bridge._per_sample.fallback import runs_users_code
 from torch_bridge._per_sample.layers.weight import as_autocast_would
 
-# Every expert gets this many rows of zeros. MKL rounds a product of up to three rows differently,
-# so without them an example's last bits would depend on where the others' tokens go.
+# Every expert gets this many extra rows of zeros. MKL rounds a product of up to three rows
+# differently, so without them an example's last bits would depend on the other examples' routing.
 _BLANK_ROWS = 3
 
 # Takes rows sorted by expert, each row's segment (see `Routed`), and where each expert's rows end.
@@ -27,15 +27,15 @@ Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 def through_experts(
     x: torch.Tensor, expert: torch.Tensor, experts: int, product: Product
 ) -> torch.Tensor:
-    """Maps `[examples, tokens, width]` to the same, given each token's expert.
+    """Sorts the tokens `[examples, tokens, width]` by expert, applies `product`, and unsorts.
 
-    The tensors are those of all examples, outside the vmap.
+    The tensors are unwrapped, so they hold all examples.
     """
     count, tokens = len(x), expert.numel()
     numbers = torch.arange(tokens + experts * _BLANK_ROWS + count, device=x.device)
-    own = (expert * count + numbers[:count, None]).flatten()
+    of_tokens = (expert * count + numbers[:count, None]).flatten()
     blank = numbers[: experts * _BLANK_ROWS] // _BLANK_ROWS * count  # They join the first example.
-    segment, order = torch.cat([own, blank]).sort(stable=True)
+    segment, order = torch.cat([of_tokens, blank]).sort(stable=True)
     ends = torch.searchsorted(segment, numbers[1 : experts + 1] * count, out_int32=True)
     places = torch.empty_like(order).scatter_(0, order, numbers[: len(order)])
     sort = _Reordering(order.clamp(max=tokens - 1), places[tokens:])
@@ -53,7 +53,7 @@ def expert_of_rows(offsets: torch.Tensor, rows: int) -> torch.Tensor:
 
 @runs_users_code
 def expert_by_expert(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """`grouped_mm` for any dtype, width and device, and with autocast. It waits for a GPU."""
+    """Replaces `grouped_mm` for any dtype, width and device. It synchronises with a GPU."""
     groups = _groups_of(ends)
     if groups.lengths.sum() != len(rows):
         raise IndexError(f"an expert's number is out of range for {len(weights)} experts")
@@ -76,7 +76,10 @@ def _in_rounds(rows: torch.Tensor, weights: torch.Tensor, groups: padding.Groups
 
 
 class _InRounds(torch.autograd.Function):
-    """Autograd alone would keep the padded copies, and add their gradients by atomics."""
+    """Multiplies groups of rows by their experts, in a few batched products on padded rows.
+
+    Plain autograd would keep the padded copies, and add their gradients with atomics.
+    """
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, weights: torch.Tensor, groups: Any) -> torch.Tensor:
@@ -106,7 +109,7 @@ class _Reordering(NamedTuple):
 
 
 class _Reorder(torch.autograd.Function):
-    """Takes a reordering and its inverse. No row repeats, so the backward pass need not add."""
+    """Reorders rows. Its backward pass gathers by the inverse order, and so needs no atomics."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, both_ways: list[_Reordering]) -> torch.Tensor:
@@ -122,10 +125,10 @@ def _of_all_examples(*tensors: torch.Tensor) -> tuple[int, list[torch.Tensor]] |
     """Returns the vmap's level and the tensors outside of it, or None if it maps none of them."""
     if (level := functorch.lone_vmap_level()) is None:
         return None
-    found = [functorch.unwrap(x, level) for x in tensors]
-    if (count := next((len(x) for x in found if x is not None), None)) is None:
+    unwrapped = [functorch.unwrap(x, level) for x in tensors]
+    if (count := next((len(x) for x in unwrapped if x is not None), None)) is None:
         return None
-    pairs = zip(tensors, found, strict=True)
+    pairs = zip(tensors, unwrapped, strict=True)
     return level, [x.expand(count, *x.shape) if own is None else own for x, own in pairs]
 
 
@@ -136,11 +139,15 @@ def is_rows_by_experts(x: Any, weights: Any, offs: Any = None, bias: Any = None,
 
 @runs_users_code
 def grouped_mm(func: Any, *args: Any, **options: Any) -> Any:
-    """For weights that are no parameter. Those that differ by example count as further experts."""
+    """The rule for weights that are no parameter. Mapped ones count as separate experts."""
     is_known = len(args) == 2 and is_rows_by_experts(*args, **options)
-    if not is_known or not len(args[0]) or not (found := _of_all_examples(*args, options["offs"])):
+    if (
+        not is_known
+        or not len(args[0])
+        or not (unwrapped := _of_all_examples(*args, options["offs"]))
+    ):
         return NotImplemented
-    level, (x, weights, offsets) = found
+    level, (x, weights, offsets) = unwrapped
     expert, (count, experts) = expert_of_rows(offsets, x.shape[1]), offsets.shape
     # CUDA's grouped product takes fewer than 1,024 groups, and may launch a kernel for each.
     is_in_rounds = functorch.is_mapped(args[1]) and hardware_of(x).is_gpu
@@ -167,10 +174,10 @@ def grouped_mm(func: Any, *args: Any, **options: Any) -> Any:
 def histc(
     func: Any, input: Any, bins: int = 100, min: float = 0, max: float = 0, **rest: Any
 ) -> Any:
-    """Routers count each expert's tokens with it."""
-    if rest or not min < max or not (found := _of_all_examples(input)):
+    """The rule for `histc`, with which routers count each expert's tokens."""
+    if rest or not min < max or not (unwrapped := _of_all_examples(input)):
         return NotImplemented
-    level, (x,) = found
+    level, (x,) = unwrapped
     values = x.detach().reshape(len(x), -1)
     values = values if x.is_floating_point() else values.long()
     scaled = (values - min) * bins

@@ -1,4 +1,4 @@
-"""A convolution's factors: its input's patches, with a row for each position of the kernel."""
+"""Records a convolution's factors. Its input is unfolded into patches, as by im2col."""
 
 import math
 from typing import Any
@@ -11,12 +11,13 @@ from torch_bridge._factors.arithmetic import formed_product, hardware_of, joined
 from torch_bridge._factors.gradients import keeps_factors
 from torch_bridge._per_sample.layers.weight import Weight
 
-_LONG_RUN = 8  # A CPU copies slowly unless at least so many adjacent elements stay adjacent.
+_LONG_RUN = 8  # A CPU copies slowly if contiguous runs are shorter than this.
 
 
 def record(kernel: Weight, images: torch.Tensor, out_grad: torch.Tensor, settings: Any) -> None:
-    """`images` is `[examples, images, channels, *sizes]`, and `out_grad` has a row for each patch.
+    """Adds each example's gradient to `kernel`, as factors or as their product.
 
+    `images` is `[examples, images, channels, *sizes]`, and `out_grad` has a row for each patch.
     `settings` are the stride, the padding and the dilation.
     """
     (count, rows, p), sizes, hardware = out_grad.shape, kernel.value.shape[2:], hardware_of(images)
@@ -41,8 +42,8 @@ def record(kernel: Weight, images: torch.Tensor, out_grad: torch.Tensor, setting
             patches = windows(images)
         kernel.add_product(out_grad, patches.reshape(count, rows, q))
     else:
-        # The positions come last, which makes the runs long. And the patches of a few examples at
-        # a time are multiplied while they are in the cache.
+        # With the positions last, the copy has long contiguous runs. A few examples at a time are
+        # multiplied, while their patches are still in the cache.
         columns = windows(images).permute(0, *range(-1 - len(sizes), 0), *range(1, 2 + len(sizes)))
         size = max(hardware.stack // (rows * q), 1) if rows > p else count
         pairs = zip(out_grad.split(size), columns.split(size), strict=True)

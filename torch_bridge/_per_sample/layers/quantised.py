@@ -1,7 +1,7 @@
-"""Runs quantised layers outside the vmap, because their kernels have no rule for it.
+"""Runs quantised layers outside vmap, because their kernels have no batching rule.
 
 Some also quantise their input, with a scale or a set of outliers that all its rows share. Such a
-layer would mix the examples, so it alone is run once for each of them.
+layer would mix the examples, so that layer runs once for each example.
 """
 
 import functools
@@ -31,7 +31,7 @@ def run_on_subclass(forward: Forward, examples: torch.Tensor, weight: torch.Tens
 
 @runs_users_code
 def _mixes(forward: Forward, like: torch.Tensor) -> bool:
-    """Whether the output for one made-up example changes when another one grows."""
+    """Tests on two random examples whether scaling one changes the other's output."""
     generator = torch.Generator().manual_seed(0)
     x = torch.randn((2, *like.shape[1:]), generator=generator, device="cpu").to(like)
     with torch.no_grad():
@@ -46,7 +46,7 @@ def _run(forward: Forward, examples: torch.Tensor, one_at_a_time: bool) -> torch
 
 
 def prepare_bitsandbytes(modules: Iterable[torch.nn.Module]) -> None:
-    """Wraps the forward pass of its frozen linear layers. The caller restores their attributes."""
+    """Wraps the `forward` of bitsandbytes' frozen linear layers. The caller restores it."""
     if (library := sys.modules.get("bitsandbytes.nn")) is None:
         return
     kinds = library.Linear4bit, library.Linear8bitLt
@@ -73,5 +73,5 @@ def bitsandbytes_layer(module: Any, forward: Forward, x: torch.Tensor) -> torch.
         out = functorch.outside_vmap(_run, forward, rows, shares_outliers)
         return functorch.wrap(out.view(*examples.shape[:-1], -1), level)
     finally:
-        if bias is not None:  # The layer casts its own bias for good.
+        if bias is not None:  # The layer permanently casts its bias, so undo that.
             bias.data = stored_bias

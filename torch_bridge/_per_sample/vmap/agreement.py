@@ -1,4 +1,4 @@
-"""Decides whether the examples of a microbatch can go on together, after a read of their data."""
+"""Checks that all examples of a microbatch take the same path through the loss."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NoReturn
@@ -22,7 +22,11 @@ _RANDOM_BRANCH = (
 
 
 class Agreement:
-    """`count` is the number of examples in the microbatch."""
+    """Compares the examples' values wherever Python reads a tensor, as an `if` does.
+
+    If they agree, vmap continues. If not, this raises an error that either splits the microbatch
+    into groups that agree, or sends it to the loop. `count` is the number of examples.
+    """
 
     def __init__(self, layers: Layers, draws: Draws, count: int, refusals: Refusals) -> None:
         self.layers, self.draws, self.refusals = layers, draws, refusals
@@ -30,7 +34,10 @@ class Agreement:
 
     @runs_users_code
     def common_value(self, x: torch.Tensor, source: torch.Tensor, reason: str) -> torch.Tensor:
-        """Returns `x`, which was computed from `source`, as a tensor that vmap does not map."""
+        """Returns the value of `x` on which all examples agree, as a shared tensor.
+
+        `x` was computed from `source`. `reason` is what the user is told if the loop takes over.
+        """
         if not functorch.is_mapped(x):
             return x
         self.require_not_random([source])
@@ -43,12 +50,13 @@ class Agreement:
         return examples[0]
 
     def require_not_random(self, sources: Iterable[Any]) -> None:
+        """Falls back to the loop if a branch on `sources` may be random: see `draws`."""
         is_first_run = not self.layers.taps.is_recomputing
         if self.count > 1 and is_first_run and self.draws.may_be_random(sources):
             self.refusals.refuse(NeedsLoopError(_RANDOM_BRANCH))
 
     def split(self, keys: Sequence[Hashable], reason: str) -> NoReturn:
-        """Gives up the microbatch, so that the examples of each key run by themselves."""
+        """Aborts the microbatch, so that the examples with equal keys are rerun together."""
         groups: dict[Hashable, list[int]] = {}
         for i, key in enumerate(keys):
             groups.setdefault(key, []).append(i)

@@ -1,8 +1,8 @@
 """Rules for reading a value into Python, and for shapes that depend on data.
 
-vmap refuses both, because the examples could differ. Where they agree, going on is exact. Where
-they do not, the microbatch is given up, and each group of examples that agree is run by itself.
-A rule takes the `Runner`, the torch function, and that function's arguments.
+vmap refuses both, because the examples could differ. If they agree, it is exact to continue. If
+they do not, the microbatch is aborted, and each group of examples that agree is rerun by itself. A
+rule takes the `Runner`, the torch function, and that function's arguments.
 """
 
 from typing import Any
@@ -30,7 +30,7 @@ def python_value(runner: Runner, func: Any, x: torch.Tensor) -> Any:
 
 @runs_users_code
 def nonzero(runner: Runner, func: Any, input: torch.Tensor, as_tuple: bool = False) -> Any:
-    """Waits for a GPU twice, however many examples there are."""
+    """Synchronises with a GPU only twice, however many examples there are."""
     if not input.ndim:
         return NotImplemented
     agreement = runner.agreement

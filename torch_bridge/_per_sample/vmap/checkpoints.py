@@ -25,7 +25,7 @@ from torch_bridge._per_sample.vmap.head.logits import DeferredHeads
 
 
 class Recomputation:
-    """Puts the checkpoints of one vectorised microbatch back under its vmap and its mode."""
+    """Turns vmap and our mode back on while a microbatch's checkpoints are recomputed."""
 
     def __init__(self, layers: Layers, heads: DeferredHeads) -> None:
         self._layers, self._heads, self._is_needed = layers, heads, False
@@ -33,7 +33,7 @@ class Recomputation:
         if failure := checkpoints.failure():
             self._refusal = _RefusingCheckpoints(f"it uses a checkpoint, and {failure}")
             enter_mode(self._refusal)
-        self._depth = len(modes.function_modes())  # The modes below ours.
+        self._depth = len(modes.function_modes())  # How many modes were entered before ours.
 
     @property
     def is_needed(self) -> bool:
@@ -59,7 +59,8 @@ class Recomputation:
             unwrapped = [
                 self._layers.of_all_examples(x) if functorch.is_mapped(x) else x for x in args
             ]
-            # An input is used again as the same object, unless hooks may free an activation.
+            # The recomputation gets the original objects, since rules know tensors by identity.
+            # Activations that saved-tensor hooks may free are not kept, and are wrapped again.
             kept = {
                 i: x
                 for i, x in enumerate(args)
@@ -89,7 +90,7 @@ class Recomputation:
 
     @runs_users_code
     def run(self, mode: Any, forward: Callable[[], Any]) -> None:
-        """Calls `forward` as the first forward pass did."""
+        """Calls `forward` under vmap and `mode`, as in the first forward pass."""
         transforms, self._layers.taps.is_recomputing = functorch.transform_depth(), True
         self._heads.before_a_recomputation()
         try:
@@ -102,10 +103,10 @@ class Recomputation:
 
 
 class _RefusingCheckpoints(TorchFunctionMode):
-    """Sends a loss to the loop if it checkpoints, on a torch where we cannot intercept that.
+    """Sends a loss that checkpoints to the loop, if this torch's checkpoints cannot be patched.
 
-    However a checkpoint starts, it runs from torch's module, or installs saved-tensor hooks. The
-    loop guards both passes, so it needs no interception.
+    Every kind of checkpoint either runs from `torch.utils.checkpoint`, or installs saved-tensor
+    hooks. The loop keeps its guards on in both passes, so it needs no patch.
     """
 
     def __init__(self, reason: str) -> None:
@@ -125,15 +126,15 @@ class _RefusingCheckpoints(TorchFunctionMode):
             raise NeedsLoopError(self._reason)
 
 
-class _WithinALoss:
-    """The interceptor of all checkpoints while any thread runs a per-sample loss."""
+class _Interceptor:
+    """Handles every checkpoint in the process while any thread runs a per-sample loss."""
 
     @runs_users_code
     def non_reentrant(self, checkpoint: Checkpoint) -> Steps:
         watch = current_watch()
         if watch is not None and checkpoint.preserves_rng_state:
             devices = _accelerators(watch, (checkpoint.args, checkpoint.kwargs))
-            function = _with_the_same_draws(checkpoint.function, devices)
+            function = _with_current_rng_state(checkpoint.function, devices)
             checkpoint = dataclasses.replace(checkpoint, function=function)
         if watch is None or watch.recomputation is None:
             return checkpoint.start(checkpoint.function, checkpoint.args)
@@ -141,7 +142,7 @@ class _WithinALoss:
 
     @runs_users_code
     def reentrant(self, apply: Any, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-        """Runs it as the other kind, which needs no backward pass of its own."""
+        """Runs it as a non-reentrant checkpoint, which needs no nested backward pass."""
         watch = current_watch()
         if watch is None:
             return apply(function, preserve_rng_state, *args)
@@ -150,11 +151,11 @@ class _WithinALoss:
                 function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
             )
         devices = _accelerators(watch, args) if preserve_rng_state else ()
-        first, later = [function], _with_the_same_draws(function, devices)
+        first, later = [function], _with_current_rng_state(function, devices)
         return apply(lambda *x: (first.pop() if first else later)(*x), preserve_rng_state, *args)
 
 
-CHECKPOINTS = checkpoints.Interception(_WithinALoss())
+CHECKPOINTS = checkpoints.Interception(_Interceptor())
 
 _devices_of_model: weakref.WeakKeyDictionary[Any, set[torch.device]] = weakref.WeakKeyDictionary()
 
@@ -171,7 +172,7 @@ def _accelerators(watch: Watch, arguments: Any) -> set[torch.device]:
     return devices
 
 
-def _with_the_same_draws(function: Any, devices: Iterable[torch.device]) -> Any:
+def _with_current_rng_state(function: Any, devices: Iterable[torch.device]) -> Any:
     """Returns `function`, to be run with these devices' generators as they are now.
 
     torch saves a GPU's generator only if a positional argument lies on that GPU. Without one, a

@@ -1,8 +1,8 @@
 """Tells whether a value that a loss branches on may depend on random numbers.
 
-Examples that disagree on a branch are run again, with new draws. If the draws decided the branch,
-that would favour the outcome on which examples tend to agree: LayerDrop would drop too few layers.
-So such a branch takes the loop, whatever was drawn.
+Examples that disagree on a branch are rerun, and then draw new random numbers. If those numbers
+decide the branch, rerunning would bias it towards the likelier outcome: LayerDrop would drop too
+few layers. So such a branch always falls back to the loop, even if the examples happen to agree.
 """
 
 import weakref
@@ -20,10 +20,11 @@ _LESS = (_T.lt, _T.__lt__, torch.lt)
 
 
 class Draws:
-    """Once anything has been drawn, only the inputs are known not to be random.
+    """Tracks the mapped tensors that certainly do not depend on random numbers.
 
-    So are the masks and indices that are computed from the inputs alone. Activations are not
-    followed, because that would slow every operation.
+    These are the inputs, and the masks and indices that are computed from the inputs alone. Once
+    the loss has drawn any random number, every other mapped tensor may be random. Activations are
+    not tracked, because that would slow every operation.
     """
 
     def __init__(self, inputs: Iterable[torch.Tensor], devices: Iterable[torch.device]) -> None:
@@ -32,7 +33,7 @@ class Draws:
         self.used_another_generator = False
         # By id: the tensor, its version, and whether it is a result of `torch.rand`.
         self._notes: dict[int, tuple[weakref.ref[torch.Tensor], int, bool]] = {}
-        self.followed: set[int] = set()  # The same ids, and more, for a quick first test.
+        self.followed: set[int] = set()  # A superset of those ids, which the mode tests quickly.
         for x in inputs:
             self._note(x, is_uniform=False)
 
@@ -59,11 +60,11 @@ class Draws:
         return is_below_zero and args[1] <= 0 and self._is_noted(args[0], is_uniform=True)
 
     def follows_results_of(self, func: Any, operands: Sequence[Any]) -> bool:
-        """Whether the call's results come from the inputs alone. Ask before it changes any."""
+        """Whether a call's results depend on the inputs alone. Ask before the call can write."""
         return not is_random(func) and self._are_from_inputs(operands)
 
     def follow(self, results: Any) -> None:
-        """Notes the masks and indices among `results` as not random."""
+        """Records that the masks and indices among `results` are not random."""
         for x in results if isinstance(results, tuple | list) else (results,):
             if functorch.is_mapped(x) and not (x.is_floating_point() or x.is_complex()):
                 self._note(x, is_uniform=False)

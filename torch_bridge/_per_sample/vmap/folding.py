@@ -1,8 +1,8 @@
-"""Rules that step out of vmap, and call the same function once on the tensors of all examples.
+"""Rules that unwrap their operands, and call the function once on the tensors of all examples.
 
-vmap takes these functions apart before autocast sees them, and hides from them that their operands
-need gradients. Called whole, they choose their precision and their kernels as they do in a loop,
-on any device. A rule returns NotImplemented for arguments that it does not know.
+vmap decomposes these functions before autocast sees them, and hides from them that their operands
+need gradients. Outside vmap, they choose the same precision and kernels as in a loop, on any
+device. A rule returns NotImplemented for arguments that it does not support.
 """
 
 import functools
@@ -27,14 +27,14 @@ class _Examples:
     def __init__(self, *operands: torch.Tensor | None) -> None:
         level = functorch.lone_vmap_level()
         if level is None:
-            raise NotImplementedError("a further transform is running")
-        found = [None if x is None else functorch.unwrap(x, level) for x in operands]
-        if not (counts := [len(x) for x in found if x is not None]):
+            raise NotImplementedError("a nested torch.func transform is running")
+        unwrapped = [None if x is None else functorch.unwrap(x, level) for x in operands]
+        if not (counts := [len(x) for x in unwrapped if x is not None]):
             raise NotImplementedError("only the call's options differ by example")
         self.count, self._level = counts[0], level
         self.tensors: list[Any] = [
             x.expand(self.count, *x.shape) if own is None and x is not None else own
-            for x, own in zip(operands, found, strict=True)
+            for x, own in zip(operands, unwrapped, strict=True)
         ]
 
     def folded(self) -> list[Any]:
@@ -84,7 +84,7 @@ def pad(func: Any, input: torch.Tensor, pad: Any, mode: str = "constant", value:
 
 @runs_users_code
 def along_an_axis(func: Any, input: torch.Tensor, dim: Any = None, *args: Any, **rest: Any) -> Any:
-    """For a function such as softmax, whose second argument is the one axis that it works along."""
+    """The rule for a function such as softmax, whose second argument is a single axis."""
     if type(dim) is not int or not -input.ndim <= dim < input.ndim:
         return NotImplemented
     examples = _Examples(input)
@@ -93,7 +93,7 @@ def along_an_axis(func: Any, input: torch.Tensor, dim: Any = None, *args: Any, *
 
 @runs_users_code
 def one_hot(func: Any, tensor: torch.Tensor, num_classes: int = -1) -> Any:
-    if type(num_classes) is not int or num_classes < 0:  # It would count all examples' classes.
+    if type(num_classes) is not int or num_classes < 0:  # -1 would look at all examples' labels.
         return NotImplemented
     examples = _Examples(tensor)
     return examples.mapped(_call(func, *examples.tensors, num_classes))
@@ -109,7 +109,7 @@ def cosine_similarity(func: Any, a: Any, b: Any, dim: int = 1, eps: float = 1e-8
 
 @runs_users_code
 def embedding(func: Any, input: torch.Tensor, weight: torch.Tensor, **options: Any) -> Any:
-    """For a table that is no parameter. vmap would join the examples' own tables into one."""
+    """The rule for a constant table. vmap would concatenate tables that differ by example."""
     if functorch.is_mapped(weight) or weight.requires_grad or options.get("max_norm") is not None:
         return NotImplemented
     examples = _Examples(input)
@@ -120,7 +120,7 @@ def embedding(func: Any, input: torch.Tensor, weight: torch.Tensor, **options: A
 def over_the_last_axes(
     func: Any, input: torch.Tensor, normalized_shape: Any, **options: Any
 ) -> Any:
-    """For `layer_norm` and `rms_norm`."""
+    """The rule for `layer_norm` and `rms_norm`."""
     shape = tuple(normalized_shape)
     if not shape or input.shape[-len(shape) :] != shape:
         return NotImplemented
@@ -133,7 +133,7 @@ def over_the_last_axes(
 
 @runs_users_code
 def over_the_channels(func: Any, input: torch.Tensor, *args: Any, **options: Any) -> Any:
-    """For `group_norm` and `instance_norm`, and for `batch_norm` on its stored statistics."""
+    """The rule for `group_norm`, `instance_norm` and `batch_norm`, in modes that write nothing."""
     if input.ndim < 2 or _any_mapped(*args) or options.get("training"):
         return NotImplemented
     if options.get("running_mean") is not None or options.get("running_var") is not None:
@@ -156,7 +156,7 @@ def _with_gain_and_bias(
     shape: tuple[int, ...],
     broadcast_shape: tuple[int, ...],
 ) -> Any:
-    """A gain or a bias that differs by example is applied afterwards."""
+    """Normalises, and afterwards applies a weight (gain) or a bias that differs by example."""
     gain, bias = options.get("weight"), options.get("bias")
     if not _any_mapped(gain, bias):
         return normalise(_Examples(input))
@@ -165,7 +165,8 @@ def _with_gain_and_bias(
         return NotImplemented
     examples = _Examples(input, *given.values())
     del examples.tensors[1:]
-    # Beside a wider gain or bias, torch keeps the statistics of a 16-bit input in float32.
+    # With a float32 gain or bias, torch keeps the statistics of a 16-bit input in float32. Ones and
+    # zeros of that dtype have the same effect.
     neutral = {
         name: torch.full(shape, float(name == "weight"), dtype=x.dtype, device=x.device)
         if x.dtype != input.dtype
@@ -182,7 +183,7 @@ def _with_gain_and_bias(
 
 @runs_users_code
 def einsum(func: Any, equation: Any, *operands: Any) -> Any:
-    """The examples get a letter of their own."""
+    """Adds a subscript for the example axis to the equation."""
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     if not isinstance(equation, str) or len(operands) < 2:  # With one, the result may be a view.
@@ -205,7 +206,7 @@ def einsum(func: Any, equation: Any, *operands: Any) -> Any:
 def attention(
     func: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, *rest: Any, **options: Any
 ) -> Any:
-    """torch's own attention, for unconverted models. The examples join its batch axis."""
+    """Folds the examples into the batch axis of torch's own attention, for unconverted models."""
     operands = query, key, value
     if query.ndim < 3 or any(x.ndim != query.ndim or len(x) != len(query) for x in operands):
         return NotImplemented
@@ -224,7 +225,7 @@ def attention(
 def classification_loss(
     func: Any, input: torch.Tensor, target: torch.Tensor, **options: Any
 ) -> Any:
-    """For `cross_entropy` and `nll_loss`, whose mean is over an example's own labels."""
+    """The rule for `cross_entropy` and `nll_loss`, whose mean is over one example's labels."""
     weight, reduction = options.get("weight"), _reduction_of(options)
     if reduction not in ("none", "sum", "mean") or functorch.is_mapped(weight) or not input.ndim:
         return NotImplemented
@@ -252,11 +253,11 @@ def mean_by_weights(losses: torch.Tensor, weights: torch.Tensor) -> torch.Tensor
 
 @runs_users_code
 def elementwise_loss(func: Any, input: torch.Tensor, target: torch.Tensor, **options: Any) -> Any:
-    """For a loss that compares each element of `input` with the same one of `target`."""
+    """The rule for a loss that compares `input` and `target` element by element."""
     reduction = _reduction_of(options)
     is_batch_mean = func is F.kl_div and reduction == "batchmean" and input.ndim
     if func is F.kl_div and reduction == "mean":
-        return NotImplemented  # torch warns of this one.
+        return NotImplemented  # torch warns about this reduction, and must still do so.
     if input.shape != target.shape or not (is_batch_mean or reduction in ("none", "sum", "mean")):
         return NotImplemented
     weights = [x for x in options.values() if isinstance(x, torch.Tensor)]

@@ -1,7 +1,8 @@
-"""The kinds of index that vmap reads as torch does. Any other index takes the slow way.
+"""Rules for the kinds of index that vmap treats as torch does. Any other takes the slow way.
 
-vmap takes an example's own integer for an advanced index, which beside another one orders the axes
-differently. It also misplaces the axes of some masks and of some assigned values.
+If an index is an integer that differs by example, vmap treats it as an advanced index. Combined
+with another advanced index, that changes the order of the result's axes. vmap also misplaces the
+axes of some masks and of some assigned values.
 """
 
 from typing import Any
@@ -25,18 +26,18 @@ def is_basic(index: Any) -> bool:
 
 
 def is_by_own_integers(index: Any) -> bool:
-    """Whether `x[index]` is a view in a loop, and the same values as a copy under vmap."""
+    """Whether any tensor in `index` is a mapped scalar. A loop then gets a view, vmap a copy."""
     advanced = [x for x in (index if type(index) is tuple else (index,)) if type(x) not in _BASIC]
     return all(is_mapped_integer(x) and x.dtype in _INDEX_DTYPES for x in advanced)
 
 
 @runs_users_code
 def with_plain_slices(runner: Runner, index: Any) -> Any:
-    """Replaces an example's own integer, as in `x[:length]`, by the one that they agree on."""
+    """Replaces a mapped integer, as in `x[:length]`, by the int on which all examples agree."""
 
     def plain(x: Any) -> Any:
-        is_own = is_mapped_integer(x)
-        return runner.agreement.common_value(x, x, DATA_DEPENDENT_SHAPE).item() if is_own else x
+        is_mapped = is_mapped_integer(x)
+        return runner.agreement.common_value(x, x, DATA_DEPENDENT_SHAPE).item() if is_mapped else x
 
     if type(index) is slice:
         return slice(plain(index.start), plain(index.stop), plain(index.step))
@@ -86,7 +87,7 @@ def assign(runner: Runner, func: Any, x: torch.Tensor, index: Any, value: Any) -
 
 
 def _as_integers(runner: Runner, x: torch.Tensor, index: Any) -> tuple[Any, ...] | None:
-    """Returns the same index with integer tensors as its only advanced parts, if it is proved."""
+    """Returns an equivalent index whose advanced parts are all integers, or None if unsupported."""
     parts = index if type(index) is tuple else (index,)
     advanced = [i for i, part in enumerate(parts) if type(part) not in _BASIC]
     if all(_is_integers(parts[i]) for i in advanced):

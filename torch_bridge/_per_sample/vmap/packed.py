@@ -1,7 +1,8 @@
-"""Packed sequences, whose numbers of rows differ between examples.
+"""Rules for `PackedSequence`, whose number of rows differs between examples.
 
-To the loss they are `Ragged` tensors, so any call on them is right. Underneath they stay padded,
-and the usual calls from packing to padding again run on all examples at once.
+The loss sees `Ragged` tensors, so any call on them is correct. Their data stays padded, which lets
+the usual calls between `pack_padded_sequence` and `pad_packed_sequence` run on all examples at
+once.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,8 +22,12 @@ from torch_bridge._per_sample.layers.standard import RULES, Layers
 from torch_bridge._per_sample.vmap.ragged import Ragged, Runner
 
 _T: Any = torch.Tensor
-_FACTS = {_T.dim, _T.is_floating_point, *(getattr(_T, x).__get__ for x in ("dtype", "device"))}
-_FACTS |= {getattr(_T, x).__get__ for x in ("ndim", "is_cuda", "is_cpu")}
+_METADATA_CALLS = {
+    _T.dim,
+    _T.is_floating_point,
+    *(getattr(_T, x).__get__ for x in ("dtype", "device")),
+}
+_METADATA_CALLS |= {getattr(_T, x).__get__ for x in ("ndim", "is_cuda", "is_cpu")}
 _ELEMENTWISE = {F.dropout, F.relu, F.gelu, F.silu, torch.relu, torch.tanh, torch.sigmoid}
 _ELEMENTWISE |= {_T.relu, _T.tanh, _T.sigmoid}
 
@@ -33,7 +38,7 @@ class Padded(Ragged):
     whole: torch.Tensor
     axis: int
     sizes: list[int]
-    lengths: np.ndarray | None = None  # For `batch_sizes`, those of the sequences, by example.
+    lengths: np.ndarray | None = None  # `[examples, sequences]`, set only on `batch_sizes`.
 
     @classmethod
     def of(cls, runner: Runner, whole: torch.Tensor, axis: int, sizes: list[int]) -> "Padded":
@@ -51,7 +56,7 @@ class Padded(Ragged):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if args and isinstance(self := args[0], Padded) and not kwargs:
             rank = self.whole.ndim - 1
-            if func in _FACTS:
+            if func in _METADATA_CALLS:
                 return rank if func in (_T.dim, _T.ndim.__get__) else func(self.whole)
             if func is _T.size and len(args) == 2 and args[1] in range(-rank, rank):
                 if args[1] % rank != self.axis:
@@ -62,7 +67,7 @@ class Padded(Ragged):
 
 
 class _Longest(int):
-    """Stands for each example's own longest length, within `pad_packed_sequence` alone."""
+    """An int that stands for each example's longest length, inside `pad_packed_sequence` only."""
 
     batch_sizes: Padded
 
@@ -72,7 +77,7 @@ class _Longest(int):
         return self
 
     def __gt__(self, total_length: int) -> bool:
-        """One example's error must not reach the others."""
+        """Splits the microbatch if `total_length` is too short for only some of the examples."""
         if min(self.batch_sizes.sizes) <= total_length < int(self):
             self.batch_sizes.split_microbatch()
         return int(self) > total_length
@@ -117,7 +122,7 @@ class _Layout(NamedTuple):
         return x.masked_fill(is_padding[(..., *[None] * (x.ndim - 3))], value)
 
     def _moved(self, x: torch.Tensor, is_inverse: bool) -> torch.Tensor:
-        if self.lengths.shape[1] == 1:  # A lone sequence's rows come first either way.
+        if self.lengths.shape[1] == 1:  # With one sequence, both orders are the same.
             return x
         order = np.argsort(~self.is_row.reshape(len(x), -1), 1, kind="stable")
         rows = (order.argsort(1) if is_inverse else order) + np.arange(len(x))[:, None] * x.shape[1]
@@ -134,7 +139,7 @@ def _ragged(runner: Runner, whole: torch.Tensor, axis: int, sizes: Any) -> torch
 
 @runs_users_code
 def pack(runner: Runner, func: Any, input: Any, lengths: Any, batch_first: bool) -> Any:
-    """The table's rule for `pack_padded_sequence`. Lengths that torch refuses take the slow way."""
+    """The rule for `pack_padded_sequence`. Lengths that torch refuses take the slow way."""
     if not packing.PACKING.holds or input.ndim < 2 or not input.numel():
         return NotImplemented
     layers = runner.agreement.layers
@@ -161,23 +166,23 @@ def run(layers: Layers, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         layout = _Layout(sizes.runner(), sizes.lengths, sizes.whole.shape[1])
         if func is packing.pad:
             return _pad(layout, args[0], *args[2:])
-        return _recur(layers, layout, func, args[0], args[2:])
+        return _run_recurrent_layer(layers, layout, func, args[0], args[2:])
     if not args or not isinstance(x := args[0], Padded) or functorch.transform_depth() != 1:
         return NotImplemented
-    if x.lengths is not None:  # Every sequence has a first step.
+    if x.lengths is not None:  # `batch_sizes[0]` is always the number of sequences.
         is_first = func is _T.__getitem__ and type(args[1]) is int and not args[1]
         return torch.tensor(x.lengths.shape[1], device="cpu") if is_first else NotImplemented
-    if not (call := _keeping_the_rows(layers, func, x, args[1:], kwargs)):
+    if not (call := _rule_for_padded(layers, func, x, args[1:], kwargs)):
         return NotImplemented
     if (out := call(layers.mapped(x.whole), *args[1:], **kwargs)) is NotImplemented:
         return out
     return Padded.of(x.runner(), layers.of_all_examples(out), x.axis, x.sizes)
 
 
-def _keeping_the_rows(
+def _rule_for_padded(
     layers: Layers, func: Any, x: Padded, args: Any, kwargs: Any
 ) -> Callable[..., Any] | None:
-    """Returns how to run a call on padded tensors, if it treats each entry of the axis alone."""
+    """Returns a function for the padded tensor, if the call is independent along `x.axis`."""
     rank = x.whole.ndim - 1
     if any(isinstance(other, Ragged) for other in (*args, *kwargs.values())):
         return None
@@ -191,7 +196,9 @@ def _keeping_the_rows(
 
 
 @runs_users_code
-def _recur(layers: Layers, layout: _Layout, func: Any, data: Any, arguments: Any) -> Any:
+def _run_recurrent_layer(
+    layers: Layers, layout: _Layout, func: Any, data: Any, arguments: Any
+) -> Any:
     if len(arguments) != 7 or (x := layout.padded(data)) is None or x.ndim != 4:
         return NotImplemented
     each = sent_to(layout.lengths.ravel(), x.device, torch.long)
@@ -210,7 +217,7 @@ def _pad(layout: _Layout, data: Any, batch_first: bool, value: float, total_leng
         layout, sizes = layout._replace(steps=total_length), [total_length] * len(sizes)
     if (x := layout.padded(data, value)) is None:
         return NotImplemented
-    if value and type(total_length) is _Longest:  # Later factors must hold zeros beyond the end.
+    if value and type(total_length) is _Longest:  # A later layer's factors need zeros as padding.
         x = layout._replace(lengths=layout.lengths[:, :1]).filled(x, 0)
     lengths = agreement.layers.mapped(torch.tensor(layout.lengths, device="cpu"))
     agreement.draws.follow(lengths)  # Packing made sure that they are not random.

@@ -25,7 +25,7 @@ class Runner(Protocol):
 
 
 class Ragged(torch.Tensor):
-    """Holds one tensor for each example. Its own shape is never shown."""
+    """Holds one tensor for each example. It reports no shape unless the examples agree on it."""
 
     is_ragged = True
     pieces: Sequence[torch.Tensor]

@@ -1,6 +1,7 @@
-"""Rules that run a call under vmap, but only for some arguments, or in another form.
+"""Rules that run a call under vmap, but only for some arguments, or after rewriting it.
 
-A rule takes the torch function and its arguments, and returns NotImplemented for the slow way.
+A rule takes the torch function and its arguments. If it returns NotImplemented, the call takes the
+slow way.
 """
 
 import numbers
@@ -38,9 +39,10 @@ def tensors_in(args: Any, kwargs: Any) -> list[torch.Tensor]:
 
 
 def have_axes(*args: Any, **kwargs: Any) -> bool:
-    """vmap gives a tensor without axes the examples' axis, which some of its rules then use.
+    """Whether no tensor is 0-dim or empty, and no list of axes is empty.
 
-    It also takes an empty list of axes for all of them, which torch does not always do.
+    Some batching rules mistake the example axis of a 0-dim tensor for its own. They also take an
+    empty list of axes to mean all axes, which torch does not always do.
     """
     if any(type(x) in (tuple, list) and not x for x in (*args, *kwargs.values())):
         return False
@@ -53,7 +55,7 @@ def have_one_dtype(*args: Any, **kwargs: Any) -> bool:
 
 @runs_users_code
 def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> Any:
-    """A tensor without axes counts for less in type promotion, but under vmap it has one."""
+    """Promotes two operands first. A 0-dim tensor has lower priority, but not under vmap."""
     if b is None:
         return func(a, **kwargs) if have_one_dtype(a, **kwargs) else NotImplemented
     if isinstance(b, _T) and isinstance(a, _T) and a.dtype != b.dtype and not (a.ndim and b.ndim):
@@ -67,7 +69,7 @@ def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> 
 
 @runs_users_code
 def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
-    """torch keeps a scalar factor in float32. vmap would round it to 16 bits, or overflow."""
+    """Multiplies or divides. torch keeps a scalar factor in float32, where vmap would round it."""
     if isinstance(a, _T) and a.ndim and b is not None:
         if not isinstance(b, _T) or b.ndim:
             return func(a, b, **kwargs)
@@ -80,11 +82,11 @@ def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
 
 @runs_users_code
 def extremum(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """torch shares the gradient of a whole tensor's `max` among ties, and vmap gives it to one."""
+    """torch splits the gradient of `x.max()` evenly among ties, but vmap gives it all to one."""
     if args or kwargs or not x.is_floating_point() or not x.numel():
         return promoted(func, x, *args, **kwargs)
     flat, is_max = x.flatten(), func in (torch.max, _T.max)
-    # With a NaN, all of amax's gradient would be NaN. torch takes the NaNs for the ties.
+    # With a NaN, all of amax's gradient would be NaN. torch treats the NaNs as the ties.
     others = flat.masked_fill(is_nan := flat.isnan(), 0)
     mean_of_nans = flat.where(is_nan, 0).sum(dtype=x.dtype) / is_nan.sum().clamp(min=1)
     return mean_of_nans.where(is_nan.any(), others.amax(0) if is_max else others.amin(0))
@@ -100,7 +102,7 @@ def where(func: Any, *args: Any) -> Any:
 
 @runs_users_code
 def lowered(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Casts a product's operands as autocast does. vmap may first take the product apart."""
+    """Casts a product's operands as autocast would, since vmap may decompose it before autocast."""
     args = tuple(map(as_autocast_would, args))
     kwargs = {name: as_autocast_would(x) for name, x in kwargs.items()}
     is_proved = have_axes(*args, **kwargs) and have_one_dtype(*args, **kwargs)
@@ -109,7 +111,7 @@ def lowered(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @runs_users_code
 def convolution(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """vmap turns the examples' own kernels into groups of channels.
+    """vmap runs weights that differ by example as one grouped convolution.
 
     oneDNN's strided bfloat16 kernel reads channels in pairs. If a group has an odd number, it
     multiplies the next group's first channel by zero, which would pass one example's NaN to its
@@ -147,7 +149,7 @@ def matmul(func: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
 
 @runs_users_code
 def dot(func: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
-    """vmap would turn it into a matrix product, which autocast lowers."""
+    """vmap would turn a dot product into a matrix product, which autocast runs in 16 bits."""
     if a.ndim != 1 or a.shape != b.shape or a.dtype != b.dtype or not a.is_floating_point():
         return NotImplemented
     dtype = torch.promote_types(a.dtype, torch.float32)
@@ -156,19 +158,21 @@ def dot(func: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
 
 @runs_users_code
 def activation(func: Any, input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
-    """For the activations that vmap cannot run in place."""
+    """The rule for the activations that vmap cannot run in place."""
     return input.copy_(func(input.clone())) if inplace else func(input)
 
 
 def by_copying(rule: Rule | None) -> Rule:
-    """Returns a rule for an in-place method, from the one for its twin that returns a copy."""
+    """Returns a rule for an in-place method, given the rule for its out-of-place variant."""
 
     @runs_users_code
     def in_place(func: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        twin = getattr(_T, func.__name__[:-1])
+        variant = getattr(_T, func.__name__[:-1])
         # The backward pass may need the values from before the write.
         before = x.clone() if torch.is_grad_enabled() and x.is_floating_point() else x
-        result = rule(twin, before, *args, **kwargs) if rule else twin(before, *args, **kwargs)
+        result = (
+            rule(variant, before, *args, **kwargs) if rule else variant(before, *args, **kwargs)
+        )
         if result is NotImplemented or (result.shape, result.dtype) != (x.shape, x.dtype):
             return NotImplemented
         return x.copy_(result)
@@ -195,7 +199,7 @@ def masked_fill_in_place(func: Any, input: torch.Tensor, mask: torch.Tensor, val
 
 @runs_users_code
 def masked_scatter(func: Any, input: torch.Tensor, mask: torch.Tensor, source: Any) -> Any:
-    """This is how a vision-language model puts an image's features among its tokens."""
+    """Gathers instead. Vision-language models use it to put image features among the tokens."""
     input, mask = torch.broadcast_tensors(input, mask)
     if not source.numel() and not torch.func.debug_unwrap(mask).any():  # There is no image.
         return input.clone()
@@ -225,7 +229,7 @@ def weight_norm(func: Any, v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> An
 
 @runs_users_code
 def contiguous(func: Any, x: torch.Tensor, **options: Any) -> Any:
-    """Returns a new object even where nothing is copied, because a loop might have made a copy."""
+    """Always returns a new object for a mapped tensor, because a loop might have made a copy."""
     if (result := func(x, **options)) is not x or (level := functorch.lone_vmap_level()) is None:
         return result
     examples = functorch.unwrap(x, level)
@@ -247,7 +251,7 @@ def set_requires_grad(func: Any, x: torch.Tensor, requires_grad: bool = True) ->
 
 
 def data(func: Any, x: torch.Tensor) -> Any:
-    """vmap refuses `.data`. Unlike `detach`, it gives the result a version of its own."""
+    """vmap refuses `.data`. Unlike `detach`, it gives the result its own version counter."""
     if (level := functorch.lone_vmap_level()) is None:
         return NotImplemented
     return functorch.wrap(functorch.outside_vmap(func, functorch.unwrap(x, level)), level)

@@ -1,7 +1,7 @@
 """Lets a loss write an example's values into a tensor that it made, such as `torch.zeros(n)`.
 
-vmap refuses that, because all examples share such a tensor. Before the write, the Python object
-gets a mapped copy as its contents, so that every variable which refers to it sees the change.
+vmap refuses that, because all examples share such a tensor. So before the write we swap a mapped
+copy into the same Python object, and every variable that refers to it sees the change.
 """
 
 import weakref
@@ -14,6 +14,8 @@ from torch_bridge._per_sample.fallback import SHARED_WRITE, NeedsLoopError
 
 
 class ScratchTensors:
+    """Turns a microbatch's shared tensors into mapped ones, and later turns them back."""
+
     def __init__(self, count: int) -> None:
         self._count = count
         self._originals: list[tuple[weakref.ref[torch.Tensor], torch.Tensor]] = []
@@ -41,12 +43,12 @@ class ScratchTensors:
                 swap_contents(x, original)
 
     def any_outlives_the_loss(self) -> bool:
-        """Such a tensor is the caller's, as a running total is, and has missed the writes."""
+        """Such a tensor belongs to the caller, as a running total does, and missed the writes."""
         return any(reference() is not None for reference, _ in self._originals)
 
 
 def _owns_its_memory(x: torch.Tensor, expected_users: int) -> bool:
-    """Whether no further view, and no NumPy array, would miss the change to a mapped copy."""
+    """Whether no other view or NumPy array shares the storage, and so would miss the swap."""
     if type(x) is not torch.Tensor or x.layout != torch.strided or x.requires_grad:
         return False
     storage = x.untyped_storage()

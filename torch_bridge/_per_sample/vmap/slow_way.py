@@ -1,8 +1,8 @@
 """The slow way: runs one call once for each example, outside vmap, and stacks the results.
 
-That is torch's ordinary autograd on ordinary tensors, so it is right for any function, also one
-that a later torch adds. What stacking cannot keep, such as a tensor's identity or its place in
-memory, sends the microbatch to the loop.
+This uses ordinary autograd on ordinary tensors, so it is correct for any function, even one that a
+later torch adds. Stacking loses a tensor's identity and its storage, so a call that depends on
+those sends the microbatch to the loop.
 """
 
 import functools
@@ -37,7 +37,7 @@ _ById = dict[int, torch.Tensor]
 
 
 class SlowWay:
-    """`slow_calls` gains the name of each call that runs once for each example."""
+    """Runs the calls that the table lacks or declines, and adds their names to `slow_calls`."""
 
     def __init__(self, agreement: Agreement, aliases: Aliases, slow_calls: dict[str, None]) -> None:
         self.agreement, self._aliases, self._slow_calls = agreement, aliases, slow_calls
@@ -108,16 +108,14 @@ class SlowWay:
             raise NeedsLoopError("it writes into several views of one tensor at once; write each")
         # The examples' views share one version counter, so each writes into a copy of its own.
         pieces |= {key: [x.clone() for x in pieces[key]] for key in written}
-        unchanged = _Unchanged(
-            func, operands, {key: own[0] for key, own in pieces.items()}, written
-        )
+        writes = _WriteCheck(func, operands, {key: own[0] for key, own in pieces.items()}, written)
 
         results = []
         for i in range(self.agreement.count):
             own = [pieces[id(x)][i] if id(x) in pieces else x for x in leaves]
             call = functools.partial(repairs.call, func, *pytree.tree_unflatten(own, structure))
             results.append(functorch.outside_vmap(call))
-            unchanged.check()
+            writes.check()
         for key, x in written.items():
             self.agreement.layers.of_all_examples(x).copy_(_stack(pieces[key]))
         return self._joined(func, results, operands, pieces, ragged)
@@ -139,8 +137,8 @@ class SlowWay:
     ) -> Any:
         """Returns what the call would have returned under vmap."""
 
-        def give_up(keys: Sequence[Any]) -> NoReturn:
-            if ragged is not None:  # Its values may be random, but its shapes are not.
+        def abort(keys: Sequence[Any]) -> NoReturn:
+            if ragged is not None:  # Its values may be random, so split by its shapes.
                 ragged.split_microbatch()
             self.agreement.split(keys, READ_INTO_PYTHON if has_values else DATA_DEPENDENT_SHAPE)
 
@@ -150,11 +148,11 @@ class SlowWay:
                 f"it calls {calls.name_of(func)}, whose result is no tensor; use torch operations"
             )
         has_values = not calls.reads_no_values(func) and any(x is not None for x in others)
-        facts = [repr(pytree.tree_map_only(torch.Tensor, torch.Tensor.dim, x)) for x in results]
+        summaries = [repr(pytree.tree_map_only(torch.Tensor, torch.Tensor.dim, x)) for x in results]
         if has_values and ragged is None:
             self.agreement.require_not_random(operands.values())
-        if len(set(facts)) > 1 or (has_values and ragged is not None):
-            give_up(facts)
+        if len(set(summaries)) > 1 or (has_values and ragged is not None):
+            abort(summaries)
         storages = {key: set(map(tensors.storage_of, own)) - {None} for key, own in pieces.items()}
 
         def join(*values: Any) -> Any:
@@ -181,7 +179,9 @@ class SlowWay:
                 f"it calls {calls.name_of(func)}, whose result is no plain, dense tensor; use one"
             )
         if len({x.dtype for x in values}) > 1:
-            raise NeedsLoopError(f"{calls.name_of(func)} gives the examples different dtypes")
+            raise NeedsLoopError(
+                f"{calls.name_of(func)} gives the examples different dtypes; pass a dtype"
+            )
         if len({x.shape for x in values}) > 1:
             return Ragged(self, values)
         if first.is_contiguous():
@@ -196,12 +196,14 @@ class SlowWay:
 def _stack(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
     if not is_autocasting(pieces[0]):
         return torch.stack(list(pieces))
-    with torch.autocast(pieces[0].device.type, enabled=False):  # It refuses the other 16-bit dtype.
+    with torch.autocast(
+        pieces[0].device.type, enabled=False
+    ):  # Autocast refuses some 16-bit inputs.
         return torch.stack(list(pieces))
 
 
-class _Unchanged:
-    """Checks that a call changes just the values of the operands that it admits to write into."""
+class _WriteCheck:
+    """Checks that a call changes only the operands in `written`, and only their values."""
 
     def __init__(self, func: Any, operands: _ById, firsts: _ById, written: _ById) -> None:
         """`firsts` has the first example's piece of each operand."""
@@ -218,7 +220,8 @@ class _Unchanged:
             x.copy_(copy)
         if changed or self._read_versions() != self._versions:
             raise NeedsLoopError(
-                f"it calls {self._name}, which writes into one of its operands; turn that off"
+                f"it calls {self._name}, which updates an operand, such as running statistics; "
+                "call it with options that update nothing"
             )
         if self._read_layouts() != self._layouts:
             raise NeedsLoopError(

@@ -1,4 +1,4 @@
-"""The rule for a recurrent cell. A backward pass of our own would not pay for a single step."""
+"""The rule for a recurrent cell: two linear layers, and the gates under ordinary autograd."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

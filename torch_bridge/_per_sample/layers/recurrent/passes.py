@@ -13,7 +13,7 @@ Results = tuple[torch.Tensor, list[torch.Tensor]]  # The output, and the final s
 
 
 class Lengths(NamedTuple):
-    """Those of all examples' sequences, where these are padded."""
+    """The true lengths of all examples' padded sequences."""
 
     each: torch.Tensor  # On the sequences' device.
     longest: int
@@ -24,9 +24,11 @@ class Lengths(NamedTuple):
 
 
 class Pass(NamedTuple):
+    """The weights and settings of one layer in one direction, for all examples."""
+
     scan: scans.Scan
     weights: CellWeights
-    dtype: torch.dtype  # That of the products, which autocast may lower.
+    dtype: torch.dtype  # Of the matrix products. Under autocast it has 16 bits.
     examples: int
     lengths: Lengths | None
 
@@ -35,7 +37,7 @@ class Pass(NamedTuple):
         return [None if w is ABSENT else w.value.to(self.dtype) for w in self.weights]
 
     def computed_weights(self) -> list[torch.Tensor]:
-        """The backward pass may not go on from these before the factors are recorded."""
+        """Returns the weights whose backward pass must wait until the factors are recorded."""
         return [w.result for w in self.weights if w.result is not None]
 
     def reversed(self, x: torch.Tensor) -> torch.Tensor:
@@ -47,13 +49,13 @@ class Pass(NamedTuple):
         return x[sources, torch.arange(x.shape[1], device=x.device)]
 
     def last(self, states: torch.Tensor) -> torch.Tensor:
-        """`states` has the initial one in front."""
+        """Returns each sequence's final state. `states` begins with the initial one."""
         if self.lengths is None:
             return states[-1]
         return states[self.lengths.each, torch.arange(states.shape[1], device=states.device)]
 
     def record(self, grads: scans.Grads, x: torch.Tensor, hidden: torch.Tensor) -> None:
-        """`hidden` has the initial state in front."""
+        """Records the factors of all weights. `hidden` begins with the initial state."""
 
         def rows(x: torch.Tensor) -> torch.Tensor:
             return x.unflatten(1, (self.examples, -1)).transpose(0, 1).flatten(1, 2)

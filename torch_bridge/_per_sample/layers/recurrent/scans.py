@@ -20,9 +20,9 @@ class Recurrence(NamedTuple):
     """What the steps need besides the sequences."""
 
     weight: torch.Tensor  # `[gates, outputs]`
-    bias: torch.Tensor | None  # Only a GRU reads it. The others' is added with the input's.
+    bias: torch.Tensor | None  # Only for a GRU. Other kinds add it to the input's bias.
     projection: torch.Tensor | None  # `[outputs, width]`, for an LSTM that has one.
-    steps: int  # How many to take. The rest is padding in every sequence, and keeps its zeros.
+    steps: int  # How many to run. Later steps are padding in every sequence, and stay zero.
 
     def forwards(self, *sequences: torch.Tensor) -> Iterator[Tensors]:
         return zip(*(x[: self.steps].unbind() for x in sequences), strict=True)
@@ -32,7 +32,7 @@ class Recurrence(NamedTuple):
 
 
 class Grads(NamedTuple):
-    """The gradients of the two products that make the gates."""
+    """The gradients of `x @ weight_ih.T` and `hidden @ weight_hh.T`, which make up the gates."""
 
     of_input_product: torch.Tensor
     of_state_product: torch.Tensor
@@ -40,10 +40,12 @@ class Grads(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """`forward(recurrence, gates, *states)` fills the states, and returns what else to save.
+    """One kind of recurrence: its numbers of gates and states, and its two passes.
 
-    `gates` holds the input's product, and is overwritten. `backward(recurrence, grads, gates,
-    *states, *saved)` adds to each state's gradient what reaches it through the later steps.
+    `forward(recurrence, gates, *states)` fills the states, and returns what else to save. `gates`
+    holds the input's product, and is overwritten.
+    `backward(recurrence, grads, gates, *states, *saved)` adds to each state's gradient what reaches
+    it through the later steps.
     """
 
     gates: int
@@ -53,7 +55,7 @@ class Scan(NamedTuple):
 
 
 def add_product(total: torch.Tensor, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """The product is made in the dtype of `matrix`, which may be narrower than the others."""
+    """Adds `x @ matrix` to `total`. The product has the dtype of `matrix`, which may be 16-bit."""
     if matrix.dtype is total.dtype:
         return total.addmm_(x, matrix)
     return total.add_(x.to(matrix.dtype) @ matrix)
@@ -78,8 +80,8 @@ def _lstm_forward(
     recurrence: Recurrence, gates: torch.Tensor, hidden: torch.Tensor, cells: torch.Tensor
 ) -> Tensors:
     weight, projection = recurrence.weight.T.contiguous(), recurrence.projection
-    squashed, first_two = _like(cells[1:], recurrence), gates.chunk(2, 2)[0]
-    parts = gates, first_two, *gates.chunk(4, 2), squashed, hidden[1:], cells[1:]
+    tanh_cells, first_two = _like(cells[1:], recurrence), gates.chunk(2, 2)[0]
+    parts = gates, first_two, *gates.chunk(4, 2), tanh_cells, hidden[1:], cells[1:]
     h, c = hidden[0], cells[0]
     for all_gates, i_and_f, i, f, g, o, tanh_c, next_h, next_c in recurrence.forwards(*parts):
         add_product(all_gates, h, weight)
@@ -90,7 +92,7 @@ def _lstm_forward(
             h = torch.mul(o.sigmoid_(), tanh_c, out=next_h)
         else:
             h = add_product(next_h.zero_(), o.sigmoid_() * tanh_c, projection.T)
-    return (squashed,)
+    return (tanh_cells,)
 
 
 def _lstm_backward(
@@ -99,18 +101,19 @@ def _lstm_backward(
     gates: torch.Tensor,
     _: torch.Tensor,
     cells: torch.Tensor,
-    squashed: torch.Tensor,
+    tanh_cells: torch.Tensor,
 ) -> Grads:
     (of_hidden, of_cells), (weight, _bias, projection, steps) = grads, recurrence
-    # These start as the derivatives of the new cell, or for the output gate of the output.
+    # `of_gates` first holds local derivatives: of the new cell by i, f and g, and of the output
+    # by o. The loop multiplies them by the incoming gradients.
     i, f, g, o = gates.chunk(4, 2)
     of_i, of_f, of_g, of_o = (of_gates := torch.empty_like(gates)).chunk(4, 2)
     _through_sigmoid(g, i, of_i)
     _through_sigmoid(cells[:-1], f, of_f)
     _through_tanh(i, g, of_g)
-    _through_sigmoid(squashed, o, of_o)
+    _through_sigmoid(tanh_cells, o, of_o)
     of_gates[steps:] = 0
-    by_cell = _through_tanh(o, squashed, torch.empty_like(squashed))
+    by_cell = _through_tanh(o, tanh_cells, torch.empty_like(tanh_cells))
     first_three = of_gates.unflatten(2, (4, -1))[:, :, :3].transpose(1, 2)
     parts = of_gates, first_three, of_o, by_cell, f, of_hidden, of_cells
     dh, dc = of_hidden[steps], of_cells[steps]
@@ -119,7 +122,7 @@ def _lstm_backward(
         d_ifg.mul_(dc.addcmul_(dh, slope))
         d_o.mul_(dh)
         dh, dc = add_product(earlier_h, all_gates, weight), earlier_c.addcmul_(dc, forget)
-    return Grads(of_gates, of_gates, () if projection is None else (of_hidden[1:], o * squashed))
+    return Grads(of_gates, of_gates, () if projection is None else (of_hidden[1:], o * tanh_cells))
 
 
 def _gru_forward(recurrence: Recurrence, gates: torch.Tensor, hidden: torch.Tensor) -> Tensors:
@@ -143,7 +146,7 @@ def _gru_backward(
     for_n: torch.Tensor,
 ) -> Grads:
     (of_hidden,), (weight, _, _, steps) = grads, recurrence
-    # These start as the derivatives of the new state.
+    # `of_product` first holds the new state's local derivatives, which the loop multiplies by dh.
     r, z, n = gates.chunk(3, 2)
     of_r, of_z, of_n = (of_product := torch.empty_like(gates)).chunk(3, 2)
     by_n = _through_tanh(1 - z, n, torch.empty_like(for_n))
@@ -161,7 +164,7 @@ def _gru_backward(
 def _simple(
     activate: Callable[..., torch.Tensor], slope: Callable[[torch.Tensor], torch.Tensor]
 ) -> Scan:
-    """`slope` gives the activation's derivative from its result."""
+    """Returns a plain RNN's scan. `slope` gives the activation's derivative from its result."""
 
     def forward(recurrence: Recurrence, gates: torch.Tensor, hidden: torch.Tensor) -> Tensors:
         weight, h = recurrence.weight.T.contiguous(), hidden[0]

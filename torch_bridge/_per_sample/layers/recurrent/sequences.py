@@ -27,10 +27,10 @@ from torch_bridge._per_sample.layers.weight import as_autocast_would
 def over_sequences(
     layers: Layers, func: Any, x: torch.Tensor, lengths: Lengths | None, *arguments: Any
 ) -> list[torch.Tensor] | None:
-    """Returns the output and the final states of all examples, or None for unknown arguments.
+    """Returns the output and the final states of all examples, or None if unsupported.
 
-    `x` and the output are `[examples, steps, sequences, width]`, with zeros as their padding.
-    `arguments` are torch's, from the initial states to `bidirectional`.
+    `x` and the output are `[examples, steps, sequences, width]`, padded with zeros. `arguments` are
+    those of `torch.lstm`, from the initial states to `bidirectional`.
     """
     given, parameters, has_biases, depth, dropout, is_training, is_bidirectional = arguments
     scan, directions, (count, _, sequences, width) = LAYERS[func], 1 + is_bidirectional, x.shape
@@ -49,10 +49,10 @@ def over_sequences(
         return None
     cells = []
     for number in range(depth * directions):
-        own = list(parameters[number * size : (number + 1) * size])
-        own[2:2] = [] if has_biases else [None, None]
+        weights = list(parameters[number * size : (number + 1) * size])
+        weights[2:2] = [] if has_biases else [None, None]
         inputs = width if number < directions else directions * widths[0]
-        if not (cell := CellWeights.of(layers, *own)) or not cell.fit(scan, inputs, widths):
+        if not (cell := CellWeights.of(layers, *weights)) or not cell.fit(scan, inputs, widths):
             return None
         cells.append(cell)
     if len({(cell.input.value.dtype, cell.input.value.device) for cell in cells}) > 1:
@@ -65,17 +65,19 @@ def over_sequences(
     states = [layers.of_all_examples(layers.per_example(state)) for state in states]
     with torch.autocast(x.device.type, enabled=False):
         first, *initial = (y.transpose(0, 1).flatten(1, 2) for y in (x, *states))
-        results = _stack(layers.taps, passes, first, initial, directions, dropout * is_training)
+        results = _run_stacked_layers(
+            layers.taps, passes, first, initial, directions, dropout * is_training
+        )
         return [
             y.unflatten(1, (count, sequences))
             .transpose(0, 1)
-            .to(own, memory_format=torch.contiguous_format, copy=True)
-            for y, own in zip(results, dtypes, strict=True)
+            .to(result_dtype, memory_format=torch.contiguous_format, copy=True)
+            for y, result_dtype in zip(results, dtypes, strict=True)
         ]
 
 
 @runs_users_code
-def _stack(
+def _run_stacked_layers(
     taps: Taps,
     passes: list[Pass],
     x: torch.Tensor,
@@ -85,22 +87,22 @@ def _stack(
 ) -> list[torch.Tensor]:
     """Runs the layers in turn. The states are `[passes, sequences, width]`."""
     finals, outputs = [], list[torch.Tensor]()
-    for number, (own, *states) in enumerate(zip(passes, *initial, strict=True)):
+    for number, (layer, *states) in enumerate(zip(passes, *initial, strict=True)):
         if len(outputs) == directions:
             x, outputs = functorch.outside_vmap(F.dropout, joined(outputs, 2), dropout), []
         run, is_reversed = (
-            fused.run if fused.is_faster(own, x) else stepwise.run,
+            fused.run if fused.is_faster(layer, x) else stepwise.run,
             number % directions,
         )
-        out, last = run(own, taps, own.reversed(x) if is_reversed else x, states)
-        outputs.append(own.reversed(out) if is_reversed else out)
+        out, last = run(layer, taps, layer.reversed(x) if is_reversed else x, states)
+        outputs.append(layer.reversed(out) if is_reversed else out)
         finals.append(last)
     return [joined(outputs, 2), *map(torch.stack, zip(*finals, strict=True))]
 
 
 @runs_users_code
 def _layer(layers: Layers, func: Any, *args: Any, **rest: Any) -> Any:
-    """For sequences that are not packed."""
+    """The rule for sequences that are not packed."""
     if rest or len(args) != 9 or not is_dense(args[0]) or args[0].ndim != 3:
         return NotImplemented
     input, *arguments, batch_first = args

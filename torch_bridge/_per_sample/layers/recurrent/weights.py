@@ -28,7 +28,7 @@ CELLS = {
 
 
 class CellWeights(NamedTuple):
-    """Those of a cell, or of one layer in one direction, in torch's order."""
+    """The weights of a cell, or of one layer in one direction, in torch's order."""
 
     input: Weight
     state: Weight
@@ -37,10 +37,10 @@ class CellWeights(NamedTuple):
     projection: Weight = ABSENT
 
     @classmethod
-    def of(cls, layers: Layers, *seen: Any) -> "CellWeights | None":
-        """Returns None unless all examples share each of them. None stands for an absent one."""
-        shared = [x for x in map(functools.partial(_weight_of, layers), seen) if x]
-        return cls(*shared) if len(shared) == len(seen) else None
+    def of(cls, layers: Layers, *given: Any) -> "CellWeights | None":
+        """Returns None unless all examples share each weight. Pass None for an absent weight."""
+        shared = [x for x in map(functools.partial(_weight_of, layers), given) if x]
+        return cls(*shared) if len(shared) == len(given) else None
 
     def fit(self, scan: scans.Scan, inputs: int, widths: Sequence[int]) -> bool:
         """Whether they have one dtype, and the shapes for an input and states of these widths."""
@@ -53,11 +53,11 @@ class CellWeights(NamedTuple):
         return has_shapes and len({(x.dtype, x.device) for x in present}) == 1
 
 
-def _weight_of(layers: Layers, seen: Any) -> Weight | None:
-    if weight := layers.weight(seen) or layers.matrix(seen, 2):
+def _weight_of(layers: Layers, given: Any) -> Weight | None:
+    if weight := layers.weight(given) or layers.matrix(given, 2):
         return weight if weight.subclass is None else None
-    is_constant = is_dense(seen) and not functorch.is_mapped(seen) and not seen.requires_grad
-    return Weight(seen.clone()) if is_constant and seen.is_floating_point() else None
+    is_constant = is_dense(given) and not functorch.is_mapped(given) and not given.requires_grad
+    return Weight(given.clone()) if is_constant and given.is_floating_point() else None
 
 
 def states_in(scan: scans.Scan, given: Any, rank: int) -> list[torch.Tensor] | None:
@@ -74,7 +74,7 @@ def is_dense(x: Any) -> bool:
 def result_dtypes(
     func: Any, operands: Sequence[torch.Tensor], weights: CellWeights, is_uneven: bool = False
 ) -> Sequence[torch.dtype] | None:
-    """Returns those that torch gives for this input and these states, or None if it refuses them.
+    """Returns the dtypes of torch's results for this input and states, or None if it raises.
 
     Under autocast they depend on the layer and on the kernel that torch picks, so we ask torch.
     `is_uneven` says that one example's sequences may differ in length.
@@ -112,7 +112,7 @@ def _ask_torch(func: Any, dtypes: Any, form: Any, settings: Any, *_: Any) -> Any
                 return func(x.flatten(0, 1)[:3], sizes, given, weights, *options)
             return func(x, given, weights, *options, False)
 
-    # cuDNN warns of weights that do not lie side by side.
+    # cuDNN warns about weights that are not in one flat buffer.
     with ThreadPoolExecutor(1) as pool, warnings.catch_warnings(action="ignore"):
         outcome = pool.submit(run)
         if isinstance(outcome.exception(), RuntimeError):

@@ -1,1 +1,1 @@
-"""Defers the output of a large head, so that a loss can consume it in tiles."""
+"""Defers the logits of a language model's head, so that a loss can reduce them tile by tile."""

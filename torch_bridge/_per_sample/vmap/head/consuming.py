@@ -1,6 +1,6 @@
-"""The calls that reduce deferred logits along the vocabulary, and so need only tiles of them.
+"""Rules for the calls that reduce deferred logits along the vocabulary, one tile at a time.
 
-The rules follow the conventions of `deferring`.
+They follow the conventions of `deferring`.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from torch_bridge._per_sample.vmap.head.deferring import is_vocabulary_axis, res
 from torch_bridge._per_sample.vmap.head.logits import DeferredHeads, Logits, Recipe
 
 _T: Any = torch.Tensor
-_UNSERVED_OPTIONS = ("weight", "size_average", "reduce")
+_UNSUPPORTED_OPTIONS = ("weight", "size_average", "reduce")
 
 
 def _token_rows(heads: DeferredHeads, recipe: Recipe) -> tuple[torch.Tensor, torch.Size]:
@@ -38,8 +38,8 @@ def _values(
 ) -> torch.Tensor:
     """Reduces what `recipe` stands for along the vocabulary, to one value for each token.
 
-    The value is the sum of the label's entry, the mean and the logsumexp, each times its argument.
-    Only with `may_ignore` may a label be negative, which makes the token's value zero.
+    The value is `label * z[labels] + mean * z.mean() + logsumexp * z.logsumexp()`, where `z` is the
+    token's row. With `may_ignore`, a negative label is allowed, and makes the value zero.
     """
     if not torch.is_grad_enabled():
         recipe = recipe.detached()
@@ -48,28 +48,28 @@ def _values(
         mixture = Mixture(-factor * (label + mean), factor * label, factor * mean)
     x, shape = _token_rows(heads, recipe)
     if labels is None:
-        at = torch.zeros(x.shape[:2], dtype=torch.long, device=x.device)
+        label_ids = torch.zeros(x.shape[:2], dtype=torch.long, device=x.device)
     else:
-        at = layers.of_all_examples(labels.reshape(-1))
+        label_ids = layers.of_all_examples(labels.reshape(-1))
     anchor = layers.taps.anchor if recipe.weight.gradients or recipe.bias.gradients else None
-    rest = at, recipe._replace(inputs=x), mixture, may_ignore
+    rest = label_ids, recipe._replace(inputs=x), mixture, may_ignore
     values = functorch.outside_vmap(_apply, x, anchor, rest)
     return layers.mapped(values).view(shape)
 
 
 class _TokenValues(torch.autograd.Function):
-    """Its backward pass records the head's factors. `anchor` makes autograd run that."""
+    """Computes `_values`. Its backward pass records the head's factors, and `anchor` forces it."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, anchor: torch.Tensor | None, rest: Any) -> torch.Tensor:
         labels, recipe, mixture, may_ignore = rest
         head = recipe.head
-        values, *ctx.found = token_values(
+        values, *ctx.statistics = token_values(
             x, labels, head, mixture, may_ignore, ctx.needs_input_grad[0]
         )
         ctx.dtype, ctx.labels, ctx.layer = x.dtype, labels, None
         if anchor is not None:
-            if recipe.weight_version is not None:  # It may change before the factors read it.
+            if recipe.weight_version is not None:  # The loss may still write into the weight.
                 head = head._replace(weight=head.weight.clone())
             targets = recipe.weight.gradients, recipe.bias.gradients
             ctx.layer = head, x.detach(), mixture, targets
@@ -77,8 +77,8 @@ class _TokenValues(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        (logsumexp, label_grads, input_grads), layer = ctx.found, ctx.layer
-        ctx.found = ctx.layer = None
+        (logsumexp, label_grads, input_grads), layer = ctx.statistics, ctx.layer
+        ctx.statistics = ctx.layer = None
         with modes.no_function_handlers():
             grad = grad.where(ctx.labels >= 0, 0)  # As in torch, even where it is not finite.
             if layer:
@@ -108,7 +108,7 @@ def _are_labels(x: Any, shape: Any, recipe: Recipe) -> bool:
 
 
 def _in_range_or_too_large(labels: torch.Tensor, recipe: Recipe) -> torch.Tensor:
-    """Makes a negative label raise, as it does in torch, where the tiles would ignore it."""
+    """Moves negative labels out of range, so that they raise as in torch and are not ignored."""
     return labels.where(labels >= 0, len(recipe.weight.value))
 
 
@@ -124,7 +124,10 @@ def _loss(
     shape, axis = list(recipe.inputs.shape), recipe.axis
     reduction, ignored = options.get("reduction", "mean"), options.get("ignore_index", -100)
     smoothing = options.get("label_smoothing", 0.0)
-    if any(options.get(name) is not None for name in _UNSERVED_OPTIONS) or type(ignored) is not int:
+    if (
+        any(options.get(name) is not None for name in _UNSUPPORTED_OPTIONS)
+        or type(ignored) is not int
+    ):
         return NotImplemented
     if axis != min(len(shape) - 1, 1) or not _are_labels(
         target, shape[:axis] + shape[axis + 1 :], recipe
@@ -134,7 +137,7 @@ def _loss(
         if recipe.times_log_softmax not in (None, 1) or type(smoothing) not in (int, float):
             return NotImplemented
         recipe = recipe._replace(times_log_softmax=1.0)
-    # torch checks the options on this call, and its result has the dtype that autocast would give.
+    # A tiny call makes torch validate the options, and shows the result's dtype under autocast.
     single = torch.zeros(1, 1, dtype=dtype, device=target.device)
     dtype = func(single, torch.zeros(1, dtype=torch.long, device=target.device), **options).dtype
     if reduction not in ("none", "sum", "mean"):
@@ -153,7 +156,7 @@ def _linear_cross_entropy(heads: DeferredHeads, func: Any, *operands: Any, **opt
     if len(operands) != 3 or operands[0].ndim > 2:
         return NotImplemented
     x, weight, target = operands
-    options.pop("options", None)  # They choose torch's own tiles.
+    options.pop("options", None)  # These only configure torch's own chunking.
     if options.get("ignore_index") is None:
         options["ignore_index"] = -100
     if not (recipe := deferring.recipe_of_head(heads, x, weight, options.pop("linear_bias", None))):
@@ -173,7 +176,7 @@ def _gather(
 
 
 def _reduction(weights_of: Callable[[int], dict[str, float]]) -> Callable[..., Any]:
-    """`weights_of(vocabulary)` gives the keywords of `_values`."""
+    """Returns a reduction's rule. `weights_of(vocabulary)` gives the keywords of `_values`."""
 
     def rule(
         heads: DeferredHeads,
@@ -209,8 +212,8 @@ def _argmax(
     if rest or not is_vocabulary_axis(recipe, dim) or recipe.times_log_softmax is not None:
         return NotImplemented
     x, shape = _token_rows(heads, recipe.detached())
-    found = heads.layers.mapped(functorch.outside_vmap(top_tokens, x, recipe.head)).view(shape)
-    return found.unsqueeze(dim) if keepdim else found
+    indices = heads.layers.mapped(functorch.outside_vmap(top_tokens, x, recipe.head)).view(shape)
+    return indices.unsqueeze(dim) if keepdim else indices
 
 
 def _where_deferral_is_safe(rule: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,8 +1,8 @@
-"""The calls whose results are deferred logits: a large head, and what models do to its output.
+"""Rules for the calls that return deferred logits: a large head, and operations on its output.
 
-A rule takes the microbatch's `DeferredHeads`, its torch function and that function's arguments. If
-it returns NotImplemented, any logits are computed and the call runs as usual. A rule learns a
-result's shape and dtype from torch, by making the call on a stand-in of next to no memory.
+A rule takes the microbatch's `DeferredHeads`, the torch function and that function's arguments. If
+it returns NotImplemented, the logits are materialised and the call runs as usual. A rule learns a
+result's shape and dtype from torch, by making the same call on a tiny stand-in.
 """
 
 import math
@@ -25,7 +25,7 @@ _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def has_a_narrow_weight(args: Any) -> bool:
-    """A quick test, which spares most linear layers the rule for heads."""
+    """Whether the weight is too small for a head. This quickly rules out most linear layers."""
     is_parameter = len(args) > 1 and type(args[1]) is torch.nn.Parameter
     return is_parameter and max((0, *args[1].shape)) < _LEAST_VOCABULARY
 
@@ -66,19 +66,19 @@ def _recipe_of_head(
     return Recipe(inputs, x.ndim - 1, weight, offset, weight_version=version)
 
 
-def _weight(heads: DeferredHeads, seen: Any) -> Weight | None:
+def _weight(heads: DeferredHeads, given: Any) -> Weight | None:
     """Accepts a plain parameter, or a constant such as a reference model's weight."""
-    if weight := heads.layers.weight(seen):
+    if weight := heads.layers.weight(given):
         return weight if weight.subclass is None else None
-    if type(seen) not in (_T, torch.nn.Parameter) or functorch.is_mapped(seen):
+    if type(given) not in (_T, torch.nn.Parameter) or functorch.is_mapped(given):
         return None
-    if seen.layout != torch.strided or (seen.requires_grad and torch.is_grad_enabled()):
+    if given.layout != torch.strided or (given.requires_grad and torch.is_grad_enabled()):
         return None
-    return Weight(seen.detach())
+    return Weight(given.detach())
 
 
 def _copied_if_constant(heads: DeferredHeads, bias: Any) -> Any:
-    """Only parameters are guarded against writes, and the loss may read the logits much later."""
+    """Copies a bias that is no parameter, since the loss may change it before using the logits."""
     is_constant = not heads.layers.weight(bias) and _weight(heads, bias)
     return bias.detach().clone() if is_constant else bias
 
@@ -86,7 +86,7 @@ def _copied_if_constant(heads: DeferredHeads, bias: Any) -> Any:
 def _linear(heads: DeferredHeads, func: Any, input: Any, weight: Any, bias: Any = None) -> Any:
     if not (recipe := recipe_of_head(heads, input, weight, bias)):
         return NotImplemented
-    bias = bias if heads.layers.weight(bias) else recipe.bias.value  # That is a constant's copy.
+    bias = bias if heads.layers.weight(bias) else recipe.bias.value  # A constant was copied.
     return heads.defer(recipe, recipe.inputs.dtype, (func, (recipe.inputs, weight, bias), {}))
 
 
@@ -99,14 +99,17 @@ def _matmul(heads: DeferredHeads, func: Any, *operands: Any, **rest: Any) -> Any
 
 
 def result_dtype(func: Any, logits: Logits, *args: Any, **kwargs: Any) -> torch.dtype | None:
-    """Returns None unless the result is on the same device, and as precise as the tiles."""
-    result = func(_single(logits), *args, **kwargs)
+    """Returns the call's result dtype, or None if it moves or casts the logits in other ways.
+
+    Only the logits' own dtype and a widening to float32 are supported.
+    """
+    result = func(_tiny_like(logits), *args, **kwargs)
     if not isinstance(result, _T) or result.device != logits.device or result.dtype not in _DTYPES:
         return None
     return result.dtype if result.dtype in (logits.dtype, wide(logits.dtype)) else None
 
 
-def _single(logits: Logits) -> torch.Tensor:
+def _tiny_like(logits: Logits) -> torch.Tensor:
     return torch.zeros([1] * logits.ndim, dtype=logits.dtype, device=logits.device)
 
 
@@ -131,13 +134,13 @@ def _cast(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs:
     """A cast that changes nothing returns its operand, with its gradient even under `no_grad`."""
     if any(isinstance(x, _T) for x in (*args, *kwargs.values())) or "memory_format" in kwargs:
         return NotImplemented
-    if func(single := _single(logits), *args, **kwargs) is single:
+    if func(single := _tiny_like(logits), *args, **kwargs) is single:
         return logits
     return _copy(heads, func, logits, *args, **kwargs)
 
 
 def _contiguous(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
-    """Under `no_grad`, the unknown strides decide whether the result keeps its gradient."""
+    """Declines under `no_grad`, where a copy loses its gradient and a no-op does not."""
     if logits.recipe.requires_grad and not torch.is_grad_enabled():
         return NotImplemented
     return _copy(heads, func, logits, *args, **kwargs)
@@ -155,7 +158,7 @@ def _times(recipe: Recipe, factor: Any = None, /, *others: Any, **options: Any) 
     return recipe._replace(scale=recipe.scale * factor)
 
 
-def _over(recipe: Recipe, divisor: Any = None, /, *others: Any, **options: Any) -> Recipe | None:
+def _divided(recipe: Recipe, divisor: Any = None, /, *others: Any, **options: Any) -> Recipe | None:
     is_number = type(divisor) in (int, float) and divisor
     return _times(recipe, 1 / divisor, *others, **options) if is_number else None
 
@@ -176,24 +179,24 @@ def is_vocabulary_axis(recipe: Recipe, dim: Any) -> bool:
 
 def _add_bias(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
     recipe: Recipe = logits.recipe
-    if kwargs or len(args) != 1 or not isinstance(seen := args[0], _T) or seen.ndim > logits.ndim:
+    if kwargs or len(args) != 1 or not isinstance(given := args[0], _T) or given.ndim > logits.ndim:
         return NotImplemented
     is_bare = (recipe.scale, recipe.cap, recipe.times_log_softmax) == (1, None, None)
     if not is_bare or recipe.bias is not ABSENT or recipe.axis != logits.ndim - 1:
         return NotImplemented
-    if seen.shape[-1:] != logits.shape[-1:] or seen.numel() != logits.shape[-1]:
+    if given.shape[-1:] != logits.shape[-1:] or given.numel() != logits.shape[-1]:
         return NotImplemented
-    seen = _copied_if_constant(heads, seen)
-    if not (bias := _weight(heads, seen)) or seen.device != logits.device:
+    given = _copied_if_constant(heads, given)
+    if not (bias := _weight(heads, given)) or given.device != logits.device:
         return NotImplemented
-    if bias.gradients and seen.ndim > 1:
+    if bias.gradients and given.ndim > 1:
         return NotImplemented
     if not (
-        dtype := result_dtype(func, logits, torch.zeros(1, dtype=seen.dtype, device=seen.device))
+        dtype := result_dtype(func, logits, torch.zeros(1, dtype=given.dtype, device=given.device))
     ):
         return NotImplemented
-    bias = bias if seen.ndim == 1 else Weight(bias.value.flatten())
-    return heads.defer(recipe._replace(bias=bias), dtype, (func, (logits, seen), {}))
+    bias = bias if given.ndim == 1 else Weight(bias.value.flatten())
+    return heads.defer(recipe._replace(bias=bias), dtype, (func, (logits, given), {}))
 
 
 def _reshape(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
@@ -211,7 +214,7 @@ def _reshape(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwar
 
 
 def _view(heads: DeferredHeads, func: Any, logits: Logits, *args: Any, **kwargs: Any) -> Any:
-    """For views that leave the vocabulary whole. The stand-in's strides show where it goes."""
+    """The rule for views that keep the vocabulary axis. A stand-in's strides show where it goes."""
     recipe: Recipe = logits.recipe
     if func is _T.__getitem__:
         is_plain = indexing.is_basic(args[0]) and not indexing.has_tensor_in_a_slice(args[0])
@@ -240,30 +243,32 @@ def _are_plain_values(x: Any) -> bool:
     return all(map(_are_plain_values, x)) if isinstance(x, tuple | list) else type(x) is int
 
 
-def _all_named(names: str) -> list[Any]:
-    found = (getattr(place, x, None) for x in names.split() for place in (torch, _T, F))
-    return list(filter(callable, found))
+def _functions_named(names: str) -> list[Any]:
+    candidates = (getattr(place, x, None) for x in names.split() for place in (torch, _T, F))
+    return list(filter(callable, candidates))
 
 
 HEADS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
-    **dict.fromkeys(_all_named("matmul __matmul__"), _matmul),
+    **dict.fromkeys(_functions_named("matmul __matmul__"), _matmul),
 }
 # The first argument of these is deferred logits.
 RULES: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(_all_named("float to type"), _cast),
-    **dict.fromkeys(_all_named("contiguous"), _contiguous),
-    **dict.fromkeys(_all_named("clone"), _copy),
-    **dict.fromkeys(_all_named("detach"), _elementwise(Recipe.detached)),
-    **dict.fromkeys(_all_named("mul __rmul__"), _elementwise(_times)),
-    **dict.fromkeys(_all_named("div true_divide"), _elementwise(_over)),
-    **dict.fromkeys(_all_named("neg"), _elementwise(lambda x: _times(x, -1))),
-    **dict.fromkeys(_all_named("tanh"), _elementwise(_tanh)),
-    **dict.fromkeys(_all_named("log_softmax"), _elementwise(_log_softmax)),
-    **dict.fromkeys(_all_named("add"), _add_bias),
-    **dict.fromkeys(_all_named("view reshape flatten"), _reshape),
+    **dict.fromkeys(_functions_named("float to type"), _cast),
+    **dict.fromkeys(_functions_named("contiguous"), _contiguous),
+    **dict.fromkeys(_functions_named("clone"), _copy),
+    **dict.fromkeys(_functions_named("detach"), _elementwise(Recipe.detached)),
+    **dict.fromkeys(_functions_named("mul __rmul__"), _elementwise(_times)),
+    **dict.fromkeys(_functions_named("div true_divide"), _elementwise(_divided)),
+    **dict.fromkeys(_functions_named("neg"), _elementwise(lambda x: _times(x, -1))),
+    **dict.fromkeys(_functions_named("tanh"), _elementwise(_tanh)),
+    **dict.fromkeys(_functions_named("log_softmax"), _elementwise(_log_softmax)),
+    **dict.fromkeys(_functions_named("add"), _add_bias),
+    **dict.fromkeys(_functions_named("view reshape flatten"), _reshape),
     **dict.fromkeys(
-        _all_named("__getitem__ transpose permute movedim squeeze unsqueeze chunk split unbind"),
+        _functions_named(
+            "__getitem__ transpose permute movedim squeeze unsqueeze chunk split unbind"
+        ),
         _view,
     ),
 }

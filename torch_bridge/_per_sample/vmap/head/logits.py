@@ -1,4 +1,4 @@
-"""The tensor that a large head returns. It is computed only for a use that no rule serves."""
+"""The lazy tensor that a large head returns. It is materialised only if no rule handles a use."""
 
 import contextlib
 import weakref
@@ -19,16 +19,16 @@ Run = Callable[[Any, Any, Any], Any]  # Runs a torch function on its args and kw
 
 
 class Recipe(NamedTuple):
-    """Logits as `Head` defines them, or their `log_softmax` times a number."""
+    """Says how to compute deferred logits: as `Head` does, then optionally `log_softmax`."""
 
     inputs: torch.Tensor  # In the logits' shape, but with the head's width along `axis`.
-    axis: int  # The vocabulary's.
+    axis: int  # The vocabulary axis.
     weight: Weight
     bias: Weight
     scale: float = 1.0
     cap: float | None = None
-    times_log_softmax: float | None = None
-    # Only for a weight that is not the model's, and so is not guarded against writes.
+    times_log_softmax: float | None = None  # If set, the values are this times the `log_softmax`.
+    # The version counter of a weight outside the model, which nothing guards against writes.
     weight_version: int | None = None
 
     @property
@@ -52,12 +52,16 @@ class Recipe(NamedTuple):
 
 
 class Logits(Deferred):
-    """Its recipe is a `Recipe`."""
+    """A deferred tensor whose `recipe` is a `Recipe`."""
 
     pack_hook: weakref.ref[Any] | None  # The saved-tensor hook under which it was made.
 
     def is_from_outside_the_checkpoint(self) -> bool:
-        """A recomputation may find such logits computed, so the first pass must do so too."""
+        """Whether the running checkpoint began after these logits were made.
+
+        They may be materialised by the time it is recomputed. Both of its passes must run the same
+        operations, so the first must materialise them too.
+        """
         return _is_under_another_hook(self.pack_hook)
 
 
@@ -83,7 +87,7 @@ class DeferredHeads:
         args, kwargs = pytree.tree_map(lambda x: x, arguments)  # The caller may change its lists.
         pack_hook = weakref.ref(hooks[0]) if (hooks := graph.saved_tensor_hooks()) else None
         recipe = recipe if is_grad_enabled else recipe.detached()
-        # The mode marks its results as escaped if they outlive the microbatch, so make this one.
+        # This view goes through the mode, so it becomes `Escaped` when the microbatch ends.
         inputs = cast(Run, run())(torch.Tensor.view_as, (recipe.inputs, recipe.inputs), {})
 
         @runs_users_code
@@ -93,21 +97,21 @@ class DeferredHeads:
             recipe.require_unchanged()
             operands = computed((args, kwargs))
             with torch.set_grad_enabled(is_grad_enabled), autocast(), _saving_as_under(pack_hook):
-                result = _outside_further_transforms(run_as_usual, func, *operands)
+                result = _outside_nested_transforms(run_as_usual, func, *operands)
             return result if item is None else result[item]
 
         shape = list(recipe.inputs.shape)
         shape[recipe.axis] = len(recipe.weight.value)
         like, anchor = torch.empty(0, dtype=dtype, device=device), self.layers.taps.anchor
-        own = recipe._replace(inputs=inputs)
-        result = Logits.of(own, compute, tuple(shape), like, anchor, args[0])
+        own_recipe = recipe._replace(inputs=inputs)
+        result = Logits.of(own_recipe, compute, tuple(shape), like, anchor, args[0])
         result.pack_hook = pack_hook
         self._pending.append(weakref.ref(result))
         return result
 
     @runs_users_code
     def before_a_checkpoint(self) -> None:
-        """Computes all logits. A selective checkpoint would count that among its operators."""
+        """Materialises all logits now, or a selective checkpoint would count those operators."""
         pending, self._pending = self._pending, []
         with modes.no_function_handlers():
             for reference in pending:
@@ -115,20 +119,20 @@ class DeferredHeads:
                     logits.computed()
 
     def before_a_recomputation(self) -> None:
-        self._pending = []  # They are of a later part of the forward pass.
+        self._pending = []  # These logits were made later in the forward pass.
 
 
 @runs_users_code
 def computed(tree: Any) -> Any:
-    """Returns a call's arguments with the values of any logits."""
+    """Returns the pytree with all deferred logits materialised."""
     return pytree.tree_map_only(Logits, Logits.computed, tree)
 
 
 @runs_users_code
-def _outside_further_transforms(run: Callable[..., Any], *args: Any) -> Any:
-    """Logits are never deferred under a transform that the loss itself starts."""
+def _outside_nested_transforms(run: Callable[..., Any], *args: Any) -> Any:
+    """Steps out of the loss's own torch.func transforms, since the logits predate them."""
     if functorch.transform_depth() > 1:
-        return functorch.outside_vmap(_outside_further_transforms, run, *args)
+        return functorch.outside_vmap(_outside_nested_transforms, run, *args)
     return run(*args)
 
 
@@ -141,15 +145,15 @@ def _saving_as_under(pack_hook: weakref.ref[Any] | None) -> contextlib.AbstractC
     """Hides a computation from a checkpoint that began later, and so will not repeat it."""
     if not _is_under_another_hook(pack_hook):
         return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(_keep, _kept)
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
-def _keep(x: torch.Tensor) -> tuple[torch.Tensor, int]:
+def _pack(x: torch.Tensor) -> tuple[torch.Tensor, int]:
     with modes.no_function_handlers():
         return x.detach(), tensors.version_of(x)
 
 
-def _kept(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
     x, version = packed
     if tensors.version_of(x) != version:  # torch does not check this for what a hook keeps.
         raise NeedsLoopError("it changes logits in place that autograd needs; change a copy")
