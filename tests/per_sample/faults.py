@@ -1,4 +1,4 @@
-"""Faults to plant in the vectorised route and in the loop."""
+"""Injects faults into the vectorised route and the loop, for `verify` to find."""
 
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import loop
@@ -14,13 +14,13 @@ def scale_our_gradient(monkeypatch, weight, factor):
 
 
 def spoil_the_loop(monkeypatch, ending=""):
-    """Spoils the gradients of the parameters whose names have this ending."""
+    """Corrupts the loop's gradients of the parameters whose names have this ending."""
 
     def wrong(*arguments, run=loop.run):
-        losses, found, aux = run(*arguments)
-        for name, x in found.items():
+        losses, grads, aux = run(*arguments)
+        for name, x in grads.items():
             if name.endswith(ending):
                 x.dense = [piece + piece.roll(1, 1) for piece in x.dense]
-        return losses, found, aux
+        return losses, grads, aux
 
     monkeypatch.setattr(loop, "run", wrong)

@@ -1,4 +1,4 @@
-"""Runs the GPU's branch of clipping on CPU tensors, and counts what it would ask of a GPU."""
+"""Runs the GPU code path of clipping on CPU tensors, and counts its launches and syncs."""
 
 import collections
 
@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_bridge._factors import arithmetic
 
 aten = torch.ops.aten
-# The host must wait for these, to learn a value or a shape.
+# These synchronise with a GPU, because the host needs a value or a shape.
 WAITING = {
     *(aten._local_scalar_dense, aten.equal, aten.nonzero, aten.masked_select, aten.bincount),
     *(aten._unique2, aten.unique_dim, aten.unique_consecutive, aten.repeat_interleave),
@@ -42,7 +42,7 @@ def truncating_product(a, b):
 
 
 class GpuModel(TorchDispatchMode):
-    """Gives the CPU `bmm(out_dtype=...)`, and counts kernels, waits and products by dtype."""
+    """Emulates `bmm(out_dtype=...)` on a CPU, and counts kernels, syncs and products by dtype."""
 
     def __init__(self, truncate=False):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Small language models whose heads count as large, and a watch on the tensors that they make."""
+"""Small language models whose heads are treated as large, and a detector of their logits."""
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,10 @@ KINDS = ["frozen", "trained", "tied"]
 
 
 def count_every_head_as_large(monkeypatch, tile=1, rows=8):
-    """Tiles are then eight columns wide, and examples of up to `rows / 2` tokens share them."""
+    """Makes every head defer its logits.
+
+    Tiles are then eight columns wide, and examples of up to `rows / 2` tokens share them.
+    """
     monkeypatch.setattr(deferring, "_LEAST_VOCABULARY", 0)
     monkeypatch.setattr(deferring, "_LEAST_GROWTH", 1.5)
     for name in ("CPU", "GPU"):
@@ -56,7 +59,7 @@ def next_token_loss(model, batch):
 
 
 class LogitsWatch(TorchDispatchMode):
-    """Notes the most tokens for which all logits, or their gradients, have existed at once."""
+    """Records the largest number of tokens whose logits, or their gradients, existed at once."""
 
     def __init__(self, vocabulary=VOCABULARY):
         super().__init__()

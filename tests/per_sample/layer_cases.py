@@ -67,7 +67,7 @@ def attention(batch_first):
     return Function(forward, attention=nn.MultiheadAttention(D, 4, batch_first=batch_first))
 
 
-# The parameters named last must never be formed per example.
+# Each case has a model, an input, and the parameters whose gradients must stay factored.
 CASES = {
     "linear": (lambda: nn.Linear(D, E), floats(3, D), "weight"),
     "linear_on_vectors": (lambda: nn.Linear(D, E, bias=False), floats(D), "weight"),

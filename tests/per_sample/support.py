@@ -1,3 +1,5 @@
+"""Tiny models, and assertions that compare our results with a loop over single examples."""
+
 import torch
 
 from tests.bridge.support import assert_same_grads, loop_grads
@@ -19,7 +21,7 @@ def clip_and_sum(grads, bound):
 
 
 def assert_clipped_like(found, grads, bound, share=1e-5):
-    """`share` is of the most that the examples could add together."""
+    """Checks norms and sums. `share` is a tolerance, relative to the sum of the clipped norms."""
     norms, expected = norms_of(grads), clip_and_sum(grads, bound)
     torch.testing.assert_close(found.norms.double(), norms, rtol=share, atol=0)
     assert {n: x.shape for n, x in found.grads.items()} == {n: x.shape for n, x in expected.items()}
@@ -28,7 +30,7 @@ def assert_clipped_like(found, grads, bound, share=1e-5):
 
 
 def assert_like_the_loop(loss_fn, model, batch, expected=None, **options):
-    """Both functions, with a bound that clips some examples and not others."""
+    """Checks `per_sample_grads` and `clipped_grad_sum`, with a bound that clips some examples."""
     expected = expected or loop_grads(loss_fn, model, batch)
     assert_same_grads(per_sample_grads(loss_fn, model, batch, **options), expected)
     bound = norms_of(expected).median().item()
@@ -60,7 +62,7 @@ def projected(grads, dim, seed=0):
 
 
 def assert_factored_like(found, grads, share=1e-5):
-    """Every method of `FactoredGrads`. `share` is of the norms of the gradients involved."""
+    """Checks every method of `FactoredGrads`. `share` is a tolerance, relative to the norms."""
 
     def check(result, expected, scale):
         assert result.shape == expected.shape
@@ -122,7 +124,7 @@ def text():
 
 
 def count_pieces(monkeypatch):
-    """Filled, by parameter, with how many dense pieces were summed. Factors and rows give 0."""
+    """Returns a dict that will hold each parameter's number of dense pieces: 0 if factored."""
     pieces, settle = {}, Gradients.settle
 
     def counted(self):

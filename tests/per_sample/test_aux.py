@@ -1,4 +1,4 @@
-"""Both routes stack what a loss returns beside itself."""
+"""With `has_aux`, the vectorised route and the loop both stack the examples' aux."""
 
 import numpy as np
 import pytest

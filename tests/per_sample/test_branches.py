@@ -1,4 +1,4 @@
-"""Losses that depend on their data's values. The loop and torch's slow path would both warn."""
+"""Losses with data-dependent branches and shapes. A fallback would warn, and so fail a test."""
 
 import contextlib
 import gc
@@ -288,7 +288,7 @@ GENERATOR = torch.Generator()
 
 @pytest.mark.parametrize("name", RANDOM_CONDITIONS)
 def test_a_random_branch_takes_the_loop_even_if_the_examples_agree(name):
-    """Keeping only the runs in which they agree would favour the likelier outcome."""
+    """Rerunning the examples that disagree would bias the branch towards its likelier outcome."""
     GENERATOR.manual_seed(0)
     for _ in range(6):
         model = two_layers(lambda m, x: plain(m, x) * (0 if RANDOM_CONDITIONS[name](x) else 1))

@@ -1,4 +1,4 @@
-"""Gradient checkpointing stays vectorised. The loop would warn, and so fail."""
+"""Gradient checkpointing stays vectorised. A fallback to the loop would warn, and so fail."""
 
 import functools
 import itertools
@@ -93,7 +93,7 @@ def test_it_equals_the_run_without_it_with_dropout_on(device, name, autocast):
 
 @pytest.fixture
 def gpu_generator(monkeypatch):
-    """A generator on the CPU that torch.cuda takes for its own. The test above has a real one."""
+    """A CPU generator that stands in for CUDA's. The test above uses a real one on a GPU."""
     generator = torch.Generator()
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
@@ -322,7 +322,7 @@ def decoder(layers, width):
 
 
 def peaks(model, examples, tokens, microbatch_size):
-    """Of the ordinary step, and of the clipped sum."""
+    """Returns the peak memory of an ordinary step, and that of the clipped sum."""
     batch = dict.fromkeys(("input_ids", "labels"), torch.randint(16, (examples, tokens)))
     options = {"max_grad_norm": 1, "microbatch_size": microbatch_size}
     ours = peak_bytes(lambda: clipped_grad_sum(model_loss, convert(model), batch, **options))

@@ -17,7 +17,7 @@ from torch_bridge._per_sample.api import clip_and_sum
 ROUNDING = 1 + 1e-6
 NAMES = ["0.0.weight", "0.2.bias", *(f"{i}.{x}" for i in (1, 2, 3) for x in ("weight", "bias"))]
 LIST = [0.1 * (i + 1) ** 2 for i in range(len(NAMES))]
-# The arguments, and the groups of parameters with the weight for each group's norm.
+# Each has `clipping`, `max_grad_norm`, and for each group of parameters a map from norm to scale.
 RULES = {
     "flat": ("flat", 30.0, [(NAMES, lambda n: (30 / n).clamp(max=1))]),
     "automatic": ("automatic", 0.7, [(NAMES, lambda n: 0.7 / (n + 0.01))]),

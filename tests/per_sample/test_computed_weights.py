@@ -1,4 +1,4 @@
-"""Normalised weights keep factors, and the bound. tests/proofs has random computations."""
+"""Normalised weights stay factored and within the clip norm. tests/proofs has random cases."""
 
 import functools
 import gc

@@ -1,4 +1,4 @@
-"""Mixtures of experts, against the loop. The loop and torch's slow path both warn, and so fail."""
+"""Mixtures of experts, against the loop. Our fallback and vmap's both warn, and so fail."""
 
 import contextlib
 import gc
@@ -48,7 +48,7 @@ def mixture(family="mixtral", implementation=None, **options):
 
 
 def in_the_loop(loss_fn, model, batch):
-    """grouped_mm takes no float64."""
+    """The reference loop, in float32 because grouped_mm does not support float64."""
     grads = loop_grads(loss_fn, model, batch, torch.float32)
     return {name: x.double() for name, x in grads.items()}
 

@@ -222,7 +222,7 @@ def test_the_float64_route_reads_experts(monkeypatch):
 
 @pytest.mark.parametrize("name", ["tied_module", "conv2d"])
 def test_the_default_device_is_never_used(monkeypatch, name):
-    """Here it is `meta`, which has no values. Untrusted norms also reach the rarer code."""
+    """Here it is `meta`, which has no values. A low `most_error` also runs the fallbacks."""
     model, batch = CASES[name][0](), {"x": CASES[name][1]()}
     direction = {name: torch.randn_like(p) for name, p in model.named_parameters()}
 

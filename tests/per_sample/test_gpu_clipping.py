@@ -1,4 +1,4 @@
-"""Clipping as a GPU runs it: its numbers, its operations and its waits. Long sequences too."""
+"""The GPU code path of clipping: its accuracy, launches and syncs, also for long sequences."""
 
 import contextlib
 

@@ -1,4 +1,4 @@
-"""Many experts as a GPU runs them: their numbers, and launches that do not grow with them."""
+"""The GPU code path for experts: it is accurate, and more experts need no more launches."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Every way to use a parameter, against the loop. A fall back to the loop warns, and so fails."""
+"""Every way to use a parameter, against the loop. A fallback to the loop warns, and so fails."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""An error that comes from a batch of one, or from cutting a batch, gives its cause and a cure."""
+"""Errors that come from a batch of one, or from splitting a batch, give the cause and a fix."""
 
 import types
 

@@ -110,7 +110,7 @@ UNVECTORISABLE = {
 
 
 def by_backward(model, x):
-    """On the model itself, whose hooks a copy would lose."""
+    """The reference loop, run on the model itself because a copy would lose its hooks."""
     rows = []
     for row in x:
         loss(model, {"x": row[None].clone()}).backward()
@@ -132,7 +132,7 @@ def test_the_loop_takes_over_with_one_warning(reason):
     with pytest.warns(UserWarning, match=f"runs one example at a time, because .*{reason}") as seen:
         assert_like_the_loop(loss, model, {"x": x}, expected, microbatch_size=2)
     assert [str(w.message).split()[0] for w in seen] == ["per_sample_grads", "clipped_grad_sum"]
-    assert_like_the_loop(loss, model, {"x": x}, expected)  # It has been said.
+    assert_like_the_loop(loss, model, {"x": x}, expected)  # It warns only once.
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A loss that compares the examples of a batch is refused or warned of, and no other is."""
+"""A loss that compares a batch's examples gets an error or a warning, and no other loss does."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""Ordinary habits within a loss that mean something else when it sees one example at a time."""
+"""Common habits within a loss that change meaning when it sees one example at a time."""
 
 import pytest
 import torch

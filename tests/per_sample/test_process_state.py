@@ -47,7 +47,7 @@ def reduced_precision():
 
 
 def interrupt_at(step, function):
-    """Raises KeyboardInterrupt at the `step`-th distinct line that runs. False if there is none."""
+    """Calls `function`, and raises KeyboardInterrupt at its `step`-th distinct line, if any."""
     seen = set()
 
     def trace(frame, event, _):
@@ -292,15 +292,15 @@ def test_a_seeded_generator_is_rewound_unless_another_thread_may_share_it(monkey
         ),
     ],
 )
-def test_a_loss_that_does_not_keep_to_its_example(slip, words, loops):
+def test_a_loss_that_does_not_keep_to_its_example(mistake, words, loops):
     model = two_layers(plain)
     if loops:
         model.first.bias.register_hook(torch.neg)
     with pytest.warns(UserWarning, match=f"the loss {words}"):
-        clipped_grad_sum(slip, model, BATCH, max_grad_norm=1)
+        clipped_grad_sum(mistake, model, BATCH, max_grad_norm=1)
 
 
-def test_taking_only_the_batchs_dtype_is_no_slip():
+def test_taking_only_the_batchs_dtype_gets_no_warning():
     found = clipped_grad_sum(
         lambda m, b: loss(m, b).type_as(BATCH["x"]), two_layers(plain), BATCH, max_grad_norm=1
     )

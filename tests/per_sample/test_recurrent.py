@@ -1,4 +1,4 @@
-"""Recurrent layers keep factors, and run once for all examples. tests/proofs has their settings."""
+"""Recurrent layers stay factored, and run once for all examples. tests/proofs varies options."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Calls that plain vmap gets wrong, and the slow way that the unlisted ones take."""
+"""Calls that plain vmap gets wrong, and the slow way for calls that the table lacks."""
 
 import copy
 
@@ -79,6 +79,7 @@ class Doubled(torch.autograd.Function):
 
 
 # Each takes the model, `x` of shape [2, 4] and an index of shape [1], and names its slow call.
+# None means that the whole loss must fall back to the loop.
 CALLS = {
     "index_fill": (lambda m, x, i: (m.w * x).index_fill(0, i, 0.0), "torch.Tensor.index_fill"),
     "chunked loss": (chunked_head, "torch.nn.functional.linear_cross_entropy"),

@@ -205,7 +205,7 @@ def test_an_example_that_the_loop_cannot_compute_hides_no_other(monkeypatch):
         verify(loss, model, batch)
 
 
-def drawing_in_vain(model, batch):
+def drawing_without_effect(model, batch):
     return loss(model, batch) + 0 * torch.rand(())
 
 
@@ -224,7 +224,7 @@ FLAKY = {
 
 
 @pytest.mark.parametrize("kind", FLAKY)
-def test_a_result_that_is_unsteady_on_our_side_alone_is_a_mismatch(monkeypatch, kind):
+def test_a_result_that_only_our_route_varies_is_a_mismatch(monkeypatch, kind):
     model, (factors, words) = two_layers(plain), FLAKY[kind]
     scale_our_gradient(monkeypatch, model.first.weight, factors().__next__)
     with pytest.raises(RuntimeError, match=words):
@@ -233,9 +233,9 @@ def test_a_result_that_is_unsteady_on_our_side_alone_is_a_mismatch(monkeypatch, 
 
 @pytest.mark.parametrize(
     ("loss_fn", "factor"),
-    [(drawing_in_vain, 1.1), (drawing_in_vain, torch.nan), (drawing, torch.nan)],
+    [(drawing_without_effect, 1.1), (drawing_without_effect, torch.nan), (drawing, torch.nan)],
 )
-def test_a_draw_does_not_excuse_what_it_cannot_cause(monkeypatch, loss_fn, factor):
+def test_a_random_loss_does_not_hide_a_real_fault(monkeypatch, loss_fn, factor):
     model = two_layers(plain)
     scale_our_gradient(monkeypatch, model.first.weight, lambda: factor)
     with pytest.raises(RuntimeError, match="differ from those of a plain loop"):

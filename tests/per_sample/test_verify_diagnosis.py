@@ -123,7 +123,7 @@ def lost_in_our_route(monkeypatch):
     return model_with
 
 
-def test_a_route_that_ignores_detach_is_not_acquitted(lost_in_our_route):
+def test_a_route_that_ignores_detach_is_reported(lost_in_our_route):
     """Plain finite differences would agree with it."""
     model = lost_in_our_route(lambda x: (x + x.detach()) / 2)
     with pytest.raises(RuntimeError, match="Finite differences agree with the loop") as caught:
@@ -147,7 +147,7 @@ def test_a_custom_backward_pass_is_not_overruled(lost_in_our_route):
         verify(loss, model, BATCH)
 
 
-def test_a_backward_pass_that_is_wrong_only_for_one_example_is(lost_in_our_route):
+def test_a_backward_pass_that_is_wrong_only_for_one_example_is_overruled(lost_in_our_route):
     model = lost_in_our_route(WrongForOne.apply)
     assert_the_loop_is_overruled(loss, model, BATCH, "reaches first.bias last")
 

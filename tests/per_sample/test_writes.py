@@ -1,4 +1,4 @@
-"""No write from within a loss outlasts the call, and one that changes nothing is no fault."""
+"""No write from within a loss outlasts the call, and one that changes nothing is allowed."""
 
 import collections
 import copy

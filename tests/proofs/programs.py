@@ -16,7 +16,7 @@ from tests.proofs.trials import weighted_sum
 
 SIZE = 3  # Of every axis, so that a swapped axis changes no shape.
 
-# `a` and `b` are variables. `i` holds two of the example's indices, `n` one without axes, `mask`
+# `a` and `b` are variables. `i` holds two of the example's indices, `n` one as a scalar, `mask`
 # its three flags, and `k` is a number below SIZE.
 VIEWS = (
     *("{a}.T", "{a}.mT", "{a}[{k}]", "{a}[..., {k}:]", "{a}[None]", "{a}.view(-1)", "{a}.detach()"),
@@ -109,7 +109,7 @@ class Program:
         scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "m": model}
         scope |= {name: x[0] for name, x in batch.items()}
         exec(self._compiled(repr(self)), scope)
-        # Where a shape depends on data, `weighted_sum` splits the microbatch. Some do without.
+        # Where a shape depends on data, `weighted_sum` splits the microbatch, so some skip it.
         values = [scope[f"v{i}"] for i in range(self._variables)]
         sums = [
             x.cos().sum() if i % 3 == 2 else weighted_sum(x.sin()) for i, x in enumerate(values)

@@ -1,4 +1,4 @@
-"""All of torch's OpInfo and ModuleInfo samples, on whichever way they take, and in our own loop."""
+"""All of torch's OpInfo and ModuleInfo samples, both vectorised and in our own loop."""
 
 import contextlib
 import copy

@@ -54,7 +54,7 @@ def by_its_entry(call):
 
 
 def compare_dtypes(func, rng, count):
-    """Returns how many calls were compared."""
+    """Compares a function's result dtypes with and without vmap, and returns how many calls ran."""
     calls, compared = samples.calls_for(func, torch.float32), 0
     for call in rng.sample(calls, min(len(calls), count)):
         for first, others in itertools.product((torch.float16, torch.float32), repeat=2):

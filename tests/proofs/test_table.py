@@ -33,8 +33,7 @@ RANDOM = {
     F.dropout1d: lambda x: F.dropout1d(x.view(1, -1, 1), 0.25).view(-1) / 2,
     F.dropout2d: lambda x: F.dropout2d(x.view(1, -1, 1, 1), 0.25).view(-1) / 2,
 }
-# tests/per_sample/test_quantised.py holds the first, on bitsandbytes' own layers. Packed sequences
-# differ in shape, and test_recurrent.py holds those.
+# These need whole models: see tests/per_sample/test_quantised.py, and test_recurrent.py here.
 ELSEWHERE = {quantised.bitsandbytes_layer, packing.pack}
 DETERMINISTIC = [func for func in TABLE if func not in RANDOM and func not in ELSEWHERE]
 
@@ -49,7 +48,7 @@ def repeatable(call):
 
 
 def trials_of(func, rng):
-    """Yields endless trials. The first give each operand each of the main roles."""
+    """Yields the number of samples, then endless trials. The first try each main role in turn."""
     by_dtype = [list(map(repeatable, samples.calls_for(func, dtype))) for dtype in DTYPES]
     assert any(by_dtype), "the table has an entry without samples"
     main = next(calls for calls in by_dtype if calls)
@@ -117,7 +116,7 @@ LOOKUPS = {
 @pytest.mark.parametrize("index", [-4, -1, 3])
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_an_index_never_reaches_another_example(name, index):
-    """Where torch refuses it for the middle example alone, so do we."""
+    """If torch refuses the middle example's index, we must raise too."""
     call = samples.Call(LOOKUPS[name], (torch.randn(3, 2), torch.tensor([index])), {})
     try:
         Trial(call, ["activation", "data"]).run()

@@ -1,4 +1,4 @@
-"""Runs one call within a per-sample loss, and holds the result against a plain loop.
+"""Runs one call within a per-sample loss, and compares the result with a plain loop.
 
 A trial draws at random where each operand comes from, its dtype and its layout, the size of the
 microbatch, and whether autocast is on.
@@ -31,6 +31,8 @@ class InvalidTrialError(Exception):
 
 
 class Outcome(NamedTuple):
+    """The gradients and aux of one run. `passes` counts its microbatches."""
+
     grads: dict
     aux: Any
     slow_calls: tuple = ()
@@ -73,7 +75,7 @@ def by_our_routes(loss_fn, model, batch, microbatch_size=None, in_a_loop=False):
 
 
 def assert_close(found, expected, share, what):
-    """Within a share of this tensor's own largest value, and not finite in the same places."""
+    """The tolerance is `share` of the largest value, or of 1. Non-finite values must match."""
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype), what
     found, expected = found.to_dense(), expected.to_dense()
     finite = expected.nan_to_num(0, 0, 0) if not expected.is_complex() else expected.abs()
@@ -85,7 +87,7 @@ def assert_close(found, expected, share, what):
 
 
 def assert_isolated(before, after, changed, share):
-    """The other examples keep their bits, unless the change has moved them to another batch."""
+    """The other examples' gradients are bitwise equal, or close if the route has changed."""
     same_route = before[2:] == after[2:] and before.passes == 1
     for name, x in before.grads.items():
         others = [i for i in range(len(x)) if i != changed]
@@ -94,10 +96,10 @@ def assert_isolated(before, after, changed, share):
 
 
 def check_model(model, batch, rng, is_smooth=True):
-    """Holds a model that returns its loss and aux against the loop, and returns our outcome.
+    """Compares a model that returns its loss and aux with the loop, and returns our outcome.
 
-    It draws the precision and the size of the microbatch. Under autocast, the yardstick is the
-    error that the loop itself makes. That needs a smooth model: rounding to 16 bits can move a
+    It draws the precision and the size of the microbatch. Under autocast, the tolerance is twice
+    the loop's own error. That needs a smooth model: rounding to 16 bits can move a
     value across a kink, in the loop or in ours, and so change the gradient by any amount.
     """
     dtype, autocast = rng.choice(
@@ -147,13 +149,15 @@ def is_inexact(x):
 
 
 def rounding_of(*dtypes):
-    """The share by which two right results may differ, by the narrowest dtype that they used."""
+    """Returns the relative tolerance for the narrowest of these dtypes."""
     shares = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2e-5}
     return max(shares.get(dtype.to_real(), 1e-10) for dtype in dtypes)
 
 
 @dataclasses.dataclass
 class Trial:
+    """One call within a per-sample loss. `roles` says where each operand comes from."""
+
     call: Any
     roles: list
     examples: int = 3
@@ -161,7 +165,7 @@ class Trial:
     autocast: torch.dtype | None = None
     is_strided: bool = False  # Whether each example's operands have their axes reversed in memory.
     then_writes: str | None = None  # Into the call's "result" or its "operand", to show aliasing.
-    shuffles_integers: bool = True  # Not for a function that trusts its integers.
+    shuffles_integers: bool = True  # Off for a function that does not validate its integers.
     in_a_loop: bool = False
     poison: float = torch.nan  # What replaces one example, to show that the others do not read it.
 
@@ -191,7 +195,7 @@ class Trial:
         )
 
     def run(self):
-        """Returns our outcome, once it has passed."""
+        """Asserts that our results equal the loop's, and returns our outcome."""
         model, batch = self._model(), self._batch()
         self._returns_values = True
         with warnings.catch_warnings(action="ignore"):
