@@ -131,7 +131,7 @@ def test_training_leaves_no_callback_or_hook_behind(tmp_path):
     assert not run.optimizer.original_optimizer._optimizer_step_pre_hooks
 
 
-@pytest.mark.parametrize("name", ["_metrics", "_total_train_tokens", "router_aux_loss_coef"])
+@pytest.mark.parametrize("name", ["_metrics", "_total_train_tokens"])
 def test_an_attribute_of_trls_that_is_renamed(tmp_path, name):
     run = sft.trainer(tmp_path, bf16=False)
     vars(run)["renamed"] = vars(run).pop(name)

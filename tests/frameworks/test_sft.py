@@ -13,9 +13,10 @@ import trl
 
 from tests.frameworks import sft, trainers
 from tests.frameworks.trainers import assert_matches_loop, llama
-from torch_bridge import dp
+from torch_bridge import clipped_grad_sum, dp
 from torch_bridge._compat.functorch import transform_depth
 from torch_bridge.dp._trainer import fused_head
+from torch_bridge.dp._trainer.losses import example_loss
 
 
 def dft_loss(logits, labels):
@@ -58,16 +59,61 @@ def test_its_losses(tmp_path, changes, loss):
     assert_matches_loop(run, llama(), loss=loss)
 
 
-def test_each_example_has_its_own_load_balancing_loss(tmp_path):
+def mixtral():
+    torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 384}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 3}
     config = transformers.MixtralConfig(**sizes, **heads, router_aux_loss_coef=0.5)
-    model = transformers.MixtralForCausalLM(config)
+    return transformers.MixtralForCausalLM(config)
+
+
+def test_each_example_has_its_own_load_balancing_loss(tmp_path):
+    model = mixtral()
     private, parts = {"log_training_loss": True}, {"model": copy.deepcopy(model)}
     run = sft.trainer(tmp_path, private=private, parts=parts, bf16=False, max_steps=1)
     result, data = run.train(), sft.dataset().with_format("torch")
     losses = [model(**data[[i]], output_router_logits=True).loss for i in run.batches.ids()[0]]
     assert result.training_loss == pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*one example at a time")
+@pytest.mark.parametrize(
+    "options_for",
+    [
+        pytest.param(lambda x: {"output_router_logits": True}, id="the config's router weight"),
+        pytest.param(
+            lambda x: {"output_router_logits": True, "router_aux_loss_coef": 3.0},
+            id="the call's router weight",
+        ),
+        pytest.param(lambda x: {"labels": None, "shift_labels": x}, id="shifted labels"),
+        pytest.param(lambda x: {"support_ids": torch.stack([x, x + 1], -1)}, id="support"),
+        pytest.param(lambda x: {"score_ids": x[..., None] + 1}, id="scores"),
+    ],
+)
+def test_a_subclass_gets_what_trls_head_gives_for_its_options(tmp_path, options_for):
+    def loss_fn(model, batch):
+        ids = batch["input_ids"]
+        outputs = model(ids, **{"labels": ids} | options_for(ids), fused_lm_head=True)
+        scores = outputs.score_log_probs
+        return outputs.loss + (0 if scores is None else scores.mean())
+
+    class Own(sft.PrivateSFT):
+        def compute_loss(self, model, inputs, **options):
+            return loss_fn(model, inputs)
+
+    parts = {"model": mixtral()}
+    run = sft.trainer(tmp_path, Own, parts=parts, bf16=False, router_aux_loss_coef=0.1)
+    run.current_gradient_accumulation_steps = 1  # Trainer sets this in its loop.
+    batch = {"input_ids": torch.randint(3, 60, (2, 5), generator=torch.Generator().manual_seed(0))}
+    expected = [loss_fn(run.model, {"input_ids": x[None]}) for x in batch["input_ids"]]
+    grads = [torch.autograd.grad(x, list(run.model.parameters())) for x in expected]
+    private_loss = example_loss(run)
+    clipped = clipped_grad_sum(private_loss, run.model, batch, max_grad_norm=1)
+    torch.testing.assert_close(clipped.losses, torch.stack(expected))
+    norms = torch.stack([torch.nn.utils.get_total_norm(x) for x in grads])
+    torch.testing.assert_close(clipped.norms, norms, rtol=1e-4, atol=0)
+    outside_vmap = private_loss(run.model, {"input_ids": batch["input_ids"][:1]})
+    torch.testing.assert_close(outside_vmap, expected[0])
 
 
 def test_a_subclass_reads_the_fused_heads_outputs(tmp_path):

@@ -12,7 +12,8 @@ from torch_bridge.dp._trainer.padding import IGNORED_LABEL
 
 Forward = Callable[..., Any]
 
-_MOST_LOGITS = 1 << 25  # That one example may form outside vmap.
+_MOST_LOGITS = 1 << 25  # Outside vmap, an example with more logits goes through TRL's head.
+_ONLY_IN_TRLS_HEAD = ("support_ids", "score_ids")  # Options that the stand-in does not implement.
 
 
 def _entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -49,24 +50,24 @@ class _Skipped:
         return [self] * chunks
 
 
-def with_plain_head(model: Any, aux_weight: float, statistics: Collection[str]) -> Forward:
+def with_plain_head(model: Any, statistics: Collection[str]) -> Forward:
     """Answers `fused_lm_head=True` from the model's own logits.
 
     Each statistic costs passes over the logits, so only those in `statistics` are computed.
     """
     output_class, forward = trainers.FusedCausalLMOutput, model.forward
-    vocabulary = model.config.get_text_config().vocab_size
+    config = model.config.get_text_config()
 
     def plain_forward(*inputs: Any, fused_lm_head: bool = False, **options: Any) -> Any:
         if not fused_lm_head:
             return forward(*inputs, **options)
-        tokens: Any = options.get("labels", options.get("shift_labels"))
-        if not functorch.transform_depth() and tokens.numel() * vocabulary > _MOST_LOGITS:
-            # Outside vmap, as in the first batch's check, only TRL's head does without the logits.
+        if _needs_trls_head(options, config.vocab_size):
             with trainers.with_narrow_head_tiles():
                 return forward(*inputs, fused_lm_head=True, **options)
         labels, targets = options.pop("labels", None), options.pop("shift_labels", None)
         count = options.pop("num_items_in_batch", None)
+        if (aux_weight := options.pop("router_aux_loss_coef", None)) is None:
+            aux_weight = getattr(config, "router_aux_loss_coef", 0.0)
         outputs = forward(*inputs, **options)
         logits = outputs.logits.float()
         if targets is None:  # The last token has no target. Slicing it off would copy the logits.
@@ -88,3 +89,15 @@ def with_plain_head(model: Any, aux_weight: float, statistics: Collection[str]) 
         return output_class(loss=loss, aux_loss=aux_loss, **fields, **skipped)
 
     return plain_forward
+
+
+def _needs_trls_head(options: dict[str, Any], vocabulary: int) -> bool:
+    """Whether the call has an option that only TRL's head takes, or its logits are too large.
+
+    Under vmap, large logits are never formed. Outside it, as in the first batch's check, only
+    TRL's head avoids them.
+    """
+    if any(options.get(name) is not None for name in _ONLY_IN_TRLS_HEAD):
+        return True
+    labels = options["labels"] if options.get("shift_labels") is None else options["shift_labels"]
+    return not functorch.transform_depth() and labels.numel() * vocabulary > _MOST_LOGITS

@@ -122,7 +122,6 @@ def _plain_forwards(trainer: Any, recipe: Recipe) -> Iterator[tuple[torch.nn.Mod
     if is_dpo(trainer) and member("trl", trainer, "use_weighting"):
         statistics.append("log_sum_sq_probs")
     model = trainers.unwrap_peft_model(trainer.model)
-    aux_weight = member("trl", trainer, "router_aux_loss_coef")
-    yield model, with_plain_head(model, aux_weight, statistics)
+    yield model, with_plain_head(model, statistics)
     if (reference := reference_model(trainer)) is not None:
-        yield reference, with_plain_head(reference, aux_weight, ())
+        yield reference, with_plain_head(reference, ())
