@@ -27,7 +27,6 @@ from tests.per_sample.support import Function, loss
 from torch_bridge import per_sample_grads
 
 SCALE = 1.5
-COLLECTIONS = 0
 
 
 def scaled_by(read):
@@ -47,23 +46,24 @@ def assert_follows(loss_fn, model, change, python_runs, traces=1):
     assert before.keys() != after.keys() or any(not x.equal(after[n]) for n, x in before.items())
 
 
-def test_the_garbage_collectors_callbacks_are_not_the_losss(python_runs):
-    def callback(*_):
-        global COLLECTIONS
-        COLLECTIONS += 1
+def test_a_garbage_collection_is_not_a_side_effect_of_the_loss(python_runs):
+    settings = argparse.Namespace(scale=1.5, collections=0)
 
-    before, thresholds = COLLECTIONS, gc.get_threshold()
+    def callback(*_):
+        settings.collections += 1
+
+    thresholds = gc.get_threshold()
     gc.callbacks.append(callback)
     gc.set_threshold(50)
     try:
-        loss_fn, model = compiled(loss), mlp()
+        loss_fn, model = compiled(scaled_by(lambda: settings.scale)), mlp()
         for _ in range(2):
             assert_right(loss_fn, model)
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(callback)
     assert len(python_runs) == 1
-    assert before < COLLECTIONS
+    assert settings.collections > 0
     assert gc.isenabled()
 
 

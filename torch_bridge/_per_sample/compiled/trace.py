@@ -93,8 +93,8 @@ def record(
     recorder.is_paused = lambda: observer.is_within(quantised._mixes)
     result = observer.run(roots, lambda: with_cleanup(run, clean_up))
     all_reads.add(reads.of_batch, reads.of_example)
-    if changed := observer.snapshot.first_change():
-        return Recording(result, [], None, changed)
+    if observer.changed:
+        return Recording(result, [], None, observer.changed)
     outputs: list[torch.Tensor] = []
     with modes.no_function_handlers():
         template = Template(result, objective.parameters, outputs)

@@ -45,6 +45,7 @@ class Observer:
 
     Attributes:
         refusal: Why no guard can cover this run, if none can.
+        changed: The path of something that the loss has modified, if there is one.
     """
 
     def __init__(
@@ -56,26 +57,32 @@ class Observer:
         """
         self.snapshot, self._on_native_call = Snapshot(self._watch), on_native_call
         self.refusal: str | None = None
+        self.changed: str | None = None
         self._unobserved = {x.__code__ for x in (*unobserved, Observer._note_read)}
         self._is_observed: dict[tuple[int, int], bool] = {}  # By the ids of code and its globals.
         self._ignored_frame: types.FrameType | None = None
         self._original_hooks: dict[type, Any] = {}
-        self._thread, self._collects_garbage = threading.get_ident(), False
+        self._thread = threading.get_ident()
 
     def run(self, roots: Mapping[str, Any], body: Callable[[], Result]) -> Result:
         def observed() -> Result:
             for path, x in roots.items():
                 self.snapshot.add(x, path)
-            gc.disable()  # Its callbacks and finalisers would pass for the loss's own code.
             sys.setprofile(hook := self._on_event)
             result = body()
             if sys.getprofile() is not hook:
                 self._refuse("it starts a profiler; do that outside the loss")
             return result
 
-        with _one_at_a_time:
-            self._collects_garbage = gc.isenabled()
+        def without_garbage_collection() -> Result:
+            gc.disable()  # What its callbacks and finalisers do would be blamed on the loss.
             result = with_cleanup(observed, self._stop)
+            self.changed = self.snapshot.first_change()
+            return result
+
+        with _one_at_a_time:
+            restore = gc.enable if gc.isenabled() else gc.disable
+            result = with_cleanup(without_garbage_collection, restore)
         if self.snapshot.opaque:
             self._refuse(
                 f"it reads {self.snapshot.opaque}, whose changes cannot be seen; read that outside "
@@ -89,8 +96,6 @@ class Observer:
 
     def _stop(self) -> None:
         sys.setprofile(None)
-        if self._collects_garbage:
-            gc.enable()
         self._ignored_frame = None
         self.snapshot.watch = lambda _: False  # A cycle would keep the model's tensors for a while.
         for kind, original in self._original_hooks.items():
