@@ -346,7 +346,7 @@ def test_what_is_refused(tmp_path, kind, changes, words):
     [
         ("trl", "KTOTrainer", "mixes examples: .* estimated from the other examples' completions"),
         ("trl.experimental.orpo", "ORPOTrainer", "use SFTTrainer, DPOTrainer, RewardTrainer"),
-        ("trl.experimental.gkd", "GKDTrainer", "not known to keep examples apart"),
+        ("trl.experimental.gkd", "GKDTrainer", "its loss may mix examples"),
     ],
 )
 def test_trls_other_trainers_are_refused(module, name, words):

@@ -165,7 +165,9 @@ class PrivacyEngine:
         schedule = ClippingSchedule(clipping, max_grad_norm, module, names, options)
         refuse_other_options(options)
         if schedule.adaptive:
-            schedule.adaptive.gradient_multiplier(multiplier)  # It raises if there is none.
+            schedule.adaptive.gradient_multiplier(
+                multiplier
+            )  # Raises if the count's noise is too low.
             if callable(noise):
                 raise ValueError("clipping='adaptive' is accounted for only with Gaussian noise")
         settings: dict[str, Any] = {
@@ -339,7 +341,7 @@ def _parts(module: nn.Module, optimizer: Any, *schedulers: Any) -> checkpoint.Pa
 
 
 def _checked_shards(module: nn.Module, group_by: Any, noise: Any) -> ShardedSums | None:
-    """Checks the model, and returns what keeps its sums if it is under `fully_shard`."""
+    """Checks the model, and returns a `ShardedSums` for it if it is under `fully_shard`."""
     if not fsdp.is_sharded(module):
         check_model(module)
         return None
@@ -354,7 +356,7 @@ def _checked_shards(module: nn.Module, group_by: Any, noise: Any) -> ShardedSums
 
 
 def _digest_of(parameters: list[torch.Tensor]) -> str:
-    """A step's noise changes every weight, so a few of each parameter's will do."""
+    """Hashes each parameter's first values. That suffices, since noise changes every weight."""
     local = (p.to_local() if isinstance(p, DTensor) else p for p in parameters if p.requires_grad)
     samples = (x.detach().flatten()[:16].cpu().to(torch.complex64).numpy() for x in local)
     return digest_of_weights(samples)

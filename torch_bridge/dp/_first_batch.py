@@ -14,6 +14,8 @@ _SKIPPED = (
 
 
 class FirstBatchCheck:
+    """Runs `verify` on each batch until one has gradients to compare."""
+
     def __init__(self, module: torch.nn.Module, verify: bool) -> None:
         self._module, self._is_due = module, verify
         self._warned_of: set[str] = set()

@@ -103,17 +103,21 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
             return accumulator.with_part(earlier, batch, call)
 
         def run() -> tuple[Pending, ClippedBatch]:
-            return loss_scaling.taking_over_from_scalers(ledger, clip)
+            return loss_scaling.intercepting_grad_scalers(ledger, clip)
 
-        pending, found = run()
+        pending, clipped = run()
         # Other ranks hold shards of this sum, and a rerun could not take those back.
         if not earlier and self.loss_scale is None and not accumulator.shards:
             device = self._parameters()[0].device.type
-            pending = pending._replace(rerun=loss_scaling.under_the_present_autocast(run, device))
+            pending = pending._replace(rerun=loss_scaling.with_current_autocast(run, device))
         self._guard.watch(trained)
         try:
-            accumulator.pending, self.norms, self._noisy_step.releases = pending, found.norms, None
-            return (found.losses, found.aux) if has_aux else found.losses
+            accumulator.pending, self.norms, self._noisy_step.releases = (
+                pending,
+                clipped.norms,
+                None,
+            )
+            return (clipped.losses, clipped.aux) if has_aux else clipped.losses
         except BaseException:
             accumulator.pending = earlier
             raise
@@ -128,12 +132,12 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
             return outside_torch_compile(self._module, PrivateOptimizer.step, self, closure)
         self._check_frameworks()
         result = closure() if closure else None
-        if self._is_only_making_state():
+        if self._is_initialising_state():
             self.original_optimizer.step()
         elif self.pre_step():
             self.original_optimizer.step()
             self._guard.trust(self._parameters())
-            self._watch_target()
+            self._warn_if_over_target()
         return result
 
     def pre_step(self, closure: Any = None) -> bool:
@@ -158,7 +162,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
 
         # In this order, an exception can waste a batch or some budget, but never release a sum
         # twice, without noise, or before it is accounted for.
-        batch = accumulator.use_up()
+        batch = accumulator.consume_batch()
         self._noisy_step.take(pending, batch, parameters, multiplier, divisor)
         if accumulator.sampler.has_skipped and not self._ledger.mechanism.has_skipped:
             self._ledger.remember(has_skipped=True)
@@ -183,7 +187,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
                 step with the multiplier `(s**-2 + noise_multiplier**-2) ** -0.5`.
         """
         mean = self._noisy_step.current_releases().mean(values, bounds, noise_multiplier)
-        self._watch_target()
+        self._warn_if_over_target()
         return mean
 
     def release_quantile(
@@ -195,7 +199,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         """
         releases = self._noisy_step.current_releases()
         quantile = releases.quantile(values, q, bounds, noise_multiplier)
-        self._watch_target()
+        self._warn_if_over_target()
         return quantile
 
     def state_dict(self) -> dict[str, Any]:
@@ -204,7 +208,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         Loading it resumes epsilon, before or after `make_private`. The next epoch is a whole one.
         """
         state = self.original_optimizer.state_dict()
-        # A distributed checkpoint loads only the keys that a new run has, but a tuple whole.
+        # A distributed checkpoint drops the keys that a new run lacks, but loads a tuple whole.
         state["param_groups"][0][BUDGET] = (self._ledger.state_dict(),)
         return state
 
@@ -231,13 +235,13 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         return self._noisy_step.ledger
 
     def _check_frameworks(self) -> None:
-        """An adapter raises here if its framework has got past it."""
+        """A framework's adapter raises here if the framework has bypassed it."""
 
     def _parameters(self) -> list[torch.Tensor]:
         return [p for group in self.param_groups for p in group["params"]]
 
-    def _is_only_making_state(self) -> bool:
-        """`torch.distributed.checkpoint` fills a new optimizer by a step on zeros, at rate 0."""
+    def _is_initialising_state(self) -> bool:
+        """Whether this is `torch.distributed.checkpoint`'s dummy step, with zero `.grad` and lr."""
         has_batch = self._accumulator.pending or self._accumulator.sampler.due()
         if has_batch or any(x.get("lr", 1) for x in self.param_groups):
             return False
@@ -245,13 +249,16 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         return all(x is not None and not x.any() for x in map(_local, grads))
 
     def _begin_scaling(self, scale: float) -> None:
-        """A scaler that the loss never called shows itself only after the first `backward`."""
+        """Sets the loss scale, and repeats the first `backward`, which ran without one.
+
+        A scaler that the loss never calls is first seen in `scaler.step` or `scaler.unscale_`.
+        """
         self.loss_scale = scale
         if (pending := self._accumulator.pending) and pending.rerun:
-            self._accumulator.pending, found = pending.rerun()
-            self.norms = found.norms
+            self._accumulator.pending, clipped = pending.rerun()
+            self.norms = clipped.norms
 
-    def _watch_target(self) -> None:
+    def _warn_if_over_target(self) -> None:
         if self._target:
             self._target.warn_if_passed(self._ledger, stacklevel=3)
 

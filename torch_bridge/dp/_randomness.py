@@ -20,6 +20,8 @@ Gaussian = Callable[[TensorSpec, float], torch.Tensor]  # Draws a tensor of the 
 
 
 class Randomness(randomness.Randomness):
+    """Adds noise from torch's generators to the seeds and counters that both engines share."""
+
     def gaussian(self, *key: int) -> Gaussian:
         """Returns a source of Gaussian noise. The same key and calls give the same noise."""
         generators: dict[torch.device, torch.Generator] = {}

@@ -17,6 +17,8 @@ _PIECE = 2**21  # The bytes of a GPU's chunk that one thread fills.
 
 
 class SecureRandomness(secure.SecureRandomness, Randomness):
+    """Draws the noise from an AES keystream instead of torch's generators."""
+
     def gaussian(self, *key: int) -> Gaussian:
         aes_key, nonces = self.aes_key(*key), itertools.count()
 

@@ -21,6 +21,8 @@ BUDGET = "jaxattn"  # A key in the first parameter group, which any torch optimi
 
 
 class Ledger(ledger.Ledger):
+    """Adds the data loader's position, optimizer states and Opacus' accountants to the ledger."""
+
     randomness: Randomness
     settings = Settings()  # The latest run's, for the report.
     earlier_stages: EarlierStages | None = None

@@ -28,6 +28,8 @@ class Request(NamedTuple):
 
 
 class Lockstep:
+    """Exchanges the ranks' requests over gloo, so that all run the same collectives in order."""
+
     def __init__(self) -> None:
         self._group = dist.new_group(backend="gloo")  # On the host, so that no GPU synchronises.
         self._failed_rank: int | None = None

@@ -52,10 +52,10 @@ def require_same_examples(dataset: Any, model: torch.nn.Module) -> None:
 
 def _probe(dataset: Any, indices: Iterator[int]) -> Digests:
     hashes: dict[str, Any] = {}
-    several = getattr(dataset, "__getitems__", None)
+    get_items = getattr(dataset, "__getitems__", None)
     with _fixed_global_generators():
         for index in indices:
-            item = several([index]) if several else [dataset[index]]
+            item = get_items([index]) if get_items else [dataset[index]]
             item = item[0] if isinstance(item, list) and len(item) == 1 else item
             for name, value in _fields("dataset[i]", item, _DEPTH):
                 hashes.setdefault(name, hashlib.sha256()).update(value)

@@ -26,6 +26,8 @@ _READING_NO_VALUES = {
 
 
 class StandIns(DispatchMode):
+    """A dispatch mode that gathers a unit's weights when they are read, and frees older units."""
+
     def __init__(self, units: list[Unit], gather: Callable[[int], object]) -> None:
         """`gather(number)` must call `fill` for each sharded parameter of that unit."""
         super().__init__()

@@ -18,7 +18,10 @@ _ABSENT = object()
 
 
 class ShardedSums:
-    """Every method is collective, but the ranks may call `compute` unequally often in a step."""
+    """Computes clipped sums for a model under `fully_shard`.
+
+    All ranks must take part in each step, but they may call `compute` a different number of times.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         dispatch.require_suspension()
@@ -63,18 +66,18 @@ class ShardedSums:
         originals = [(holder, key, holder.get(key, _ABSENT)) for holder, key, _ in changes]
         thread = modes.ThreadState(())
 
-        def lend() -> Result:
+        def install() -> Result:
             self._stand_ins = stand_ins
             _replace(changes)
             modes.enter_mode(stand_ins)
             return function()
 
-        def give_back() -> None:
+        def restore() -> None:
             thread.restore()
             _replace(originals)
             self._stand_ins = None
 
-        return with_cleanup(lend, give_back)
+        return with_cleanup(install, restore)
 
     def _start(self) -> None:
         self._sums = {}

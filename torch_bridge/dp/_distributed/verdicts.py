@@ -16,6 +16,8 @@ _numbers = itertools.count()  # All ranks make their optimizers in the same orde
 
 
 class Verdicts:
+    """Shares the result of each rank's checks, once a step, until all ranks have finished them."""
+
     def __init__(self, model: torch.nn.Module) -> None:
         # Sharded ranks run in lockstep, and there an error on one already stops them all.
         self._is_needed = ranks.rank_and_count()[1] > 1 and not fsdp.is_sharded(model)

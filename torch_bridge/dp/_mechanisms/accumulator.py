@@ -33,7 +33,7 @@ class Accumulator:
         self._first_batch = FirstBatchCheck(module, verify)
         self._collation = CollationCheck(module, loader, verify)
         self._verdicts = Verdicts(module)
-        # Between a batch's parts: the sums that survive `clear`, and the loader's pass of theirs.
+        # Between a batch's parts: the sums that survive `clear`, and the loader pass they are from.
         self._held: tuple[Pending | None, Any] | None = None
 
     def reshard(self) -> None:
@@ -87,7 +87,7 @@ class Accumulator:
             self.pending = self.pending.plus(shards)
         return self.pending
 
-    def use_up(self) -> Batch:
+    def consume_batch(self) -> Batch:
         """Marks the batch as used by a step, and forgets its sums."""
         assert self.pending
         batch = self.sampler.use_batch_of(self.pending.examples, self.pending.batch_number)

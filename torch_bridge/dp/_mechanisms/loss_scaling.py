@@ -102,10 +102,11 @@ class _ScalerInLoss(BaseException):
         self.scaler = scaler
 
 
-def taking_over_from_scalers(ledger: Ledger, passes: Callable[[float | None], Result]) -> Result:
-    """Runs `passes(loss_scale)`, with `GradScaler.scale` as the identity.
+def intercepting_grad_scalers(ledger: Ledger, passes: Callable[[float | None], Result]) -> Result:
+    """Runs `passes(loss_scale)`, during which `GradScaler.scale` returns its input unchanged.
 
-    If there is no loss scale yet, the first scaler that the loss calls sets it.
+    If there is no loss scale yet, the first scaler that the loss calls sets it, and `passes` starts
+    again.
     """
     _PATCH.refresh()  # Another library may have restored the methods that it once replaced.
     context = contextvars.copy_context()
@@ -118,7 +119,7 @@ def taking_over_from_scalers(ledger: Ledger, passes: Callable[[float | None], Re
     return context.run(passes, ledger.mechanism.loss_scale)
 
 
-def under_the_present_autocast(call: Callable[[], Result], device: str) -> Callable[[], Result]:
+def with_current_autocast(call: Callable[[], Result], device: str) -> Callable[[], Result]:
     """Returns `call`, bound to the autocast setting that is in force now."""
     dtype, enabled = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 

@@ -64,10 +64,10 @@ class FunctionNoise(IndependentNoise):
     def _apply(self, normal: Callable[[], torch.Tensor], shape: Sequence[int]) -> torch.Tensor:
         noise = self._function(normal)
         if not isinstance(noise, torch.Tensor) or noise.shape != shape:
-            found = tuple(noise.shape) if isinstance(noise, torch.Tensor) else type(noise).__name__
+            actual = tuple(noise.shape) if isinstance(noise, torch.Tensor) else type(noise).__name__
             raise ValueError(
                 f"the noise function must return a tensor of normal()'s shape {tuple(shape)}, got "
-                f"{found}"
+                f"{actual}"
             )
         return noise
 

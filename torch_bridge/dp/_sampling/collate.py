@@ -60,8 +60,8 @@ class Collate:
                 )
 
     def fetch(self, indices: list[int]) -> Any:
-        several = getattr(self._dataset, "__getitems__", None)
-        return several(indices) if several else [self._dataset[i] for i in indices]
+        get_items = getattr(self._dataset, "__getitems__", None)
+        return get_items(indices) if get_items else [self._dataset[i] for i in indices]
 
 
 def _dense_tensors(batch: Any) -> list[torch.Tensor]:

@@ -1,6 +1,6 @@
 """Collates each example alone, so that no example's row can depend on the other examples.
 
-Rows of equal shapes are then joined into stacks, each of which is an ordinary batch.
+Rows of equal shapes are then concatenated. Each result, called a stack, is an ordinary batch.
 """
 
 import functools
@@ -30,13 +30,16 @@ class FetchedAlone(Subset[Any]):
         super().__init__(dataset, range(len(dataset)))
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
-        if several := getattr(self.dataset, "__getitems__", None):
-            return [several([i])[0] for i in indices]
+        if get_items := getattr(self.dataset, "__getitems__", None):
+            return [get_items([i])[0] for i in indices]
         return [self.dataset[i] for i in indices]
 
 
 class CollateInStacks(CollatesAlone):
-    """Returns a list of stacks, with the largest rows first unless it `keeps_order`."""
+    """A collate function that returns a list of stacks.
+
+    The stacks with the largest rows come first. With `keeps_order`, only adjacent rows are stacked.
+    """
 
     def __init__(self, loader: DataLoader[Any], keeps_order: bool, takes_pairs: bool) -> None:
         self._collate, self._dataset = Collate(loader.collate_fn, loader.dataset), loader.dataset
@@ -54,6 +57,7 @@ class CollateInStacks(CollatesAlone):
         return list(map(_stacked, by_kind.values()))
 
     def first_row(self) -> Any:
+        """Returns the data set's first example, collated alone and not yet padded."""
         return self._alone(self._dataset[0])
 
     def as_batch_of_one(self, row: Any) -> Any:
@@ -70,6 +74,8 @@ class CollateInStacks(CollatesAlone):
 
 
 class _Row(NamedTuple):
+    """One collated example, flattened as a pytree."""
+
     leaves: list[Any]
     structure: pytree.TreeSpec
     kind: Hashable  # Rows of one kind can be stacked.
@@ -86,6 +92,7 @@ def _flattened(row: Any) -> _Row:
 
 
 def _kind_of(x: Any) -> Any:
+    """Returns a key that is equal for two fields if they can be concatenated."""
     if isinstance(x, torch.Tensor) and x.layout in (torch.strided, torch.sparse_coo):
         return x.shape, x.dtype, x.layout, x.device
     if isinstance(x, np.ndarray):
@@ -94,7 +101,7 @@ def _kind_of(x: Any) -> Any:
         return type(x), x
     if type(x) in (list, tuple) and isinstance(x[0], _PLAIN):
         return type(x), type(x[0])
-    # The row stays alone. A list of several rows' tensors could be taken for a list of fields.
+    # This row is not stacked: a list of several rows' tensors could be mistaken for their fields.
     return object()
 
 
@@ -114,9 +121,10 @@ def _stacked(rows: list[_Row]) -> Any:
 
 
 class Part(Mapping[str, Any]):
-    """The stacks of one accumulation step. One without examples has an empty stack.
+    """The stacks of one gradient accumulation step. A part without examples has one empty stack.
 
-    Trainer counts tokens in what it takes for a batch, so each field reads as one long row.
+    Trainer treats a part as a batch when it counts tokens, so looking up a field returns the values
+    of all stacks as one long row.
     """
 
     def __init__(self, *stacks: Any) -> None:
@@ -137,7 +145,7 @@ class Part(Mapping[str, Any]):
 
 
 def cut_into_parts(stacks: list[Any], count: int, microbatch: int) -> list[Part]:
-    """Shares the stacks' microbatches out evenly, and keeps the rows in their order."""
+    """Divides the stacks' microbatches evenly among `count` parts, keeping the rows in order."""
     microbatches = [
         (number, range(size)[start : start + microbatch])
         for number, size in enumerate(map(trainers.find_batch_size, stacks))
@@ -147,13 +155,15 @@ def cut_into_parts(stacks: list[Any], count: int, microbatch: int) -> list[Part]
     parts = []
     for start, stop in itertools.pairwise(ends):
         runs = itertools.groupby(microbatches[start:stop], lambda x: x[0])
-        own = [select_examples(stacks[n], [i for _, rows in run for i in rows]) for n, run in runs]
-        parts.append(Part(*own or [select_examples(stacks[0], [])]))
+        selected = [
+            select_examples(stacks[n], [i for _, rows in run for i in rows]) for n, run in runs
+        ]
+        parts.append(Part(*selected or [select_examples(stacks[0], [])]))
     return parts
 
 
 def for_each_stack(training_step: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """Trainer calls `training_step` once for a part, but an override expects an ordinary batch."""
+    """Makes `training_step` run once for each stack, since overrides expect an ordinary batch."""
 
     @functools.wraps(training_step)
     def step(model: torch.nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Stands in for TRL's fused language-model head, which vmap cannot run."""
+"""Replaces TRL's fused language-model head, which vmap cannot run, by one that uses logits."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
@@ -25,7 +25,7 @@ def _log_sum_sq_probs(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tens
     return (2 * logits.detach()).logsumexp(-1) - 2 * logits.detach().logsumexp(-1)
 
 
-# The further fields of the head's output, with one value for each token.
+# The optional fields of the head's output. Each has one value for each token.
 _STATISTICS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "entropy": _entropy,
     "is_top1": lambda logits, targets: logits.argmax(-1) == targets,
@@ -34,26 +34,26 @@ _STATISTICS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 }
 
 
-class _Skipped:
-    """Stands in for a statistic that only feeds metrics. Unlike zeros, it cannot reach a loss."""
+class _SkippedStatistic:
+    """Replaces a statistic that TRL only logs. Unlike zeros, it raises if a loss uses it."""
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise unsupported("trl", "its loss", "it computes with a statistic that it only logged")
 
-    def _absorb(self, *args: Any, **kwargs: Any) -> "_Skipped":
+    def _return_self(self, *args: Any, **kwargs: Any) -> "_SkippedStatistic":
         return self
 
-    __getitem__ = __mul__ = __and__ = detach = sum = mean = float = _absorb
+    __getitem__ = __mul__ = __and__ = detach = sum = mean = float = _return_self
 
-    def chunk(self, chunks: int, dim: int = 0) -> list["_Skipped"]:
+    def chunk(self, chunks: int, dim: int = 0) -> list["_SkippedStatistic"]:
         return [self] * chunks
 
 
 def with_plain_head(model: Any, statistics: Collection[str]) -> Forward:
-    """Answers `fused_lm_head=True` from the model's own logits.
+    """Returns a `forward` that computes the outputs of `fused_lm_head=True` from ordinary logits.
 
-    Each statistic costs passes over the logits, so only those in `statistics` are computed.
+    Each statistic costs extra passes over the logits, so only those in `statistics` are computed.
     """
     output_class, forward = trainers.FusedCausalLMOutput, model.forward
     config = model.config.get_text_config()
@@ -85,7 +85,7 @@ def with_plain_head(model: Any, statistics: Collection[str]) -> Forward:
         fields = {name: _STATISTICS[name](logits, targets) for name in statistics}
         fields |= {"log_probs": -losses.view_as(targets), "label_mask": mask}
         fields = {name: x.masked_fill(~mask, 0)[:, kept] for name, x in fields.items()}
-        skipped = dict.fromkeys(_STATISTICS.keys() - fields, _Skipped())
+        skipped = dict.fromkeys(_STATISTICS.keys() - fields, _SkippedStatistic())
         return output_class(loss=loss, aux_loss=aux_loss, **fields, **skipped)
 
     return plain_forward
@@ -94,8 +94,8 @@ def with_plain_head(model: Any, statistics: Collection[str]) -> Forward:
 def _needs_trls_head(options: dict[str, Any], vocabulary: int) -> bool:
     """Whether the call has an option that only TRL's head takes, or its logits are too large.
 
-    Under vmap, large logits are never formed. Outside it, as in the first batch's check, only
-    TRL's head avoids them.
+    Under vmap, the vectorised route computes a large head in tiles. Outside it, as in the first
+    batch's check, only TRL's head does.
     """
     if any(options.get(name) is not None for name in _ONLY_IN_TRLS_HEAD):
         return True

@@ -1,8 +1,8 @@
-"""Keeps the draws of dropout and of collators apart from the global random generators.
+"""Gives dropout and collators secret random numbers, apart from the global generators.
 
-Trainer saves those generators' states, and the seed that they started from. How far they had come
-would give away the batches' sizes. Known dropout masks would also let one example change the
-gradients of the others, by moving them to other rows.
+Trainer saves the global generators' seed and states, and the number of draws between the two would
+reveal the batch sizes. Also, with known dropout masks, adding one example would change the others'
+gradients, because they would move to rows with other masks.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ _STREAM_TAG = 0x64726F70  # Separates these streams from the engine's, which has
 
 
 class SecretGenerators:
+    """Derives seeds from a secret that is never saved: the user's `seed`, or else OS entropy."""
+
     def __init__(self, seed: int | None) -> None:
         self._secret = np.random.SeedSequence(None if seed is None else [seed, _STREAM_TAG])
 

@@ -1,4 +1,4 @@
-"""An example's loss is what the trainer's own `compute_loss` gives for a batch of it alone."""
+"""Builds the per-example loss: the trainer's own `compute_loss` on a batch of one example."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch_bridge.dp._trainer import pairs, reference, trl_losses
 
 
 def example_loss(trainer: Any) -> LossFn:
-    """While the loss runs, the other processes and accumulation steps are hidden from it."""
+    """Returns a `loss_fn` in which `compute_loss` sees one process and one accumulation step."""
     as_inputs = pairs.as_trl_batch if trl_losses.takes_pairs(trainer) else dict
 
     def loss_fn(model: torch.nn.Module, example: Any) -> torch.Tensor:
@@ -20,7 +20,7 @@ def example_loss(trainer: Any) -> LossFn:
         with (
             replacing("torch_bridge", (trainer, "_computing_losses", True)),
             trainers.as_the_only_part(trainer),
-            reference.forgetting(trl_losses.reference_model(trainer)),
+            reference.restoring_state(trl_losses.reference_model(trainer)),
             reference.keeping_frozen(trainer),
             trl_losses.on_one_example(trainer),
         ):

@@ -42,9 +42,9 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
 
     It takes `privacy=PrivacyArguments(...)` beside the trainer's own arguments. Each optimizer step
     is one noisy step on one Poisson batch, whose expected size is `per_device_train_batch_size` x
-    `gradient_accumulation_steps` x processes. `compute_loss` is shown one example at a time.
-    Of TRL's trainers it serves `SFTTrainer`, and with a pair as one example `DPOTrainer` and
-    `RewardTrainer`.
+    `gradient_accumulation_steps` x processes. `compute_loss` is given one example at a time.
+    It also works with TRL's `SFTTrainer`, `DPOTrainer` and `RewardTrainer`. For the last two, a
+    preference pair is one example.
 
     For callbacks, `.grad` is empty until `on_optimizer_step`, when it holds the noisy gradient.
     With `fp16`, an example that overflows is repeated at a lower loss scale, so no step is skipped.
@@ -84,7 +84,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             super().create_accelerator_and_postprocess()
 
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
-        """In a batch, one pair's length could change the reference values of the others."""
+        """Runs training pairs one at a time, so that no pair's length affects another's values."""
         with reference.keeping_frozen(self):
             if dataset is not self.train_dataset:
                 return super()._precompute_ref_logps(dataset, name, batch_size)
@@ -94,7 +94,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
                 return super()._precompute_ref_logps(dataset, name, 1)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Trainer's own. What is frozen stays so, even if the loss switches between adapters."""
+        """Trainer's `prediction_step`, with frozen weights kept frozen if it switches adapters."""
         with reference.keeping_frozen(self):
             return super().prediction_step(*args, **kwargs)
 
@@ -103,8 +103,8 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         refusals.check_arguments(self.args, self.privacy.log_training_loss)
         refusals.check_trainer(self)
         self._hook_calls.start(self)
-        is_released = self.privacy.noisy_loss_bounds is not None
-        self._noisy_loss = NoisyLoss(self.privacy) if is_released else None
+        has_noisy_loss = self.privacy.noisy_loss_bounds is not None
+        self._noisy_loss = NoisyLoss(self.privacy) if has_noisy_loss else None
         with contextlib.ExitStack() as self._until_train_ends:
             for callback in filter(None, (self._hook_calls, self._noisy_loss)):
                 self.add_callback(callback)
@@ -112,7 +112,7 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             step = for_each_stack(self.training_step)
             with replacing("transformers", (self, "training_step", step)):
                 result = super().train(*args, **kwargs)
-        self._hook_calls.require("_prepare_for_training")  # Even if no callback was called.
+        self._hook_calls.require("_prepare_for_training")  # In case Trainer ran no callbacks.
         if self.privacy.log_training_loss:
             return result
         loss = self._noisy_loss.mean() if self._noisy_loss else math.nan
@@ -142,18 +142,18 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         self._example_loss = compiled_if_asked(example_loss(self), self.args)
         key = (self.args.process_index, self.state.global_step)
         with self._generators.as_global(*key), warnings.catch_warnings():
-            if resume_from_checkpoint:  # The restored steps are among those of the target.
+            if resume_from_checkpoint:  # The target already includes the restored steps.
                 warnings.filterwarnings("ignore", "target_epsilon counts from zero")
             self.optimizer, loader = self._plan.make_private(max_steps)
         if self._noisy_loss and self.privacy.target_epsilon is not None:
-            self._noisy_loss.make_room(self.optimizer)
+            self._noisy_loss.reserve_budget(self.optimizer)
         self._batches = itertools.chain.from_iterable(itertools.repeat(loader))
         self._until_train_ends.callback(delattr, self, "_batches")  # Stops the loader's workers.
         if self.args.max_grad_norm not in (0, transformers.TrainingArguments.max_grad_norm):
             clip = functools.partial(_clip_noisy_gradient, self.args.max_grad_norm)
             hook = self.optimizer.original_optimizer.register_step_pre_hook(clip)
             self._until_train_ends.callback(hook.remove)
-        # The model has its autocast, and needs no DDP, because the engine adds up the gradients.
+        # Marking the model as prepared keeps DDP off it, since the engine sums the gradients.
         private = self.optimizer
         with replacing("accelerate", (self.model, accelerate.PREPARED, True)):
             super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
@@ -190,9 +190,9 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         self._hook_calls.require("get_batch_samples")
         model.train()
         self.optimizer.train()
-        nothing = torch.zeros((), device=self.args.device)
+        zero = torch.zeros((), device=self.args.device)
         if not trainers.find_batch_size(inputs):
-            return nothing
+            return zero
         with self._secret_generators():
             losses = self.optimizer.backward(self._example_loss, trainers.on_device(self, inputs))
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
@@ -200,11 +200,11 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         if self._noisy_loss:
             self._noisy_loss.add(losses)
         if not self.privacy.log_training_loss:
-            return nothing
-        return losses.sum().to(nothing) / self._mean_rows
+            return zero
+        return losses.sum().to(zero) / self._mean_rows
 
     def _secret_generators(self) -> contextlib.AbstractContextManager[None]:
-        """Each use within a step gets other random numbers, and a resumed run the same ones."""
+        """Seeds the global generators anew at each use, in a way that a resumed run repeats."""
         key = (self.args.process_index, self.state.global_step, next(self._seedings_in_step))
         return self._generators.as_global(*key)
 
@@ -216,12 +216,12 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
         self._hook_calls.note("_get_grad_norm")
 
     def floating_point_ops(self, inputs: Any) -> int:
-        """The count is proportional to the batch's tokens, so it is zero unless asked for."""
+        """Returns zero unless `log_training_loss`, because the count reveals the batch's tokens."""
         self._hook_calls.note("floating_point_ops")
         return super().floating_point_ops(inputs) if self.privacy.log_training_loss else 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Adds `epsilon`, and leaves out the training figures that have no noise."""
+        """Adds `epsilon`, and leaves out the training metrics that have no noise."""
         self._hook_calls.note("log")
         if self._computing_losses:
             warnings.warn(
@@ -231,16 +231,16 @@ class PrivateTrainerMixin(_Trainer):  # type: ignore[misc]
             )
             return
         if not self.privacy.log_training_loss:
-            asked_for = [name for name in _UNNOISED_METRICS if logs.pop(name, None) is not None]
-            if self._noisy_loss and "loss" in asked_for:
+            removed = [name for name in _UNNOISED_METRICS if logs.pop(name, None) is not None]
+            if self._noisy_loss and "loss" in removed:
                 logs["loss"] = self._noisy_loss.mean_since_the_last_log()
-            if self._noisy_loss and "train_loss" in asked_for:
+            if self._noisy_loss and "train_loss" in removed:
                 logs["train_loss"] = self._noisy_loss.mean()
         logs["epsilon"] = self._records.epsilon()
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Writes the budget and the privacy report, and then the weights that they are for."""
+        """Writes the privacy budget and report first, so that no weights are saved without them."""
         self._hook_calls.note("save_model")
         if self.args.should_save:
             folders = {Path(self.args.output_dir if output_dir is None else output_dir)}

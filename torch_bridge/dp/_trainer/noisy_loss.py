@@ -11,16 +11,16 @@ from torch_bridge.dp._trainer.arguments import PrivacyArguments
 
 
 class NoisyLoss(transformers.TrainerCallback):
-    """The losses of one call of `train`. Every process holds the same released values."""
+    """Keeps the noisy mean losses of one call of `train`. They are the same in every process."""
 
     def __init__(self, privacy: PrivacyArguments) -> None:
         self._bounds, self._ratio = privacy.noisy_loss_bounds, privacy.noisy_loss_ratio
-        self._losses: list[torch.Tensor] = []  # Of the step that is under way.
+        self._losses: list[torch.Tensor] = []  # The current step's per-example losses.
         self._released: list[float] = []
         self._logged = 0
 
-    def make_room(self, optimizer: Any) -> None:
-        """Raises a calibrated noise multiplier, so that a step and its release cost what it did."""
+    def reserve_budget(self, optimizer: Any) -> None:
+        """Raises the noise multiplier, so that the steps and releases together meet the target."""
         optimizer.noise_multiplier *= math.hypot(1, 1 / self._ratio) * (1 + 1e-12)  # Round up.
 
     def add(self, losses: torch.Tensor) -> None:

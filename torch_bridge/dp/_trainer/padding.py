@@ -1,6 +1,7 @@
 """Pads an example to a length that depends only on its own, so that many have the same shape.
 
-Privacy needs none of this. So a padding is only proposed here, and used if it keeps the gradient.
+This is only for speed. The module proposes a padding, and `plan` uses it only after checking that
+it does not change the gradient.
 """
 
 import re
@@ -14,8 +15,8 @@ import transformers
 IGNORED_LABEL = -100
 
 _SHORTEST = 16
-_PROBE_LENGTHS = (2, 5)  # In a short row, even a convolution's few taps reach the padding.
-# What each field of one value for each token is padded with. None stands for the pad token.
+_PROBE_LENGTHS = (2, 5)  # Short, so that even a small convolution reaches the padding.
+# The fill value of each per-token field. None stands for the pad token.
 _INPUT_FIELDS = {
     "input_ids": None,
     "attention_mask": 0,
@@ -29,24 +30,28 @@ _TARGET_FIELDS = {
     "decoder_input_ids": None,
     "decoder_attention_mask": 0,
 }
-# The settings at which a model may end or change its ways. One too many only adds a shape.
+# Matches config entries that may be a maximum length, or a length at which the model's behaviour
+# changes. No example is padded past one. A false match only adds a shape.
 _LIMIT = re.compile("position|seq|ctx|context|length|window|chunk|block_size")
 
 
 def padded_length(length: int, limits: list[int]) -> int:
-    """The next of 16, 24, 32, 48, 64, ..., unless one of `limits` comes first."""
+    """Rounds `length` up to 16, 24, 32, 48, 64, ..., or to one of `limits` if that comes first."""
     power = max(1 << (length - 1).bit_length(), _SHORTEST)
     fits_below = power > _SHORTEST and length <= power * 3 // 4
     return min([power * 3 // 4 if fits_below else power, *(x for x in limits if x >= length)])
 
 
 class Padding:
-    """Pads on the right those rows that have the given fields, and leaves the others alone."""
+    """Pads a row on the right if it has exactly the expected fields, and else returns it as is."""
 
     def __init__(
         self, sequences: list[dict[str, int]], others: dict[str, Any], limits: list[int]
     ) -> None:
-        """Each of `sequences` gives the fill values of fields that share a length."""
+        """Each of `sequences` maps fields that share a length to their fill values.
+
+        `others` has the shape and dtype of each field that is not padded.
+        """
         self._sequences, self._others, self._limits = sequences, others, limits
 
     def __call__(self, row: Any) -> Any:
@@ -63,7 +68,9 @@ class Padding:
     def _fits(self, row: Any) -> bool:
         if not isinstance(row, Mapping) or row.keys() != set(self._others).union(*self._sequences):
             return False
-        return all(_form_of(row[name]) == form for name, form in self._others.items()) and all(
+        return all(
+            _shape_and_dtype(row[name]) == expected for name, expected in self._others.items()
+        ) and all(
             all(_is_tokens(row[name]) for name in fills)
             and len({row[name].shape for name in fills}) == 1
             for fills in self._sequences
@@ -71,10 +78,10 @@ class Padding:
 
 
 def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, list[Any]] | None:
-    """Returns a padding for rows with these fields, and made-up rows to try it on.
+    """Returns a padding for rows like `first_row`, and synthetic rows on which to check it.
 
-    Nothing but the fields' names and types comes from the data, so no example decides how the
-    others are padded.
+    Only the fields' names and types come from the data, so no example decides how the others are
+    padded. It returns None if the model or a field is not recognised.
     """
     config: Any = getattr(trainer.model, "config", None)
     is_known = isinstance(config, transformers.PreTrainedConfig) and isinstance(first_row, Mapping)
@@ -83,8 +90,8 @@ def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, list[Any]] |
     text = config.get_text_config()
     if not isinstance(vocabulary := getattr(text, "vocab_size", None), int):
         return None
-    named: Any = getattr(text, "pad_token_id", None)
-    pad_token: int = named if named in range(vocabulary) else 0
+    configured: Any = getattr(text, "pad_token_id", None)
+    pad_token: int = configured if configured in range(vocabulary) else 0
 
     def fills_of(fields: Mapping[str, int | None], shape: torch.Size | None) -> dict[str, int]:
         return {
@@ -100,16 +107,16 @@ def propose_padding(trainer: Any, first_row: Any) -> tuple[Padding, list[Any]] |
         sequences = [fills_of(_INPUT_FIELDS | _TARGET_FIELDS, shape)]
     sequences = [x for x in sequences if x]
     others = {n: x for n, x in first_row.items() if not any(n in fills for fills in sequences)}
-    if not all(_is_of_the_whole_example(name, x) for name, x in others.items()):
+    if not all(_has_no_token_axis(name, x) for name, x in others.items()):
         return None
     names = [name for fills in sequences for name in fills]
     probes = [
-        {name: _made_up_value(x) for name, x in others.items()}
-        | {name: _made_up_tokens(name, first_row[name], length, vocabulary) for name in names}
+        {name: _synthetic_value(x) for name, x in others.items()}
+        | {name: _synthetic_tokens(name, first_row[name], length, vocabulary) for name in names}
         for length in _PROBE_LENGTHS
     ]
-    forms = {name: _form_of(x) for name, x in others.items()}
-    return Padding(sequences, forms, _limits_of(trainer)), probes
+    shapes = {name: _shape_and_dtype(x) for name, x in others.items()}
+    return Padding(sequences, shapes, _limits_of(trainer)), probes
 
 
 def _is_tokens(x: Any) -> bool:
@@ -117,22 +124,22 @@ def _is_tokens(x: Any) -> bool:
     return is_matrix and not x.is_floating_point()
 
 
-def _is_of_the_whole_example(name: str, x: Any) -> bool:
-    """An unknown field with a second axis might have to be padded along with the tokens."""
+def _has_no_token_axis(name: str, x: Any) -> bool:
+    """Whether a field has no token axis. An unknown field with a second axis might have one."""
     return x is None or (isinstance(x, torch.Tensor) and (x.ndim == 1 or name == "labels"))
 
 
-def _form_of(x: Any) -> Any:
+def _shape_and_dtype(x: Any) -> Any:
     return (x.shape, x.dtype) if isinstance(x, torch.Tensor) else type(x)
 
 
-def _made_up_value(x: torch.Tensor | None) -> torch.Tensor | None:
-    """Class 0 always exists, and a weight of 1 hides no gradient."""
+def _synthetic_value(x: torch.Tensor | None) -> torch.Tensor | None:
+    """Returns 0 for integers, which is a valid class, and 1 for floats, which may be weights."""
     return None if x is None else torch.full_like(x, x.is_floating_point())
 
 
-def _made_up_tokens(name: str, like: torch.Tensor, length: int, vocabulary: int) -> torch.Tensor:
-    """The two texts of a pair differ, or their gradients would cancel."""
+def _synthetic_tokens(name: str, like: torch.Tensor, length: int, vocabulary: int) -> torch.Tensor:
+    """Returns a synthetic field. A pair's two texts differ, or their gradients would cancel."""
     positions = torch.arange(len(like) * length, device="cpu").view(-1, length)
     if name.endswith("input_ids"):
         return ((vocabulary // 2 + positions) % vocabulary).to(like)
@@ -143,15 +150,15 @@ def _made_up_tokens(name: str, like: torch.Tensor, length: int, vocabulary: int)
 
 
 def _limits_of(trainer: Any) -> list[int]:
-    """Position tables end at these lengths, longrope switches, and the data is truncated."""
+    """Returns the lengths at which position tables end, longrope switches or data is truncated."""
     tokenizers = trainer.processing_class, getattr(trainer.data_collator, "tokenizer", None)
-    found = [getattr(x, "model_max_length", None) for x in tokenizers]
-    found += [getattr(x, "max_length", None) for x in (trainer.args, trainer.data_collator)]
-    found += _limits_in(trainer.model.config.to_dict())
+    lengths = [getattr(x, "model_max_length", None) for x in tokenizers]
+    lengths += [getattr(x, "max_length", None) for x in (trainer.args, trainer.data_collator)]
+    lengths += _limits_in(trainer.model.config.to_dict())
     # Prompt tuning puts its own tokens in front of the example's.
     adapters = getattr(trainer.model, "peft_config", {}).values()
     prefixes = {0, *(getattr(x, "num_virtual_tokens", None) or 0 for x in adapters)}
-    limits = {x - n for x in found if type(x) is int for n in prefixes}
+    limits = {x - n for x in lengths if type(x) is int for n in prefixes}
     return sorted(x for x in limits if x > max(_PROBE_LENGTHS))
 
 

@@ -1,7 +1,7 @@
-"""Makes one row of a preference pair, so that it is sampled and clipped as one example.
+"""Turns a preference pair into one row, so that it is sampled and clipped as one example.
 
-TRL's collators put all chosen texts above all rejected ones. So one pair's `input_ids` are
-`[2, tokens]`, and those of a stack are `[pairs, 2, tokens]`.
+TRL's collators put all chosen texts before all rejected ones. So one pair's `input_ids` are `[2,
+tokens]`, and those of a stack are `[pairs, 2, tokens]`.
 """
 
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ import torch
 
 
 def as_one_row(pair: Any) -> Any:
-    """Puts an axis of examples in front of what a collator has made of one pair."""
+    """Adds a leading example axis to each field of one collated pair."""
     if isinstance(pair, Mapping):
         return {name: as_one_row(x) for name, x in pair.items()}
     if isinstance(pair, torch.Tensor | np.ndarray):
@@ -21,7 +21,7 @@ def as_one_row(pair: Any) -> Any:
 
 
 def as_trl_batch(rows: Any) -> Any:
-    """Undoes `as_one_row`. Several pairs come only from the check for a loss that mixes them."""
+    """Undoes `as_one_row`. Only the check for a loss that mixes examples passes several pairs."""
     if isinstance(rows, Mapping):
         return {name: as_trl_batch(x) for name, x in rows.items()}
     if not isinstance(rows, torch.Tensor | np.ndarray | list):

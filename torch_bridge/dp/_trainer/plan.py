@@ -21,10 +21,10 @@ from torch_bridge.dp._trainer.padding import Padding, propose_padding
 
 
 class Plan:
-    """The sampling for one call of `train`. Its units are examples, or with `group_by` groups."""
+    """Sets up the sampling for one call of `train`. A unit is an example, or a whole group."""
 
     def __init__(self, trainer: Any, loader: DataLoader[Any]) -> None:
-        """`loader` is the trainer's ordinary one. It gives the data set and the collator."""
+        """`loader` is the trainer's ordinary loader, which supplies the data set and collator."""
         self._trainer, args = trainer, trainer.args
         self._loader, self._groups = original_of(loader), _group_ids(trainer)
         self._units = plan_sampling(self._loader, None, self._groups, 1).units
@@ -45,9 +45,10 @@ class Plan:
             )
 
     def step_counter(self) -> DataLoader[Any]:
-        """A loader without data, by whose length Trainer counts epochs and accumulation steps.
+        """Returns a loader without data, whose length tells Trainer how many steps an epoch has.
 
-        Trainer skips part of it when it resumes, while the engine's loader keeps its own position.
+        Trainer skips part of this loader when it resumes. The engine's loader, which has the real
+        batches, keeps its own position.
         """
         args = self._trainer.args
         rounded = math.floor if args.dataloader_drop_last else math.ceil
@@ -62,7 +63,8 @@ class Plan:
         # A group's rows stay together.
         keeps_order = self._groups is not None
         collate = CollateInStacks(self._loader, keeps_order, trl_losses.takes_pairs(trainer))
-        # Each pass draws its workers' seed, which would shift a resumed run's other draws.
+        # Each epoch draws a seed for the workers. With the global generator, that draw would shift
+        # a resumed run's other random numbers.
         generator = torch.Generator("cpu").manual_seed(random.getrandbits(64))
         settings = settings_of(self._loader, collate_fn=collate, generator=generator)
         loader = DataLoader(FetchedAlone(self._loader.dataset), self._batch_size, **settings)
@@ -92,7 +94,7 @@ class Plan:
         )
         if privacy.convert and (reference := trl_losses.reference_model(trainer)) is not None:
             convert_if_possible(reference)
-        collate.padding = _harmless_padding(trainer, optimizer, collate)
+        collate.padding = _checked_padding(trainer, optimizer, collate)
         return optimizer, loader
 
     def parts_of(self, stacks: list[Any]) -> list[Part]:
@@ -100,8 +102,8 @@ class Plan:
         return cut_into_parts(stacks, count, self._microbatch)
 
 
-def _harmless_padding(trainer: Any, optimizer: Any, collate: CollateInStacks) -> Padding | None:
-    """Returns a padding that the trainer's loss does not notice, on made-up examples."""
+def _checked_padding(trainer: Any, optimizer: Any, collate: CollateInStacks) -> Padding | None:
+    """Returns a padding that leaves the gradients of synthetic examples unchanged, or None."""
     collator, first_row = trainer.data_collator, collate.first_row()
     if collator is transformers.default_data_collator or isinstance(
         collator, transformers.DefaultDataCollator
@@ -111,7 +113,7 @@ def _harmless_padding(trainer: Any, optimizer: Any, collate: CollateInStacks) ->
         return None
     padding, rows = proposal
 
-    def is_harmless() -> bool:
+    def keeps_gradients() -> bool:
         with attempt(), trainers.before_the_first_step(trainer):
             loss_fn = example_loss(trainer)
             is_same = SameGradient(loss_fn, trainer.model, False, optimizer.max_grad_norm)
@@ -123,7 +125,9 @@ def _harmless_padding(trainer: Any, optimizer: Any, collate: CollateInStacks) ->
 
     trainer.model.train()
     shards = optimizer._accumulator.shards
-    return padding if (shards.compute(is_harmless)[0] if shards else is_harmless()) else None
+    return (
+        padding if (shards.compute(keeps_gradients)[0] if shards else keeps_gradients()) else None
+    )
 
 
 def _group_ids(trainer: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The budget and the privacy report beside a trainer's weights, and in its model card."""
+"""Saves the privacy budget and report beside a trainer's weights, and in its model card."""
 
 import copy
 import dataclasses
@@ -19,21 +19,25 @@ _SECTION = re.compile(f"{_START}.*?{_END}", re.DOTALL)
 _EARLIER_STAGE = "the earlier private training of the weights that this run started from"
 
 
-class _Cached(NamedTuple):
+class _CachedReport(NamedTuple):
+    """A report, with the accountant's history and the step count for which it was computed."""
+
     history: Any
     steps: int
     report: PrivacyReport
 
 
 class Records:
+    """Writes a trainer's privacy files, and warns of saved budgets that its epsilon leaves out."""
+
     def __init__(self, engine: PrivacyEngine, delta: float) -> None:
         self._engine, self._delta = engine, delta
-        self._cached: _Cached | None = None  # Epsilon can take seconds.
+        self._cached: _CachedReport | None = None  # Epsilon can take seconds.
         self._warned_of: set[Path] = set()
-        self._starts_from: dict[str, int] = {}  # The runs that trained the model's first weights.
+        self._earlier_runs: dict[str, int] = {}  # Those that trained the weights we started from.
 
     def warn_of_uncounted_budgets(self, model: Any, *destinations: str | Path) -> None:
-        """Looks where the model was loaded from, and where this trainer will write."""
+        """Looks for budget files in the folder that the model came from, and in `destinations`."""
         source = getattr(model, "name_or_path", None)
         for folder in filter(None, (source, *destinations)):
             path = Path(folder, BUDGET_FILE).resolve()
@@ -43,7 +47,7 @@ class Records:
                 continue
             self._warned_of.add(path)
             if folder is source:
-                self._starts_from = runs
+                self._earlier_runs = runs
             place = "the model was loaded from" if folder is source else "this trainer writes to"
             warnings.warn(
                 f"{place} {folder}, whose {BUDGET_FILE} records private training that this "
@@ -55,13 +59,13 @@ class Records:
             )
 
     def epsilon(self) -> float:
-        """Under BandMF, most steps leave the history as it is, and so epsilon too."""
+        """Returns epsilon, from the cache if the history is unchanged, as in most BandMF steps."""
         if self._cached and self._cached.history == self._engine.accountant.history:
             return self._cached.report.epsilon
         return self._report().epsilon
 
     def write(self, folder: Path) -> None:
-        """A model card that has the report is brought up to date, since the weights are new."""
+        """Saves the budget and the report, and updates the report in an existing model card."""
         folder.mkdir(parents=True, exist_ok=True)
         files.write(self._engine.state_dict(), folder / BUDGET_FILE, {})
         self._report().save(folder / _REPORT_FILE)
@@ -79,14 +83,14 @@ class Records:
         ledger = self._engine._ledger
         progress = copy.copy(ledger.accountant.history), ledger.randomness.steps
         if not self._cached or self._cached[:2] != progress:
-            self._cached = _Cached(*progress, self._engine.report(self._delta))
+            self._cached = _CachedReport(*progress, self._engine.report(self._delta))
         report = self._cached.report
-        if ledger.counts(self._starts_from):
+        if ledger.counts(self._earlier_runs):
             return report
         return dataclasses.replace(report, not_covered=(_EARLIER_STAGE, *report.not_covered))
 
     def _runs_in(self, path: Path) -> dict[str, int]:
-        """Reads a budget of any accountant. One that cannot be read is taken to be uncounted."""
+        """Returns a budget file's steps by run. An unreadable file counts as one unknown run."""
         try:
             saved = self._engine._ledger.parse_for_any_accountant(files.read(path, {}))
         except (ValueError, LookupError, TypeError):

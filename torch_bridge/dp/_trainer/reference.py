@@ -1,4 +1,4 @@
-"""Keeps DPO's pass through the reference from affecting the other pairs, or what is trained."""
+"""Keeps DPO's reference pass from affecting other pairs, or changing which weights train."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,8 +13,8 @@ from torch_bridge.dp._trainer import trl_losses
 
 
 @contextlib.contextmanager
-def forgetting(model: torch.nn.Module | None) -> Iterator[None]:
-    """Drops what a forward pass stores in the model, as dynamic RoPE does its longest length."""
+def restoring_state(model: torch.nn.Module | None) -> Iterator[None]:
+    """Undoes what a forward pass stores in the model, such as dynamic RoPE's longest length."""
     if model is None:
         yield
         return
@@ -28,7 +28,7 @@ def forgetting(model: torch.nn.Module | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_frozen(trainer: Any) -> Iterator[None]:
-    """When PEFT switches back from the reference, it makes the whole adapter trainable."""
+    """Freezes parameters again on exit, because PEFT unfreezes an adapter when it switches back."""
     switches = trl_losses.is_dpo(trainer) and trl_losses.reference_model(trainer) is None
     frozen = [p for p in trainer.model.parameters() if not p.requires_grad] if switches else []
     try:
@@ -41,15 +41,15 @@ def keeping_frozen(trainer: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def precomputing_alone(trainer: Any) -> Iterator[None]:
-    """Surrounds TRL's pass over the training set, which must be given batches of one pair."""
+    """Isolates the pairs while TRL precomputes reference log-probabilities, in batches of one."""
     compute = trainer.compute_ref_log_probs
 
     def alone(model: torch.nn.Module, inputs: Any) -> Any:
-        with forgetting(model):
+        with restoring_state(model):
             return compute(model, inputs)
 
     with (
         replacing("trl", (trainer, "compute_ref_log_probs", alone)),
-        trainers.with_own_cache(trainer, "each pair alone"),  # An ordinary run's came from batches.
+        trainers.with_own_cache(trainer, "each pair alone"),  # Other runs cache batched values.
     ):
         yield

@@ -1,4 +1,4 @@
-"""The trainers, and the settings of transformers' and TRL's, that a private run cannot honour."""
+"""Refuses the trainers, and the transformers and TRL settings, that cannot be made private."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _REFUSED_IF_SET = {
     "fsdp": f"it sums gradients before they can be clipped; {_USE_PROCESSES}",
     "activation_offloading": "it cannot move vmap's tensors; use activation checkpointing",
 }
-_ASK_FOR_IT = "leave it at its default, or set PrivacyArguments.log_training_loss"
+_UNSET_OR_OPT_IN = "leave it at its default, or set PrivacyArguments.log_training_loss"
 # DPO's losses in which a pair's term depends on that pair alone, and those in which it does not.
 _PAIRWISE_LOSSES = (
     *("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair"),
@@ -33,9 +33,9 @@ _KTO = (
     "the other examples' completions, so clipping cannot bound one example's influence. For "
     'apo_zero_unpaired, which has no such term, DPOTrainer has loss_type="apo_zero" on pairs'
 )
-_UNCHECKED = (
-    "it is not known to keep examples apart, and to log nothing about them without noise. Of TRL's "
-    f"trainers, use {', '.join(trl_losses.RECIPES)}"
+_UNSUPPORTED_TRAINER = (
+    "its loss may mix examples, or log statistics of them without noise. The supported TRL "
+    f"trainers are {', '.join(trl_losses.SUPPORTED_TRAINERS)}"
 )
 
 
@@ -54,9 +54,13 @@ def check_arguments(args: transformers.TrainingArguments, log_training_loss: boo
     if "underflow_overflow" in args.debug:
         faults["debug"] = "it prints the training examples' activations; leave it empty"
     if not log_training_loss and args.include_num_input_tokens_seen != "no":
-        faults["include_num_input_tokens_seen"] = f"it counts the training tokens; {_ASK_FOR_IT}"
+        faults["include_num_input_tokens_seen"] = (
+            f"it counts the training tokens; {_UNSET_OR_OPT_IN}"
+        )
     if not log_training_loss and not args.skip_memory_metrics:
-        faults["skip_memory_metrics"] = f"peak memory gives away the batches' sizes; {_ASK_FOR_IT}"
+        faults["skip_memory_metrics"] = (
+            f"peak memory gives away the batches' sizes; {_UNSET_OR_OPT_IN}"
+        )
     for name, why in faults.items():
         raise ValueError(f"a private trainer cannot honour {name}={getattr(args, name)!r}: {why}")
 
@@ -98,7 +102,7 @@ def check_trainer(trainer: Any) -> None:
 
 
 def check_bases(trainer_class: type, mixin: type) -> None:
-    """The mixin replaces `training_step`, so no base class may bypass it or have its own lost."""
+    """Raises if a base class would bypass the mixin, or has its own `training_step` or TRL loss."""
     bases = trainer_class.__mro__
     position = bases.index(mixin)
     if transformers.Trainer in bases[:position]:
@@ -109,7 +113,7 @@ def check_bases(trainer_class: type, mixin: type) -> None:
     known = transformers.Trainer, trl_losses.trl_class(trainer_class)
     for base in (x for x in bases[position + 1 :] if x not in known):
         if trl_losses.is_of_trl(base) and vars(base).keys() & {"compute_loss", "training_step"}:
-            why = _KTO if base.__name__ == "KTOTrainer" else _UNCHECKED
+            why = _KTO if base.__name__ == "KTOTrainer" else _UNSUPPORTED_TRAINER
             raise TypeError(f"{mixin.__name__} cannot make {base.__name__} private, because {why}")
         if "training_step" in vars(base):
             raise TypeError(

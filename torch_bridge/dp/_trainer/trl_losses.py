@@ -1,7 +1,7 @@
 """Lets the `compute_loss` of TRL's trainers run under vmap, on one example.
 
-It has two obstacles: a fused language-model head, and metrics that it gathers from all processes
-and stores on the trainer.
+Two parts of it cannot run there: the fused language-model head, and the metrics, which it gathers
+from all processes and stores on the trainer. Both are replaced while the loss runs.
 """
 
 import contextlib
@@ -18,20 +18,20 @@ from torch_bridge._compat.probes import unsupported
 from torch_bridge.dp._trainer.fused_head import Forward, with_plain_head
 
 
-class Recipe(NamedTuple):
-    """What the loss of one of TRL's trainers does."""
+class TrlLoss(NamedTuple):
+    """What we need to know about the loss of one of TRL's trainers."""
 
     takes_pairs: bool
     gathers: tuple[str, ...]  # The methods of the accelerator that its metrics call.
-    head_metrics: tuple[str, ...] | None  # What they read of the fused head, if it has one.
+    head_metrics: tuple[str, ...] | None  # The fused head's statistics. None if it has no head.
 
 
-RECIPES = {
-    "SFTTrainer": Recipe(False, ("gather_for_metrics",), ("entropy", "is_top1")),
-    "DPOTrainer": Recipe(
+SUPPORTED_TRAINERS = {
+    "SFTTrainer": TrlLoss(False, ("gather_for_metrics",), ("entropy", "is_top1")),
+    "DPOTrainer": TrlLoss(
         True, ("gather_for_metrics", "gather"), ("entropy", "is_top1", "mean_logits")
     ),
-    "RewardTrainer": Recipe(True, ("gather_for_metrics", "gather"), None),
+    "RewardTrainer": TrlLoss(True, ("gather_for_metrics", "gather"), None),
 }
 
 
@@ -40,9 +40,9 @@ def is_of_trl(kind: type) -> bool:
 
 
 def trl_class(trainer_class: type) -> Any:
-    """The one of `RECIPES` that is among the base classes, or None."""
+    """Returns the supported TRL trainer among the base classes, or None."""
     bases = filter(is_of_trl, reversed(trainer_class.__mro__))
-    return next((x for x in bases if x.__name__ in RECIPES), None)
+    return next((x for x in bases if x.__name__ in SUPPORTED_TRAINERS), None)
 
 
 def is_dpo(trainer: Any) -> bool:
@@ -50,7 +50,7 @@ def is_dpo(trainer: Any) -> bool:
 
 
 def takes_pairs(trainer: Any) -> bool:
-    return bool(kind := trl_class(type(trainer))) and RECIPES[kind.__name__].takes_pairs
+    return bool(kind := trl_class(type(trainer))) and SUPPORTED_TRAINERS[kind.__name__].takes_pairs
 
 
 def has_trls_loss(trainer: Any) -> bool:
@@ -64,17 +64,17 @@ def has_trls_loss(trainer: Any) -> bool:
 
 
 def reference_model(trainer: Any) -> torch.nn.Module | None:
-    """DPO's reference model, unless that is the model itself with another adapter."""
+    """Returns DPO's reference model, or None if that is the model itself with another adapter."""
     return member("trl", trainer, "ref_model") if is_dpo(trainer) else None
 
 
 @contextlib.contextmanager
 def on_one_example(trainer: Any) -> Iterator[None]:
-    """Removes both obstacles, and then checks that TRL's loss has used what took their place."""
+    """Replaces the fused head and the metrics, and checks on exit that TRL used our versions."""
     if not (kind := trl_class(type(trainer))):
         yield
         return
-    recipe, unused = RECIPES[kind.__name__], set[str]()
+    trl_loss, unused = SUPPORTED_TRAINERS[kind.__name__], set[str]()
 
     def noting_use(forward: Forward) -> Forward:
         def noted(*inputs: Any, **options: Any) -> Any:
@@ -87,7 +87,7 @@ def on_one_example(trainer: Any) -> Iterator[None]:
     def gathering_nothing(name: str) -> Forward:
         def gather(tensor: Any = None, *_: Any, **__: Any) -> Any:
             unused.discard(name)
-            # A user's loss may compute with what it gathers, and the example is its whole batch.
+            # A user's loss may use the result. Its batch is this one example, so nothing is added.
             if name == "gather" and not has_trls_loss(trainer) and not _is_called_by_trl():
                 return tensor
             return torch.tensor([math.nan], device="cpu")
@@ -95,8 +95,8 @@ def on_one_example(trainer: Any) -> Iterator[None]:
         unused.add(name)
         return gather
 
-    heads = [(x, "forward", noting_use(f)) for x, f in _plain_forwards(trainer, recipe)]
-    gathers = [(trainer.accelerator, name, gathering_nothing(name)) for name in recipe.gathers]
+    heads = [(x, "forward", noting_use(f)) for x, f in _plain_forwards(trainer, trl_loss)]
+    gathers = [(trainer.accelerator, name, gathering_nothing(name)) for name in trl_loss.gathers]
     with (
         replacing("transformers", *heads),
         replacing("accelerate", *gathers),
@@ -109,16 +109,16 @@ def on_one_example(trainer: Any) -> Iterator[None]:
 
 
 def _is_called_by_trl() -> bool:
-    """Whether the function that asks was called from TRL's own code."""
+    """Whether this function's caller was itself called from TRL's code."""
     frame: Any = inspect.currentframe()
     return str(frame.f_back.f_back.f_globals.get("__name__")).startswith("trl.")
 
 
-def _plain_forwards(trainer: Any, recipe: Recipe) -> Iterator[tuple[torch.nn.Module, Forward]]:
+def _plain_forwards(trainer: Any, trl_loss: TrlLoss) -> Iterator[tuple[torch.nn.Module, Forward]]:
     """Yields each model that has a fused head, with the `forward` that replaces its own."""
-    if recipe.head_metrics is None:
+    if trl_loss.head_metrics is None:
         return
-    statistics = [] if has_trls_loss(trainer) else list(recipe.head_metrics)
+    statistics = [] if has_trls_loss(trainer) else list(trl_loss.head_metrics)
     if is_dpo(trainer) and member("trl", trainer, "use_weighting"):
         statistics.append("log_sum_sq_probs")
     model = trainers.unwrap_peft_model(trainer.model)
