@@ -30,7 +30,7 @@ def plain_loop(loss_fn, model, batch):
 
 
 def assert_right(loss_fn, model, batch=None, **options):
-    """Holds the loss's per-sample gradients against the loop, and returns them."""
+    """Checks the loss's per-sample gradients against the loop's, and returns them."""
     batch = batch or fresh_batch()
     found = torch_bridge.per_sample_grads(loss_fn, model, batch, **options)
     assert_same_grads(found, plain_loop(loss_fn, model, batch))

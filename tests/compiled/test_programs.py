@@ -1,4 +1,4 @@
-"""Random programs are traced on one batch, and then held against the loop on another."""
+"""Random programs are traced on one batch, and then compared with the loop on another."""
 
 import collections
 import warnings

@@ -1,4 +1,4 @@
-"""What cannot be compiled runs as it otherwise would, with one warning that gives the cause."""
+"""A loss that cannot be compiled runs uncompiled, with one warning that gives the cause."""
 
 import cProfile
 import itertools

@@ -79,7 +79,7 @@ def saved(run, **more):
 
 @contextlib.contextmanager
 def default_device(device):
-    """With "meta", a tensor that names no device has no values, and meets none on the CPU."""
+    """With "meta", a tensor made without a device has no values, so using it fails."""
     torch.set_default_device(device)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Noise is never used twice, and budget is never lost without a word."""
+"""Noise is never used twice, and budget is never lost without a warning."""
 
 import concurrent.futures
 import copy

@@ -1,4 +1,4 @@
-"""What an ordinary training loop does that the engine cannot honour is named, never ignored."""
+"""A habit of ordinary training loops that the engine cannot honour raises or warns."""
 
 import pytest
 import torch

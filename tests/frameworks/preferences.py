@@ -78,7 +78,7 @@ def stock(folder, kind=PrivateDPO, models=with_reference, **changes):
 
 
 def gradient(ordinary, number):
-    """Of the ordinary trainer's loss, on the batch that its collator makes of this pair alone."""
+    """The gradient of the ordinary trainer's loss, on this pair collated alone."""
     model = ordinary.model.train()
     loss = ordinary.compute_loss(model, ordinary.data_collator([ordinary.train_dataset[number]]))
     trained = [p for p in model.parameters() if p.requires_grad]

@@ -1,4 +1,4 @@
-"""A release of transformers or TRL that gets past one of our hooks raises, before any step."""
+"""A release of transformers or TRL that bypasses one of our hooks raises, before any step."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A release of Accelerate or Lightning that gets past one of our hooks raises, before any step."""
+"""A release of Accelerate or Lightning that bypasses one of our hooks raises, before any step."""
 
 import inspect
 

@@ -126,7 +126,7 @@ def weights_by_loop(model, steps, loss=mean_token_loss, divisor=4, group=lambda 
 
 
 def assert_matches_loop(trained, first_model, share=1e-4, **options):
-    """Within this share of the whole change of the weights."""
+    """Checks the weights against the loop's, to within `share` of the norm of their change."""
     expected = weights_by_loop(first_model, trained.batches.ids(), **options)
     change = (expected - weights(first_model)).norm()
     assert change > 0

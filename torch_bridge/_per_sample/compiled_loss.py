@@ -1,4 +1,4 @@
-"""The public `compile`, which only marks a loss. The traces belong to the model that it runs on."""
+"""The public `compile`. It only marks a loss; the traces are cached with the model."""
 
 import functools
 import sys
@@ -12,7 +12,7 @@ from torch_bridge._per_sample.guards.watch import current_watch
 
 Loss = TypeVar("Loss", bound=Callable[..., Any])
 
-_LONGEST_CHAIN = 32  # An object may answer every name with a new object.
+_LONGEST_CHAIN = 32  # A mock object's `__wrapped__` can go on for ever.
 
 NOT_RECOGNISED = (
     "a loss from torch_bridge.compile is not compiled here, because another loss calls it; compile "
@@ -21,6 +21,8 @@ NOT_RECOGNISED = (
 
 
 class Settings(NamedTuple):
+    """The arguments of `compile`. `must_compile` is its `fullgraph`."""
+
     backend: Any
     options: dict[str, Any]  # For torch.compile.
     must_compile: bool
@@ -42,7 +44,7 @@ class CompiledLoss:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        """As a decorator it has taken the function's name, by which pickle would look for that."""
+        """Pickles by name if it decorates a global function, since it has replaced that name."""
         name = vars(self).get("__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:
             return name
@@ -57,14 +59,14 @@ def compile(loss_fn: Loss, backend: Any = "inductor", **options: Any) -> Loss:
 
     It is still an ordinary loss. `clipped_grad_sum`, `factored_grads`, `per_sample_grads`, `verify`
     and a private optimizer's `backward` recognise it. It is traced again whenever something that
-    it has read changes, other than a tensor's values. What cannot be compiled runs as it otherwise
-    would, with a warning that gives the cause.
+    it has read changes, other than a tensor's values. A loss that cannot be compiled runs
+    uncompiled, with a warning that gives the cause.
 
     Args:
         loss_fn: `loss_fn(model, batch)`, as for `per_sample_grads`.
         backend: A back end of `torch.compile`. "eager" needs no compiler, and is ready at once.
         options: Further arguments of `torch.compile`, such as `mode="reduce-overhead"` for CUDA
-            graphs. With `fullgraph=True`, what cannot be compiled raises an error.
+            graphs. With `fullgraph=True`, a loss that cannot be compiled raises an error.
     """
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
@@ -75,7 +77,7 @@ def compile(loss_fn: Loss, backend: Any = "inductor", **options: Any) -> Loss:
         )
     must_compile, is_disabled = (bool(options.pop(x, False)) for x in ("fullgraph", "disable"))
     if backend != "eager":
-        torch.compile(abs, backend=backend, **options)  # It raises for what it does not know.
+        torch.compile(abs, backend=backend, **options)  # Raises for an unknown back end or option.
     elif given := [name for name, x in options.items() if x is not None]:
         raise ValueError(f'cannot honour {given[0]} with backend="eager"; use backend="inductor"')
     plain: Any = loss_fn.__wrapped__ if isinstance(loss_fn, CompiledLoss) else loss_fn
@@ -84,7 +86,7 @@ def compile(loss_fn: Loss, backend: Any = "inductor", **options: Any) -> Loss:
 
 
 def wrapping_chain(loss_fn: Any) -> list[Any]:
-    """Returns the loss, and what lies within it if it is a partial, a method or a decorator's."""
+    """Returns the loss, and then each function within it, through partials and other wrappers."""
     chain = [loss_fn]
     while len(chain) < _LONGEST_CHAIN:
         if isinstance(x := chain[-1], functools.partial):
@@ -99,6 +101,6 @@ def wrapping_chain(loss_fn: Any) -> list[Any]:
 
 
 def settings_of(loss_fn: Any) -> Settings | None:
-    """A wrapper around a compiled loss is compiled with it."""
+    """Returns a compiled loss's settings, also through wrappers, which are compiled with it."""
     compiled = (x for x in wrapping_chain(loss_fn) if type(x) is CompiledLoss)
     return next((x.jaxattn_settings for x in compiled), None)

@@ -1,1 +1,1 @@
-"""Finds what goes wrong in a loss only because it is shown one example at a time."""
+"""Diagnoses losses that fail, or lose their gradient, only on a batch of one example."""

@@ -21,12 +21,12 @@ _STATISTICS = (
     "It takes statistics over the batch, which mixes the examples; use LayerNorm or GroupNorm, or "
     "statistics that were fixed on public data"
 )
-_OWN_SIZE = "take the size from the input, as in x.view(len(x), -1)"
-_OTHERS = (
+_READ_THE_SIZE = "take the size from the input, as in x.view(len(x), -1)"
+_READS_OTHER_EXAMPLES = (
     "If it reads other examples, as x[1], pairs and negatives do, put everything that one term "
     "needs into a single example, as in [examples, 2, ...], and index that second axis"
 )
-_CUT_WRONGLY = (
+_WRONG_AXIS = (
     "Every tensor is cut along its first axis, so move the examples' axis to the front of a "
     "sequence-first batch, and build a mask that all examples share within loss_fn. Anything that "
     "comes from the examples, such as labels, hidden states or edges, must be passed in the batch"
@@ -39,7 +39,7 @@ def explain(
     """Adds the cause and the cure to `error`, if the loss runs on a larger batch."""
     if fallback.is_fatal(error):
         return
-    search = _Search(objective, examples, row, microbatch_size)
+    search = _BatchSearch(objective, examples, row, microbatch_size)
     if cure := with_cleanup(lambda: search.cure_of(str(error)), RandomState(objective).rewind):
         if error.args == (str(error),):
             error.args = (f"{error}\n{cure}",)
@@ -47,8 +47,8 @@ def explain(
             error.add_note(cure)
 
 
-class _Search:
-    """Looks for a batch on which the loss runs."""
+class _BatchSearch:
+    """Looks for a larger batch on which the failing loss runs, and infers the cure from it."""
 
     def __init__(
         self, objective: Objective, examples: Examples, row: int, microbatch_size: int
@@ -56,24 +56,27 @@ class _Search:
         self._objective, self._examples, self._row = objective, examples, row
         self._run: Callable[..., float] = ordinary.value
         # A forward pass on this many examples needs no more memory than a training step.
-        self._most = max(8, 2 * microbatch_size)
+        self._largest_batch = max(8, 2 * microbatch_size)
 
     def cure_of(self, message: str) -> str | None:
+        """Returns advice for the error with this message, or None if the batch size is not why."""
         row, count = self._row, self._examples.count
         if self._runs([row]):  # As with `cross_entropy`, only the backward pass may fail.
-            self._run, self._most = ordinary.gradient_norm, 2
+            self._run, self._largest_batch = ordinary.gradient_norm, 2
             if self._runs([row]):  # The error came from elsewhere, or does not repeat.
                 return None
-        named = [int(x) for x in re.findall(r"\d+", message)[:4]]
+        numbers = [int(x) for x in re.findall(r"\d+", message)[:4]]
         # Copies of this example show whether the batch size is at fault, or the example's data.
-        batches = [[row] * n for n in dict.fromkeys([2, count, *named]) if 1 < n <= self._most]
-        batches += [list(range(count))] if 1 < count <= self._most else []
+        batches = [
+            [row] * n for n in dict.fromkeys([2, count, *numbers]) if 1 < n <= self._largest_batch
+        ]
+        batches += [list(range(count))] if 1 < count <= self._largest_batch else []
         if rows := next(filter(self._runs, batches), None):
             keeping = _KeepsFirstAxis()
             cure = _cure(message, len(rows), keeping.line if self._runs([row], keeping) else None)
             return f"{_ALONE}, and fails on that, though it runs on a batch of {len(rows)}. {cure}."
-        if (reshape := _RESHAPE.search(message)) and int(reshape[1]) > self._most:
-            return f"{_ALONE}. If {reshape[1]} is meant as the batch size, {_OWN_SIZE}."
+        if (reshape := _RESHAPE.search(message)) and int(reshape[1]) > self._largest_batch:
+            return f"{_ALONE}. If {reshape[1]} is meant as the batch size, {_READ_THE_SIZE}."
         return None
 
     def _runs(self, rows: list[int], mode: NoDropout | None = None) -> bool:
@@ -92,10 +95,14 @@ def _cure(message: str, size: int, squeezing_line: str | None) -> str:
     if re.search("more than 1 value per channel|degrees of freedom", message):
         return _STATISTICS
     if (reshape := _RESHAPE.search(message)) and int(reshape[1]) == size:
-        return f"It assumes that batch size; {_OWN_SIZE}"
+        return f"It assumes that batch size; {_READ_THE_SIZE}"
     if size == 2:
-        return f"{_OTHERS}. If it assumes a batch size, {_OWN_SIZE}. {_CUT_WRONGLY}"
-    return f"If it assumes that batch size, {_OWN_SIZE}. {_OTHERS}. {_CUT_WRONGLY}"
+        return (
+            f"{_READS_OTHER_EXAMPLES}. If it assumes a batch size, {_READ_THE_SIZE}. {_WRONG_AXIS}"
+        )
+    return (
+        f"If it assumes that batch size, {_READ_THE_SIZE}. {_READS_OTHER_EXAMPLES}. {_WRONG_AXIS}"
+    )
 
 
 class _KeepsFirstAxis(NoDropout):

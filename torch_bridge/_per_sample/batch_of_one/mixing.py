@@ -21,7 +21,7 @@ from torch_bridge._per_sample.batch_of_one.random_state import REPEATS, RandomSt
 from torch_bridge._per_sample.objective import Objective
 
 MOST_EXAMPLES = 128  # How many examples are searched for one that has a gradient.
-_FEW = 4
+_FEW = 4  # The size of a small test batch, and the most elements that a loss term may have.
 _SUSPICIOUS_NORM = 1e-4  # Smaller norms only trigger the test; they do not decide it.
 
 _KINDS = "as a Cox loss, in-batch negatives and statistics over the batch do"
@@ -47,6 +47,7 @@ def describe_term(line: str) -> str:
 
 
 def are_negligible(norms: Iterable[float]) -> bool:
+    """Whether every norm is tiny or not finite."""
     return not any(_SUSPICIOUS_NORM < x < math.inf for x in norms)
 
 
@@ -150,6 +151,7 @@ class _Terms(NoDropout):
         return result
 
     def _keep_terms_of(self, loss: torch.Tensor) -> None:
+        """Fills `sizes` from the recorded results on which `loss` depends."""
         nodes = graph.nodes_up_to(loss.grad_fn)  # This leaves out metrics, which the loss ignores.
         for place, node, size in self._results:
             if node in nodes:

@@ -39,6 +39,7 @@ def value(
         examine(loss)
         return loss.detach()
 
+    # The first attempt saves no activations, since no backward pass follows.
     saving: Any = torch.autograd.graph.saved_tensors_hooks(lambda x: None, _never_saved)
     with contextlib.suppress(_NotSavedError):
         return _run(Objective(forward, objective.model), examples, rows)[0].item()
@@ -47,7 +48,7 @@ def value(
 
 
 class _NotSavedError(Exception):
-    """The loss runs a backward pass of its own, as a gradient penalty does."""
+    """The loss needs saved tensors for its own backward pass, as a gradient penalty does."""
 
 
 def _never_saved(_: None) -> torch.Tensor:
@@ -68,6 +69,7 @@ def gradient_norm(
 
 
 def norm(x: torch.Tensor) -> float:
+    """Returns the L2 norm, computed in float64."""
     dtype = torch.promote_types(x.dtype, torch.float64)
     pieces = x.detach().flatten().split(_MOST_IN_FLOAT64)
     return math.hypot(*(torch.linalg.vector_norm(p, dtype=dtype).item() for p in pieces))
@@ -96,7 +98,7 @@ def line_of(frame: FrameType) -> str:
 
 
 def _total(objective: Objective, model: torch.nn.Module, batch: Any) -> torch.Tensor:
-    """A loss without a reduction is a scalar only for one example, so this adds it up."""
+    """Sums the loss, because one without a reduction is a scalar only for a single example."""
     result = objective.loss_fn(model, batch)
     return (result[0] if objective.has_aux else result).sum()
 

@@ -1,4 +1,4 @@
-"""The modes that make a loss repeatable, and that show how much rounding can change it."""
+"""Function modes that turn dropout off, and that simulate rounding errors."""
 
 from typing import Any
 
@@ -29,7 +29,10 @@ _PRODUCTS = {
 
 
 class NoDropout(TorchFunctionMode):
-    """Sets every dropout rate to 0. Unlike `model.eval()`, it leaves checkpointing on."""
+    """Sets every dropout rate to 0, and records which dtypes the loss computes in.
+
+    Unlike `model.eval()`, it leaves checkpointing on.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -76,7 +79,7 @@ def _may_use_tf32(func: Any, result: torch.Tensor) -> bool:
 
 
 class RoundingNoise(NoDropout):
-    """Also disturbs each matrix product, by somewhat more than another order of its sums would."""
+    """Also perturbs each matrix product, by a little more than reordering its sums would."""
 
     def __init__(self, dtype: torch.dtype, sign: int = 1) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ REPEATS = 8
 
 
 class RandomState:
-    """The states of torch's generators, and of NumPy's and Python's, that a loss may draw from."""
+    """A snapshot of the torch, NumPy and Python generators that a loss may draw from."""
 
     def __init__(self, objective: Objective) -> None:
         self._host = objective.host_generators()
@@ -31,6 +31,6 @@ class RandomState:
 
 
 def _default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
-    """Returns the CPU's, and that of each GPU among `devices`."""
+    """Returns the default generator of the CPU, and of each GPU among `devices`."""
     gpus = [torch.cuda.default_generators[x.index] for x in devices if x.type == "cuda"]
     return [torch.default_generator, *gpus]

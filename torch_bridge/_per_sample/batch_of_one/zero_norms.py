@@ -20,11 +20,13 @@ _MOST_TESTS = 3  # A loss whose gradients really are zero should not be tested i
 
 @dataclasses.dataclass
 class _History:
+    """How often one loss on one model may still be tested, and its norms from the last call."""
+
     tests_left: int = _MOST_TESTS
     last_norms: torch.Tensor | None = None  # Copied from the GPU asynchronously.
 
 
-# By the model, and by the loss's code, because a lambda is a new object in every call.
+# Keyed by the model and then by the loss's code, because a lambda is a new object in every call.
 _histories = weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, _History]]()
 
 

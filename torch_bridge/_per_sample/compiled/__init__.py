@@ -1,5 +1,6 @@
 """The compiled route: traces the vectorised route once, and replays it while nothing has changed.
 
-`operators/` records what ran below vmap and autograd, and turns that into a program. `python/`
-records what the Python code read meanwhile, and turns that into a guard. `route` joins the two.
+`operators/` records the operators that ran below vmap and autograd, and turns them into a program.
+`python/` records the Python state that the loss read, and turns it into a guard, as in
+torch.compile. `route` replays a program whose guard passes.
 """

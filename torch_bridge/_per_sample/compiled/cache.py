@@ -1,4 +1,4 @@
-"""Keeps a loss's traces with the model that it runs on, and decides when one more is worthwhile."""
+"""Caches a loss's traces by model and input signature, and limits how often it is traced again."""
 
 import dataclasses
 import functools
@@ -14,19 +14,20 @@ from torch_bridge._per_sample.compiled_loss import Settings, wrapping_chain
 from torch_bridge._per_sample.objective import Objective
 
 MOST_SIGNATURES = 64
-MOST_TRACES = 8  # That one signature keeps, and that it may make without replays in between.
-_REPLAYS_PER_TRACE = 64  # So many earn one more, as for a setting that changes with each epoch.
+MOST_TRACES = 8  # How many traces a signature keeps, and how many it may make in a row.
+# This many replays allow one more trace, so a setting may change with each epoch.
+_REPLAYS_PER_TRACE = 64
 
 
 @dataclasses.dataclass
 class Traces:
-    """Those of one signature. They differ in what the loss has read, or in a branch."""
+    """The traces of one signature. They differ in the values that the loss read, or in a branch."""
 
     kept: list[Trace] = dataclasses.field(default_factory=list)  # The last one used comes first.
-    credit: float = MOST_TRACES
-    interrupted: int = 0  # The microbatches in a row that the vectorised route gave up.
-    with_side_effects: int = 0  # The traces in a row in which the loss changed some state.
-    refusal: str | None = None  # Why it is traced no more.
+    credit: float = MOST_TRACES  # How many more traces may be made now.
+    failed_runs: int = 0  # How many microbatches in a row the vectorised route raised on.
+    with_side_effects: int = 0  # In how many traces in a row the loss changed some state.
+    refusal: str | None = None  # Why this signature is no longer traced.
 
     def add(self, trace: Trace) -> None:
         self.kept = [trace, *self.kept[: MOST_TRACES - 1]]
@@ -38,6 +39,8 @@ class Traces:
 
 
 class Cache:
+    """Holds the traces of one loss on one model, by signature, and their compiler."""
+
     def __init__(self, settings: Settings) -> None:
         is_eager = settings.backend == "eager"
         self.compiler = None if is_eager else Compiler(settings.backend, settings.options)
@@ -54,7 +57,7 @@ _caches = weakref.WeakKeyDictionary[torch.nn.Module, dict[Hashable, Cache]]()
 
 
 def cache_of(objective: Objective, settings: Settings) -> Cache:
-    """It goes by the loss's code, because a closure or a bound method is often made anew."""
+    """Finds the cache by the loss's code, since closures and bound methods are often recreated."""
     *_, innermost = wrapping_chain(objective.loss_fn)
     code: Any = getattr(innermost, "__code__", type(innermost))
     key = code, settings.backend, repr(sorted(settings.options.items()))

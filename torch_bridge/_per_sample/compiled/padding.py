@@ -1,4 +1,4 @@
-"""Fills a microbatch to one of a few sizes with copies of an example, and drops those afterwards.
+"""Pads a microbatch to one of a few sizes with copies of an example, and drops their results.
 
 The copies take the same branches as their original, and no example's result depends on another's.
 """
@@ -17,7 +17,7 @@ _FINER_FROM = 16
 
 
 def padded_size(count: int, microbatch_size: int | None) -> int:
-    """Returns the next of 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, ..., or else the microbatch size.
+    """Rounds `count` up to 1, 2, 4, 8, 16, 24, 32, 48, 64, ..., but at most the microbatch size.
 
     It does not depend on which sizes have been traced, so a resumed run draws the same dropout.
     """
@@ -33,17 +33,17 @@ def padded_rows(rows: Rows, size: int) -> Rows:
 
 
 def without_padding(result: Result, count: int) -> Result:
-    losses, found, aux = result
+    losses, grads, aux = result
     if len(losses) == count:
         return result
-    for gradients in found.values():
+    for gradients in grads.values():
         _keep_first(gradients, count)
     leaves = [None if x is None else x[:count] for x in aux.leaves]
-    return losses[:count], found, aux._replace(leaves=leaves)
+    return losses[:count], grads, aux._replace(leaves=leaves)
 
 
 def _keep_first(gradients: Gradients, count: int) -> None:
-    """Every field that holds tensors is cut, so that none can be overlooked."""
+    """Keeps the first `count` examples. It visits every attribute, so that none can be missed."""
     size, fields = gradients.count, vars(gradients)
 
     def first(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Takes the tensors out of a microbatch's result, and builds such a result from other tensors."""
+"""Flattens a microbatch's result into tensors, and rebuilds it from the tensors of a replay."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +14,9 @@ Result = tuple[torch.Tensor, dict[str, Gradients], Aux]
 
 
 class Template:
-    """One Python expression. It goes by no field's name, so it covers what `Gradients` may gain.
+    """The structure of a result, as a generated Python expression that rebuilds it.
+
+    It walks all attributes of `Gradients` without naming them, so a new one needs no change here.
 
     Attributes:
         refusal: Describes a part that is neither a tensor nor a plain value, if there is one.
@@ -23,30 +25,35 @@ class Template:
     def __init__(
         self, result: Result, parameters: Mapping[str, Any], tensors: list[torch.Tensor]
     ) -> None:
-        """Appends the result's tensors to `tensors`, and keeps none of them."""
+        """Appends the result's tensors to `tensors`. The template itself holds none of them."""
         self.refusal: str | None = None
         self._constants: dict[str, Any] = {}
-        places = {id(p): f"parameters[{name!r}]" for name, p in parameters.items()}
-        expression = self._written(result, places, tensors)
+        expressions = {id(p): f"parameters[{name!r}]" for name, p in parameters.items()}
+        expression = self._expression_for(result, expressions, tensors)
         self._build = eval(f"lambda tensors, parameters: {expression}", self._constants)
 
     def build(self, tensors: Sequence[torch.Tensor], parameters: Mapping[str, Any]) -> Result:
         return self._build(tensors, parameters)
 
-    def _written(self, x: Any, places: dict[int, str], tensors: list[torch.Tensor]) -> str:
+    def _expression_for(
+        self, x: Any, expressions: dict[int, str], tensors: list[torch.Tensor]
+    ) -> str:
         kind = type(x)
         if isinstance(x, torch.Tensor):
-            if id(x) not in places:
-                places[id(x)] = f"tensors[{len(tensors)}]"
+            if id(x) not in expressions:
+                expressions[id(x)] = f"tensors[{len(tensors)}]"
                 tensors.append(x)
-            return places[id(x)]
+            return expressions[id(x)]
         if kind is Gradients:
-            return f"{self._constant(_gradients_with)}({self._written(vars(x), places, tensors)})"
+            fields = self._expression_for(vars(x), expressions, tensors)
+            return f"{self._constant(_gradients_with)}({fields})"
         if kind is dict:
-            items = (f"{key!r}: {self._written(y, places, tensors)}" for key, y in x.items())
+            items = (
+                f"{key!r}: {self._expression_for(y, expressions, tensors)}" for key, y in x.items()
+            )
             return f"{{{', '.join(items)}}}"
         if isinstance(x, list | tuple):
-            listed = f"[{', '.join(self._written(y, places, tensors) for y in x)}]"
+            listed = f"[{', '.join(self._expression_for(y, expressions, tensors) for y in x)}]"
             return listed if kind is list else f"{self._constant(_maker_of(kind))}({listed})"
         if is_value(kind) or isinstance(x, pytree.TreeSpec):
             return self._constant(x)
@@ -59,7 +66,7 @@ class Template:
 
 
 def _maker_of(kind: type) -> Any:
-    return getattr(kind, "_make", kind)  # A named tuple takes its fields one by one otherwise.
+    return getattr(kind, "_make", kind)  # A named tuple's constructor does not take a list.
 
 
 def _gradients_with(fields: dict[str, Any]) -> Gradients:

@@ -1,4 +1,4 @@
-"""Gives a microbatch to a trace that still holds, or else to the vectorised route, to make one."""
+"""Replays a microbatch from a trace whose guard passes, or else runs and traces it."""
 
 import logging
 from collections.abc import Sequence
@@ -24,15 +24,15 @@ _TOO_MANY_SHAPES = (
     f"its batches have had more than {cache.MOST_SIGNATURES} shapes; pad the examples to a few "
     "lengths, and set microbatch_size"
 )
-_BRANCHES = "a value that it reads from a tensor"
+_BRANCH_VALUE = "a value that it reads from a tensor"
 
 
 class CompiledRoute:
-    """Serves one call. For each microbatch, try `replay`, and only then `run`.
+    """Runs one batch of a compiled loss. For each microbatch, call `replay`, and if need be `run`.
 
     Attributes:
-        refusal: Why some microbatch was not replayed, unless that was only to make a trace.
-        remark: Why the compiler was not used for a trace that was replayed without it.
+        refusal: Why some microbatch could not be replayed. Making a new trace does not count.
+        remark: Why a trace was replayed eagerly although a compiler was asked for.
         has_replayed: Whether some microbatch was replayed.
     """
 
@@ -46,19 +46,20 @@ class CompiledRoute:
         in_pieces: bool,
         least_size: int,
     ) -> None:
-        """A compiler's graphs take at least `least_size` examples."""
+        """With a compiler, each microbatch is padded to at least `least_size` examples."""
         self._objective, self._examples, self._reads = objective, examples, reads
         self._microbatch_size, self._in_pieces = microbatch_size, in_pieces
         self._cache = cache.cache_of(objective, settings)
         self._least_size = least_size if self._cache.compiler else 1
-        self._due: tuple[cache.Traces, list[torch.Tensor]] | None = None  # What `run` is to trace.
+        self._to_trace: tuple[cache.Traces, list[torch.Tensor]] | None = None  # For `run`.
         self.refusal: str | None = None
         self.remark: str | None = None
         self.has_replayed = False
         self.outputs_are_kept = True  # Whether a result may be used after the next is computed.
 
     def replay(self, rows: Rows) -> Result | None:
-        self._due, count = None, len(indices_of(rows))
+        """Returns the result from a valid trace, or None if `run` must compute it."""
+        self._to_trace, count = None, len(indices_of(rows))
         if reason := self._obstacle():
             return self._refuse(reason)
         size = padding.padded_size(max(count, self._least_size), self._microbatch_size)
@@ -67,7 +68,7 @@ class CompiledRoute:
             return self._refuse(_TOO_MANY_SHAPES)
         roots, changes = trace.roots_of(self._objective, self._examples), []
         for kept in traces.kept:
-            if isinstance(inputs := _checked(kept, roots), str):
+            if isinstance(inputs := _inputs_or_change(kept, roots), str):
                 changes.append(inputs)
                 continue
             if not kept.replay:
@@ -77,54 +78,58 @@ class CompiledRoute:
             except Exception as error:
                 if fallback.is_fatal(error):
                     raise
-                # If the batch is at fault, the vectorised route raises the error in its own words.
-                self.refusal = self.refusal or f"its replay raises {_described(error)}"
+                # If the batch is at fault, the vectorised route will raise the usual error.
+                self.refusal = self.refusal or f"its replay raises {_describe_error(error)}"
                 return None
             if isinstance(outputs, list):
                 traces.note_use(kept)
                 return padding.without_padding(self._result(kept, outputs), count)
-            changes.append(_BRANCHES if kept.replay.is_check(outputs) else _shaped(kept, outputs))
+            changes.append(
+                _BRANCH_VALUE
+                if kept.replay.is_check(outputs)
+                else _describe_shape_change(kept, outputs)
+            )
         if traces.refusal or traces.credit < 1:
             return self._refuse(traces.refusal or _keeps_changing(changes[0]))
         change = changes[0] if changes else "the batch's shape, or a setting of torch's"
-        _LOGGER.debug("no trace of the loss holds; what is new is %s", change)
-        self._due = traces, batch
+        _LOGGER.debug("the loss needs a new trace, because of a change in %s", change)
+        self._to_trace = traces, batch
         return None
 
     def run(self, rows: Rows) -> Result:
-        """Stands in for `vectorised.run`, and raises what that would."""
-        due, self._due, count = self._due, None, len(indices_of(rows))
-        if due is None or not self._is_worth_tracing(due[0]):
-            return self._run_untraced(rows, due and due[0])
-        (traces, batch), objective = due, self._objective
-        states = generators.states_of(generators.with_generators(objective.devices))
-        traces.interrupted += 1
+        """Runs `vectorised.run`, and traces it if `replay` asked for that. Its errors propagate."""
+        to_trace, self._to_trace, count = self._to_trace, None, len(indices_of(rows))
+        if to_trace is None or not self._is_worth_tracing(to_trace[0]):
+            return self._run_untraced(rows, to_trace and to_trace[0])
+        (traces, batch), objective = to_trace, self._objective
+        states = generators.states_of(generators.generator_devices(objective.devices))
+        traces.failed_runs += 1
         try:
             recording = trace.record(objective, self._examples, batch, self._reads, self._in_pieces)
         except fallback.DisagreementError as error:
             error.groups = [[i for i in group if i < count] for group in error.groups]
             raise
-        traces.interrupted = 0
-        if not (made := self._accepted(traces, recording)):
+        traces.failed_runs = 0
+        if not (new_trace := self._accepted(traces, recording)):
             return padding.without_padding(recording.result, count)
-        sizes = recording.sizes
-        del recording  # The replay needs its memory.
-        inputs = [*batch, *_checked(made, trace.roots_of(objective, self._examples))]
-        outputs = self._first_replay(made, inputs, sizes, states)
+        norms = recording.norms
+        del recording  # Free its tensors before the replay allocates its own.
+        inputs = [*batch, *_inputs_or_change(new_trace, trace.roots_of(objective, self._examples))]
+        outputs = self._first_replay(new_trace, inputs, norms, states)
         if isinstance(outputs, str):
-            traces.add(made._replace(replay=None, refusal=outputs))
+            traces.add(new_trace._replace(replay=None, refusal=outputs))
             self._refuse(outputs)
             generators.set_states(states)
             return self._run_untraced(rows, None)
-        traces.add(made)
-        return padding.without_padding(self._result(made, outputs), count)
+        traces.add(new_trace)
+        return padding.without_padding(self._result(new_trace, outputs), count)
 
     def _run_untraced(self, rows: Rows, traces: cache.Traces | None) -> Result:
         if traces:
-            traces.interrupted += 1
+            traces.failed_runs += 1
         result = vectorised.run(self._objective, self._examples, rows, self._reads, self._in_pieces)
         if traces:
-            traces.interrupted = 0
+            traces.failed_runs = 0
         return result
 
     def _obstacle(self) -> str | None:
@@ -140,12 +145,12 @@ class CompiledRoute:
         tensors = tuple((x.shape, x.stride(), x.dtype, x.device, type(x)) for x in batch)
         devices = objective.devices.union(x.device for x in batch)
         settings = cache.torch_settings({x.type for x in devices})
-        how = objective.variant, self._in_pieces, modes.has_dispatch_modes()
-        return tensors, self._examples.form(), settings, how
+        options = objective.variant, self._in_pieces, modes.has_dispatch_modes()
+        return tensors, self._examples.form(), settings, options
 
     def _is_worth_tracing(self, traces: cache.Traces) -> bool:
-        """A loss that the vectorised route keeps giving up is traced less and less often."""
-        if not observer.is_free() or traces.interrupted & (traces.interrupted - 1):
+        """Whether to trace now. It backs off exponentially while the vectorised route raises."""
+        if not observer.is_free() or traces.failed_runs & (traces.failed_runs - 1):
             return False
         if reason := observer.obstacle():
             self._refuse(reason)
@@ -153,7 +158,7 @@ class CompiledRoute:
 
     def _accepted(self, traces: cache.Traces, recording: Recording) -> Trace | None:
         """Returns the recording's trace, if it can be replayed."""
-        if (made := recording.trace) is None:
+        if (new_trace := recording.trace) is None:
             _LOGGER.debug("the trace is dropped, because the loss changed %s", recording.changed)
             traces.with_side_effects += 1
             if traces.with_side_effects > 1:  # The first run may only have filled a cache.
@@ -164,24 +169,24 @@ class CompiledRoute:
                 self._refuse(traces.refusal)
             return None
         traces.with_side_effects = 0
-        if made.replay is None:
-            traces.add(made)
-            return self._refuse(made.refusal)
-        return made
+        if new_trace.replay is None:
+            traces.add(new_trace)
+            return self._refuse(new_trace.refusal)
+        return new_trace
 
     def _first_replay(
-        self, made: Trace, inputs: list[Any], sizes: list[float], states: Any
+        self, new_trace: Trace, inputs: list[Any], norms: list[float], states: Any
     ) -> list[torch.Tensor] | str:
-        """Returns the outputs for the traced batch, or else why the trace is of no use."""
-        assert made.replay
+        """Tests and compiles a new trace on its batch. Returns the outputs, or why it failed."""
+        assert new_trace.replay
         generators.set_states(states)
         try:
-            outputs: Outcome = made.replay(inputs)
+            outputs: Outcome = new_trace.replay(inputs)
         except Exception as error:
             if fallback.is_fatal(error):
                 raise
-            return f"its replay raises {_described(error)}; report this to jaxattn"
-        if isinstance(outputs, int) or not trace.are_alike(trace.sizes_of(outputs), sizes):
+            return f"its replay raises {_describe_error(error)}; report this to jaxattn"
+        if isinstance(outputs, int) or not trace.norms_agree(trace.norms_of(outputs), norms):
             return (
                 "its replay gives other results, as when a kernel runs outside of torch's "
                 "operators; register that kernel with torch.library"
@@ -194,13 +199,13 @@ class CompiledRoute:
         del outputs
         generators.set_states(states)
         try:
-            outputs = made.replay.compile(compiler, inputs)
+            outputs = new_trace.replay.compile(compiler, inputs)
         except Exception as error:
             if fallback.is_fatal(error):
                 raise
-            self._do_without_compiler(f"the compiler raises {_described(error)}")
+            self._do_without_compiler(f"the compiler raises {_describe_error(error)}")
             generators.set_states(states)
-            outputs = made.replay(inputs)
+            outputs = new_trace.replay(inputs)
         return outputs if isinstance(outputs, list) else "its checks fail on the traced batch"
 
     def _result(self, used: Trace, outputs: list[torch.Tensor]) -> Result:
@@ -211,26 +216,26 @@ class CompiledRoute:
         is_reused = used.replay is not None and used.replay.reuses_its_outputs
         if is_reused and self.outputs_are_kept:
             outputs = [x.clone() for x in outputs]
-        losses, found, aux = used.template.build(outputs, objective.parameters)
+        losses, grads, aux = used.template.build(outputs, objective.parameters)
         if is_reused:
             leaves = [x.clone() if isinstance(x, torch.Tensor) else x for x in aux.leaves]
             aux = aux._replace(leaves=leaves)
-        return losses, found, aux
+        return losses, grads, aux
 
     def _refuse(self, reason: str | None) -> Any:
-        """Returns None, which stands for no result."""
+        """Keeps the first reason, and returns None, which callers return for "no result"."""
         self.refusal = self.refusal or reason
 
     def _do_without_compiler(self, reason: str) -> None:
         self.remark = self.remark or reason
 
 
-def _checked(kept: Trace, roots: dict[str, Any]) -> Any:
+def _inputs_or_change(kept: Trace, roots: dict[str, Any]) -> Any:
     with modes.no_function_handlers():
         return kept.guard.check(roots)
 
 
-def _shaped(kept: Trace, number: int) -> str:
+def _describe_shape_change(kept: Trace, number: int) -> str:
     assert kept.replay
     return f"the shape that {kept.replay.operator_of(number)} returns"
 
@@ -242,6 +247,6 @@ def _keeps_changing(path: str) -> str:
     )
 
 
-def _described(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     lines = [x for x in str(error).splitlines() if x.strip()]
     return f"{type(error).__name__} ({' '.join(lines[:2])[:300]})"

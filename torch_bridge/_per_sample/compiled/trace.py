@@ -1,4 +1,4 @@
-"""Runs the vectorised route once while it is watched, and keeps what a replay needs."""
+"""Runs the vectorised route once under the recorder and the observer, and builds a `Trace`."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from torch_bridge._compat.tensors import storage_of
 from torch_bridge._per_sample import vectorised
 from torch_bridge._per_sample.batch.examples import Examples
 from torch_bridge._per_sample.compiled.operators.graph import Graph, Layout
-from torch_bridge._per_sample.compiled.operators.host_reads import HostReads
+from torch_bridge._per_sample.compiled.operators.host_reads import HostReadDetector
 from torch_bridge._per_sample.compiled.operators.recorder import Recorder
 from torch_bridge._per_sample.compiled.operators.replay import Replay
 from torch_bridge._per_sample.compiled.python.guard import Guard
@@ -29,29 +29,35 @@ _UNKNOWN_TENSOR = (
     "keep that tensor in a buffer"
 )
 _UNOBSERVED = (
-    *(Recorder.__torch_dispatch__, HostReads.note_method, HostReads.require_operands_read),
+    *(
+        Recorder.__torch_dispatch__,
+        HostReadDetector.note_method,
+        HostReadDetector.require_operands_read,
+    ),
     *(Recorder.refuse, quantised._mixes),
 )
 
 
 class Trace(NamedTuple):
-    """It holds for as long as its guard passes. Without a replay, `refusal` says why."""
+    """A graph, and the guard under which it is valid. If `replay` is None, `refusal` says why."""
 
     guard: Guard
     replay: Replay | None
     refusal: str | None
     template: Template
-    # What the run has learnt about the loss, which each replay reports again.
+    # The traced run's warnings and findings, which each replay reports again.
     remarks: dict[str, None]
     slow_calls: dict[str, None]
     reads: tuple[bool, bool]
 
 
 class Recording(NamedTuple):
+    """The result of a traced run, with its trace."""
+
     result: Result
-    sizes: list[float]  # Of the graph's outputs.
+    norms: list[float]  # The norms of the graph's outputs.
     trace: Trace | None  # None if the loss has changed what it read, so that no guard would pass.
-    changed: str | None
+    changed: str | None  # The path of what it changed.
 
 
 def roots_of(objective: Objective, examples: Examples) -> dict[str, Any]:
@@ -68,28 +74,30 @@ def roots_of(objective: Objective, examples: Examples) -> dict[str, Any]:
 def record(
     objective: Objective, examples: Examples, batch: list[Any], all_reads: Reads, in_pieces: bool
 ) -> Recording:
-    """Runs the examples whose tensors are `batch`. It raises whatever `vectorised.run` raises."""
+    """Runs and traces the examples in `batch`. Errors of `vectorised.run` propagate."""
     roots, reads = roots_of(objective, examples), Reads(examples.given)
     generators, thread = objective.host_generators(), modes.ThreadState(())
-    _ = objective.guard  # Making it reads every attribute of the model, which the loss does not.
+    _ = objective.guard  # Build it now, or its reads of the model would count as the loss's.
     recorder = Recorder(batch, objective.devices | {x.device for x in batch})
-    host_reads = HostReads(recorder)
-    observer = Observer(host_reads.note_native_call, _UNOBSERVED)
-    own = examples.with_tensors(batch)
+    host_reads = HostReadDetector(recorder)
+    observer = Observer(host_reads.on_native_call, _UNOBSERVED)
+    traced_examples = examples.with_tensors(batch)
 
     def run() -> Result:
-        torch.clear_autocast_cache()  # Or a weight's cast would seem to come from nowhere.
+        torch.clear_autocast_cache()  # A cached cast of a weight would not be recorded.
         modes.enter_mode(recorder)
         modes.enter_mode(host_reads)
         # A GPU's backward pass would otherwise run in a thread that the observer does not see.
         with torch.autograd.set_multithreading_enabled(False):
-            return vectorised.run(objective, own, slice(0, own.count), reads, in_pieces)
+            return vectorised.run(
+                objective, traced_examples, slice(0, traced_examples.count), reads, in_pieces
+            )
 
     def clean_up() -> None:
         thread.restore()
         recorder.is_paused = bool  # A cycle would keep the model's tensors for a while.
 
-    # That test runs once for a layer, on numbers of its own.
+    # That test of a quantised layer runs only once, on its own inputs, so it is not recorded.
     recorder.is_paused = lambda: observer.is_within(quantised._mixes)
     result = observer.run(roots, lambda: with_cleanup(run, clean_up))
     all_reads.add(reads.of_batch, reads.of_example)
@@ -104,40 +112,40 @@ def record(
             refusal = f"it draws from {used[0]}; draw with torch, or put the numbers in the batch"
         replay, inputs = None, list[torch.Tensor]()
         if graph and not refusal:
-            graph, found = _with_inputs_from(observer.snapshot, recorder, graph, len(batch))
-            if all(x is not None for x in found):
-                replay, inputs = Replay(graph), found
+            graph, tensors = _with_inputs_from(observer.snapshot, recorder, graph, len(batch))
+            if all(x is not None for x in tensors):
+                replay, inputs = Replay(graph), tensors
             else:
                 refusal = _UNKNOWN_TENSOR
         guard = Guard(observer.snapshot, roots, inputs)
     notes = dict(objective.remarks), dict(objective.slow_calls), (reads.of_batch, reads.of_example)
     trace = Trace(guard, replay, refusal, template, *notes)
-    return Recording(result, sizes_of(outputs) if replay else [], trace, None)
+    return Recording(result, norms_of(outputs) if replay else [], trace, None)
 
 
 def _with_inputs_from(
     snapshot: Snapshot, recorder: Recorder, graph: Graph, batch_size: int
 ) -> tuple[Graph, list[Any]]:
-    """Drops unused inputs, and finds each one beyond the batch in the snapshot, if it is there."""
+    """Drops unused inputs, and looks up those that are not the batch's in the snapshot."""
     used = graph.used_values()
     held = {(storage_of(x), Layout.of(x)): x for x in reversed(snapshot.dense_tensors())}
     others = [x for x in graph.inputs[batch_size:] if x in used]
-    found = [held.get((storage_of(recorder.inputs[x]), x.layout)) for x in others]
-    return graph._replace(inputs=graph.inputs[:batch_size] + others), found
+    tensors = [held.get((storage_of(recorder.inputs[x]), x.layout)) for x in others]
+    return graph._replace(inputs=graph.inputs[:batch_size] + others), tensors
 
 
-def sizes_of(outputs: Sequence[torch.Tensor]) -> list[float]:
+def norms_of(outputs: Sequence[torch.Tensor]) -> list[float]:
     """Returns each tensor's norm, which is enough to show that a replay has left something out."""
     with modes.no_function_handlers(), torch.no_grad():
         numbers = (x if x.is_floating_point() or x.is_complex() else x.float() for x in outputs)
         return [torch.linalg.vector_norm(x).item() for x in numbers]
 
 
-def are_alike(sizes: list[float], expected: list[float]) -> bool:
-    """On a GPU, two runs of one operator may add in another order."""
+def norms_agree(norms: list[float], expected: list[float]) -> bool:
+    """Compares loosely, since on a GPU two runs of one operator may add in different orders."""
     floor = 1e-4 * max((x for x in expected if math.isfinite(x)), default=0)
     return all(
         math.isclose(a, b, rel_tol=1e-2, abs_tol=floor)
         or not (math.isfinite(a) or math.isfinite(b))
-        for a, b in zip(sizes, expected, strict=True)
+        for a, b in zip(norms, expected, strict=True)
     )

@@ -1,4 +1,7 @@
-"""Compares our gradients with the loop's. Only the loop's own faults can excuse a difference."""
+"""Compares our gradients with those of a plain loop over the examples.
+
+A difference raises, unless rounding, randomness or a fault in the loop itself explains it.
+"""
 
 import math
 from typing import NamedTuple
@@ -26,15 +29,17 @@ class RefusalError(RuntimeError):
 
 
 class Verdict(NamedTuple):
+    """The result of a comparison that did not raise. `error` is None if none was possible."""
+
     error: float | None
     tolerance: float
     why_not_comparable: str | None = None
-    loops_fault: str | None = None  # Describes it, if finite differences have overruled the loop.
+    fault_of_loop: str | None = None  # A note, if finite differences show that the loop is wrong.
     left_out: tuple[int, ...] = ()  # The examples for which the loop is not finite.
 
 
 def compare(trial: Trial) -> Verdict:
-    """Raises a `RefusalError` for a mismatch."""
+    """Runs the loop and compares. Raises a `RefusalError` for a mismatch."""
     state = RandomState(trial.objective)
     try:
         loop = trial.loop()
@@ -43,7 +48,7 @@ def compare(trial: Trial) -> Verdict:
             raise
         tolerance = TOLERANCES[trial.mode.narrowest_dtype()]
         return Verdict(None, tolerance, f"the plain loop raises {error!r:.200}")
-    tolerance = TOLERANCES[trial.mode.narrowest_dtype()]  # A replay has shown the mode nothing.
+    tolerance = TOLERANCES[trial.mode.narrowest_dtype()]  # Read now: a replay bypasses the mode.
     is_drawing = state.was_used()
     trial, loop = _without_overflow(trial, loop)
     chosen = trial.rows
@@ -72,13 +77,15 @@ def _without_overflow(trial: Trial, loop: Measurement) -> tuple[Trial, Measureme
         lower_loop = lower.loop()
         if not (overflows(lower.first) or overflows(lower_loop)):
             return lower, lower_loop
-        if not overflows(last_loop):  # Rounding can let ours overflow one scale longer, no more.
+        if not overflows(last_loop):  # Rounding excuses our overflow at only one more scale.
             break
         last_loop = lower_loop
     return trial, loop
 
 
 class _Comparison:
+    """Decides whether the gap between our result and a finite result of the loop is a fault."""
+
     def __init__(self, trial: Trial, loop: Measurement, tolerance: float, is_drawing: bool) -> None:
         """`is_drawing` says that the loop has drawn random numbers, with or without effect."""
         self._trial, self._loop, self._tolerance = trial, loop, tolerance
@@ -89,7 +96,7 @@ class _Comparison:
         trial, gap, tolerance = self._trial, self._gap, self._tolerance
         if gap.size <= tolerance:
             return Verdict(gap.size, tolerance)
-        if self._may_be_chance(REPEATS if self._is_drawing else 1):
+        if self._may_be_random(REPEATS if self._is_drawing else 1):
             return Verdict(None, tolerance, RANDOM)
         if gap.size == math.inf:
             return self._mismatch(f"{gap.place} is not finite, though the loop's is", False)
@@ -104,7 +111,7 @@ class _Comparison:
                 return Verdict(gap.size, widened)
             self._tolerance = widened
         # The loss may draw from a generator that we cannot see.
-        if not self._is_drawing and self._may_be_chance(REPEATS - 1):
+        if not self._is_drawing and self._may_be_random(REPEATS - 1):
             return Verdict(None, tolerance, RANDOM)
         if change.size > tolerance:
             fault = (
@@ -114,8 +121,8 @@ class _Comparison:
         fault = f"{gap.place} is off by {gap.size:.1e}, and rounding explains {self._tolerance:.1e}"
         return self._mismatch(fault, True)
 
-    def _may_be_chance(self, repeats: int) -> bool:
-        """Whether the loop, too, can give another result, or a draw can give us the loop's."""
+    def _may_be_random(self, repeats: int) -> bool:
+        """Whether a rerun of the loop differs from its first run, or a rerun of ours matches it."""
 
         def is_like_the_loop(run: Measurement) -> bool:
             if self._gap.size == math.inf:  # Randomness is no excuse for a NaN.
@@ -128,20 +135,24 @@ class _Comparison:
             for _ in range(repeats)
         )
 
-    def _mismatch(self, fault: str, is_steady: bool) -> Verdict:
+    def _mismatch(self, fault: str, is_repeatable: bool) -> Verdict:
         """Raises, unless the fault turns out to be the loop's."""
         advice = "The search for the cause has failed; report this to jaxattn"
-        with ordinary.attempt():  # Not even a lack of memory may hide the mismatch now.
-            found = Diagnosis(self._trial, self._ours, self._loop, self._tolerance, is_steady)
-            if found.error is not None:
+        with ordinary.attempt():  # The mismatch is reported even if the diagnosis fails.
+            diagnosis = Diagnosis(
+                self._trial, self._ours, self._loop, self._tolerance, is_repeatable
+            )
+            if diagnosis.error is not None:
                 note = (
                     "the plain loop is wrong for this model, and finite differences agree with "
-                    f"our gradients. {found.describe_parameters()}. Do not train it on a loss "
+                    f"our gradients. {diagnosis.describe_parameters()}. Do not train it on a loss "
                     "that runs one example at a time, and report this to jaxattn"
                 )
-                return Verdict(found.error, self._tolerance, None, note)
-            advice = found.advice()
-        attention = " on the model's original attention" if self._trial.plan.unconverts else ""
+                return Verdict(diagnosis.error, self._tolerance, None, note)
+            advice = diagnosis.advice()
+        attention = (
+            " on the model's original attention" if self._trial.plan.uses_original_attention else ""
+        )
         raise RefusalError(
             f"the per-sample gradients differ from those of a plain loop{attention}: {fault}. "
             + advice

@@ -1,4 +1,4 @@
-"""Finds which part of ours makes the gradients differ from the loop's, by leaving parts out."""
+"""Finds why our gradients differ from the loop's, by turning off one feature at a time."""
 
 import math
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def is_converted(model: torch.nn.Module) -> bool:
 
 
 class Diagnosis:
-    """Our clipped sums differ from the loop's by more than `tolerance`.
+    """Explains why our clipped sums differ from the loop's by more than `tolerance`.
 
     Attributes:
         error: If finite differences show that the loop is at fault, how far ours are from them.
@@ -32,18 +32,24 @@ class Diagnosis:
     """
 
     def __init__(
-        self, trial: Trial, ours: Measurement, loop: Measurement, tolerance: float, is_steady: bool
+        self,
+        trial: Trial,
+        ours: Measurement,
+        loop: Measurement,
+        tolerance: float,
+        is_repeatable: bool,
     ) -> None:
-        """`is_steady` says that our result is finite, and the same in every run."""
+        """`is_repeatable` says that our result is finite, and the same in every run."""
         self._trial, self._ours, self._loop, self._tolerance = trial, ours, loop, tolerance
-        self._repeats = 1 if is_steady else REPEATS
+        self._repeats = 1 if is_repeatable else REPEATS
         self._formed = trial.formed(trial.microbatch_size)
         self.error: float | None = None
-        self._opinion = ""
-        if is_steady and ours.gap_to(self._formed).size <= tolerance:
+        self._note_on_differences = ""
+        if is_repeatable and ours.gap_to(self._formed).size <= tolerance:
             self._ask_finite_differences()
 
     def advice(self) -> str:
+        """Names the cause, which is compilation, clipping, attention or vmap, and a workaround."""
         trial, size = self._trial, self._trial.microbatch_size
         if self._agrees(lambda: trial.formed(size)):
             if trial.has_replayed and not self._agrees(lambda: trial.formed(size, True)):
@@ -56,22 +62,27 @@ class Diagnosis:
                 f"formed{self._place_in_clipping()}. Clip the result of per_sample_grads "
                 f"yourself, and {_REPORT}"
             )
-        found = f"{self.describe_parameters()}. {self._opinion}"
-        may_be_attention = trial.plan.unconverts and is_converted(trial.objective.model)
+        details = f"{self.describe_parameters()}. {self._note_on_differences}"
+        may_be_attention = trial.plan.uses_original_attention and is_converted(
+            trial.objective.model
+        )
         with trial.reference_attention():
             if may_be_attention and self._agrees(lambda: trial.formed(size)):
                 return (
-                    f"{found}The cause is the fused attention, since they agree without it. Leave "
-                    f"the model unconverted (convert=False in make_private), and {_REPORT}"
+                    f"{details}The cause is the fused attention, since they agree without it. "
+                    f"Leave the model unconverted (convert=False in make_private), and {_REPORT}"
                 )
-        found += "The cause is the vectorisation, since they also differ without the clipping"
-        found += " and the fused attention" if may_be_attention else ""
+        details += "The cause is the vectorisation, since they also differ without the clipping"
+        details += " and the fused attention" if may_be_attention else ""
         if size != 1 and self._agrees(lambda: trial.formed(1)):
-            return f"{found}. They agree with microbatch_size=1, so use that, and {_REPORT}"
-        return f"{found}. Write that layer, or what follows it, in another way, and {_REPORT}"
+            return f"{details}. They agree with microbatch_size=1, so use that, and {_REPORT}"
+        return f"{details}. Write that layer, or what follows it, in another way, and {_REPORT}"
 
     def describe_parameters(self) -> str:
-        """A fault spreads backwards, so it lies just after the last use that it has reached."""
+        """Names the wrong parameter that the forward pass reaches last.
+
+        Errors spread towards the input in the backward pass, so the fault lies just after that one.
+        """
         errors = self._formed.errors_by_parameter(self._loop)
         names = [name for name, x in errors.items() if x > self._tolerance]
         if len(names) <= 1:
@@ -90,14 +101,14 @@ class Diagnosis:
         differences = FiniteDifferences(self._trial)
         side = differences.side(self._formed, self._loop, self._tolerance)
         if side is Side.LOOP:
-            self._opinion = "Finite differences agree with the loop. "
+            self._note_on_differences = "Finite differences agree with the loop. "
         elif side is Side.NEITHER:
-            self._opinion = (
+            self._note_on_differences = (
                 "Finite differences confirm neither side, as happens at a kink or with a custom "
                 "backward pass. "
             )
-        elif differences.custom_functions and self._loop_is_like_a_batch():
-            self._opinion = (
+        elif differences.custom_functions and self._loop_matches_a_larger_batch():
+            self._note_on_differences = (
                 "Finite differences agree with ours, but torch's own gradient on a larger batch "
                 f"agrees with the loop, and {', '.join(sorted(differences.custom_functions))} may "
                 "change the gradient on purpose. "
@@ -105,14 +116,18 @@ class Diagnosis:
         else:
             self.error = differences.error
 
-    def _loop_is_like_a_batch(self) -> bool:
-        """Two copies of an example have its gradient under a mean, and twice that under a sum."""
+    def _loop_matches_a_larger_batch(self) -> bool:
+        """Whether torch's gradient on two copies of each example matches the loop's.
+
+        Two copies have the example's gradient under a mean, and twice that under a sum.
+        """
         with ordinary.attempt():
             runs = (self._trial.loop(copies=2, scale=scale) for scale in (1, 0.5))
             return any(x.gap_to(self._loop).size <= self._tolerance for x in runs)
         return True
 
     def _place_in_clipping(self) -> str:
+        """Returns a clause that names the parameter for which the clipping is furthest off."""
         errors = self._ours.errors_by_parameter(self._formed)
         if self._ours._replace(sums={}).gap_to(self._formed).size > self._tolerance:
             errors = {

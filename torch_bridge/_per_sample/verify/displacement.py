@@ -17,14 +17,15 @@ _NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 class Displaced(NoDropout):
     """Gives each call float64 copies of its operands, with a step added to some parameters.
 
-    Autograd takes some results for constants: what is detached or computed under `no_grad`, masks
-    and indices, and an embedding's padding. A run without a step records them, and the others get
-    the same values. So finite differences measure the derivative that autograd is meant to give.
+    Autograd treats some results as constants: those that are detached or computed under `no_grad`,
+    masks and indices, and an embedding's padding. A first run without a step records them, and
+    later runs reuse their values. So finite differences measure the derivative that autograd should
+    give.
 
     Attributes:
         constants: The calls that gave such results, and the results, in order.
-        is_exact: False if some call, as a quantised layer, has not computed in float64.
-        moved: The ids of the parameters whose step some call has seen.
+        is_exact: False if some call, such as a quantised layer, did not compute in float64.
+        moved: The ids of the parameters to which a step has been added.
     """
 
     def __init__(
@@ -32,7 +33,7 @@ class Displaced(NoDropout):
         steps: Mapping[int, Callable[[], torch.Tensor]],
         constants: list[tuple[Any, torch.Tensor]] | None = None,
     ) -> None:
-        """`steps` has a function for each parameter's id, so that one step exists at a time."""
+        """`steps` maps parameter ids to functions, so only one step is in memory at a time."""
         super().__init__()
         self._steps, self._replayed = steps, None if constants is None else iter(constants)
         self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -59,8 +60,10 @@ class Displaced(NoDropout):
             self.is_exact &= not is_differentiable
             result = result.to(_widened(result.dtype))
         # An `autograd.Function` also runs without grad mode, and yet is differentiated.
-        may_be_cut = had_grad_mode or self._is_under_no_grad or torch.is_inference_mode_enabled()
-        if is_differentiable and may_be_cut and not result.requires_grad:
+        may_be_detached = (
+            had_grad_mode or self._is_under_no_grad or torch.is_inference_mode_enabled()
+        )
+        if is_differentiable and may_be_detached and not result.requires_grad:
             return self._constant(func, result)
         if func is F.embedding and (padding := (kwargs or {}).get("padding_idx")) is not None:
             is_padding = args[0] == padding % len(args[1])

@@ -1,4 +1,4 @@
-"""Decides between our gradients and the loop's, by differences of the loss itself."""
+"""Uses finite differences to decide whether our gradients or the loop's are right."""
 
 import enum
 import functools
@@ -14,23 +14,25 @@ from torch_bridge._per_sample.verify.displacement import Displaced
 from torch_bridge._per_sample.verify.measurements import Measurement
 from torch_bridge._per_sample.verify.trial import Trial
 
-_MOST_GROUPS = 8  # Of parameters that move together. Each costs at least eight forward passes.
-# Relative to the parameters. A step too long meets curvature or a kink, and one too short is lost
-# to rounding. So they are tried from the longest, until two in a row give the same derivative.
+_MOST_GROUPS = 8  # Parameters are perturbed in groups, at eight or more forward passes each.
+# Step lengths, relative to the parameters. A long step meets curvature or a kink, and a short one
+# is lost to rounding. So they are tried in order, until two in a row give the same derivative.
 _STEPS_IN_FLOAT64 = (1e-5, 1e-6, 1e-7, 1e-8)
-_STEPS_IN_LESS = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)
-# The backward passes of these packages' functions are meant to be their derivatives.
+_STEPS_IN_LOWER_PRECISION = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)
+# We trust these packages' `autograd.Function`s to compute true derivatives.
 _LIBRARIES = ("torch", "torch_bridge", "bitsandbytes", "torchao")
 
 
 class Side(enum.Enum):
+    """Whose gradients the finite differences agree with."""
+
     OURS = enum.auto()
     LOOP = enum.auto()
     NEITHER = enum.auto()
 
 
 class FiniteDifferences:
-    """Derivatives of the examples' weighted losses, on the attention that the loop runs.
+    """Differentiates the examples' weighted losses numerically, on the loop's attention.
 
     Attributes:
         custom_functions: The names of the user's own `autograd.Function`s in the loss. Their
@@ -45,7 +47,7 @@ class FiniteDifferences:
         self._losses = [self._loss(i, mode) for i, mode in enumerate(self._bases)]
 
     def side(self, ours: Measurement, loop: Measurement, tolerance: float) -> Side:
-        """Ours must be right for every parameter on which the two disagree."""
+        """Returns `Side.OURS` only if we are right for each parameter on which the two differ."""
         names = [name for name, x in ours.errors_by_parameter(loop).items() if x > tolerance]
         # In float64 a loss can be another function, as when it reinterprets bits.
         pairs = zip(self._losses, loop.losses, strict=True)
@@ -59,25 +61,32 @@ class FiniteDifferences:
             apart = {n: _of_length(ours.sums[n] - loop.sums[n], 1 / sizes[n]) for n in group}
             our_slope, loop_slope = _slope(ours, apart), _slope(loop, apart)
             margin = abs(our_slope - loop_slope) / 4
-            found = self._derivative(apart, min(allowed, margin))
-            if not abs(found - our_slope) <= min(allowed, margin):
-                return Side.LOOP if abs(found - loop_slope) <= margin else Side.NEITHER
+            measured = self._derivative(apart, min(allowed, margin))
+            if not abs(measured - our_slope) <= min(allowed, margin):
+                return Side.LOOP if abs(measured - loop_slope) <= margin else Side.NEITHER
             # A large error of the loop's must not hide a small one of ours.
             along = {n: _of_length(ours.sums[n], 1 / sizes[n]) for n in group}
             error = abs(self._derivative(along, allowed) - _slope(ours, along))
             if not error <= allowed:
                 return Side.NEITHER
-            self.error = max(self.error, max(error, abs(found - our_slope)) / math.sqrt(len(group)))
+            self.error = max(
+                self.error, max(error, abs(measured - our_slope)) / math.sqrt(len(group))
+            )
         return Side.OURS
 
     def _derivative(self, direction: dict[str, torch.Tensor], accuracy: float) -> float:
-        """Returns the derivative along sketches, or NaN if no two steps agree to `accuracy`."""
+        """Returns the derivative along `direction`, or NaN if no two steps agree to `accuracy`.
+
+        The direction is given in the coordinates of the trial's sketch.
+        """
         parameters, lift = self._trial.objective.parameters, self._trial.sketch.direction
-        # No parameter moves by more than a step's share of its norm, or of 1 if that is larger.
+        # Each parameter moves by at most `step * max(its norm, 1)`.
         speed = max(norm(lift(n, x)) / max(norm(parameters[n]), 1) for n, x in direction.items())
         if not speed:
             return 0.0
-        steps = _STEPS_IN_FLOAT64 if all(x.is_exact for x in self._bases) else _STEPS_IN_LESS
+        steps = (
+            _STEPS_IN_FLOAT64 if all(x.is_exact for x in self._bases) else _STEPS_IN_LOWER_PRECISION
+        )
         estimates = (self._central_difference(direction, step / speed) for step in steps)
         return next(
             (b for a, b in itertools.pairwise(estimates) if abs(a - b) <= accuracy), math.nan
@@ -105,11 +114,11 @@ class FiniteDifferences:
         with ordinary.attempt(), trial.reference_attention():
             rows = [trial.rows[i]]
             return trial.scale * ordinary.value(
-                trial.objective, trial.examples, rows, mode, self._note
+                trial.objective, trial.examples, rows, mode, self._note_custom_functions
             )
         return math.nan
 
-    def _note(self, loss: torch.Tensor) -> None:
+    def _note_custom_functions(self, loss: torch.Tensor) -> None:
         for function in filter(None, map(graph.function_of, graph.nodes_up_to(loss.grad_fn))):
             if function.__module__.partition(".")[0] not in _LIBRARIES:
                 self.custom_functions.add(function.__name__)

@@ -1,4 +1,4 @@
-"""What `verify` measures of one way to compute the gradients, and how far two such ways differ."""
+"""The numbers that `verify` takes from each way of computing gradients, and their errors."""
 
 import functools
 import math
@@ -13,11 +13,11 @@ from torch_bridge._per_sample.batch_of_one.ordinary import norm
 # A gradient that is zero in exact arithmetic, as a key's bias has, holds only rounding errors. So
 # a relative error's denominator includes this fraction of the whole gradient's norm.
 _NORM_FLOOR = 1e-2
-DIRECTIONS = 32  # With so many, a sketch keeps an error's size to within a factor of about 1.5.
+DIRECTIONS = 32  # With this many, a sketch preserves an error's norm to a factor of about 1.5.
 
 
 class Gap(NamedTuple):
-    """A relative error, and where it is. That of a result which is not finite is infinite."""
+    """A relative error, and where it occurs. It is infinite if the result is not finite."""
 
     size: float
     place: str
@@ -36,7 +36,7 @@ class Measurement(NamedTuple):
         return all(map(math.isfinite, self.norms))
 
     def sizes(self) -> dict[str, float]:
-        """What each parameter's error is relative to."""
+        """Returns the denominator of each parameter's relative error."""
         sizes = {name: norm(x) for name, x in self.sums.items()}
         floor = _NORM_FLOOR * math.hypot(*sizes.values())
         return {name: max(size + floor, 1e-300) for name, size in sizes.items()}
@@ -63,9 +63,9 @@ def _relative(gap: float, size: float) -> float:
 
 
 class Sketch:
-    """Stands for a matrix's gradient by its products with a few fixed random vectors.
+    """Compresses a matrix's gradient to its products with a few fixed random vectors.
 
-    Those are directional derivatives, so they add up over examples as the gradients do.
+    The products are linear in the gradient, so they add up over examples as the gradients do.
     """
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], is_on: bool) -> None:

@@ -1,4 +1,4 @@
-"""Tells whether two forms of one example, such as with and without padding, have one gradient."""
+"""Checks whether two forms of an example, such as padded and unpadded, have the same gradient."""
 
 import contextlib
 import math
@@ -40,7 +40,7 @@ class SameGradient:
         self._floor = 1e-2 * min(clip_norm, 1.0)
 
     def __call__(self, one: Any, other: Any) -> bool | None:
-        """Returns None if it cannot tell: there is no gradient, or chance changes it entirely."""
+        """Returns None if it cannot tell: there is no gradient, or randomness dominates it."""
         modules = list(self._objective.modules.values())
         recurrent = [x for x in modules if isinstance(x, torch.nn.RNNBase)]
         state = RandomState(self._objective)
@@ -50,7 +50,7 @@ class SameGradient:
             is_same = self._compare(one, other, state)
             if is_same or not state.was_used():
                 return is_same
-            # Noise that is shaped like the input differs with the padding. Most stops in eval mode.
+            # Noise with the input's shape changes with the padding. Eval mode turns most of it off.
             set_until_exit(undo, [x for x in modules if x not in recurrent], "training", False)
             return self._compare(one, other, state)
 
@@ -67,29 +67,29 @@ class SameGradient:
             size = _size({name: x - b[name] for name, x in a.items()})
             return size / (max(sizes) + self._floor) if math.isfinite(size) else math.inf
 
-        dtype, found = mode.narrowest_dtype(), gap(first, second)
-        if found <= TOLERANCES[dtype]:
+        dtype, difference = mode.narrowest_dtype(), gap(first, second)
+        if difference <= TOLERANCES[dtype]:
             return True
-        # If rounding has tipped a router or a ReLU, so does noise of one sign or the other.
+        # If rounding has flipped a router's choice or a ReLU, noise of one of the signs does too.
         others = [self._gradient(one, RoundingNoise(dtype, sign), state) for sign in (1, -1)]
         explained = max(gap(first, x) for x in others)
         for _ in range(REPEATS if state.was_used() else 1):
             explained = max(explained, gap(first, self._gradient(one, mode, None)))
-        if found > 3 * explained:
+        if difference > 3 * explained:
             return False
         return True if 3 * explained < 1 else None
 
     def _gradient(self, batch: Any, mode: NoDropout, draws: RandomState | None) -> _Sketches:
-        """With `draws`, the loss gets the random numbers that follow that state."""
+        """Returns a sketch of the gradient. If `draws` is given, the generators rewind to it."""
         own, sketches = self._objective, _Sketches()
         for part in self._parts:
             if draws:
                 draws.rewind()
             objective = Objective(own.loss_fn, own.model, own.has_aux, mode)
             objective.parameters = {name: objective.parameters[name] for name in part}
-            found = loop.run(objective, Examples(batch), 0, Reads([]))[1]
+            grads = loop.run(objective, Examples(batch), 0, Reads([]))[1]
             for name in part:
-                sketches[name] = self._sketch.of(name, found.pop(name).formed()[0])
+                sketches[name] = self._sketch.of(name, grads.pop(name).formed()[0])
         return sketches
 
 

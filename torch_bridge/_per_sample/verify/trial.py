@@ -23,21 +23,23 @@ from torch_bridge._per_sample.objective import Objective
 from torch_bridge._per_sample.routes import Routes, Take
 from torch_bridge._per_sample.verify.measurements import Measurement, Sketch
 
-PARTS = 8
+PARTS = 8  # To save memory, a large model's parameters are checked in this many groups.
 
 
 class Plan(NamedTuple):
-    """How much memory a check may take."""
+    """How thorough a check is, and so how much memory it takes."""
 
     examples: int
     # Whether to keep sketches of the sums, and to hold only a part of a gradient at a time.
-    is_frugal: bool
+    saves_memory: bool
     # Whether the loop runs the attention from before `convert`, whose memory may be quadratic.
-    unconverts: bool
+    uses_original_attention: bool
 
 
 class Trial:
-    """All its sums weight the examples alike, so an error shows only in the parameter that has it.
+    """Measures the same few examples by our clipped sum, by full gradients, and by the loop.
+
+    All three use the same clipping weights, so an error shows only in the parameter that has it.
 
     Attributes:
         first: Our first run, whose norms decide the weights. It has no sums.
@@ -55,8 +57,8 @@ class Trial:
     ) -> None:
         self.objective, self.examples, self.rows, self.plan = objective, examples, rows, plan
         self.microbatch_size, self.scale, self.mode = microbatch_size, scale, NoDropout()
-        self.sketch = Sketch(objective.parameters, plan.is_frugal)
-        self._parts = split(objective.parameters, PARTS if plan.is_frugal else 1)
+        self.sketch = Sketch(objective.parameters, plan.saves_memory)
+        self._parts = split(objective.parameters, PARTS if plan.saves_memory else 1)
         self.reason_for_loop: str | None = None
         self.why_not_compiled: str | None = None
         self.has_replayed = False
@@ -76,21 +78,21 @@ class Trial:
         return Trial(self.objective, self.examples, rows, self.microbatch_size, self.plan, scale)
 
     def reference_attention(self) -> contextlib.AbstractContextManager[None]:
-        if self.plan.unconverts:
+        if self.plan.uses_original_attention:
             return original_attention(self.objective.model)
         return contextlib.nullcontext()
 
     def clipped(self) -> Measurement:
         """Runs what `clipped_grad_sum` runs."""
-        sums, parameters = _Sums(self.sketch, self._parts), self.objective.parameters
-        total = Total(parameters, self._bound, sums if self.plan.is_frugal else None)
+        sums, parameters = _SketchedSums(self.sketch, self._parts), self.objective.parameters
+        total = Total(parameters, self._bound, sums if self.plan.saves_memory else None)
         result = self._empty()
 
-        def add(rows: Rows, losses: torch.Tensor, found: dict[str, Gradients], _: Aux) -> None:
-            for name, x in found.items():
+        def add(rows: Rows, losses: torch.Tensor, grads: dict[str, Gradients], _: Aux) -> None:
+            for name, x in grads.items():
                 if x.has_unrecognised_use and x.parameter.numel() > max(x.parameter.shape or [1]):
                     self.dense[name] = None
-            norms = total.add(found, len(losses))
+            norms = total.add(grads, len(losses))
             for i, loss, size in zip(indices_of(rows), losses, norms, strict=True):
                 result.losses[i], result.norms[i] = loss.item(), size.item()
 
@@ -103,39 +105,39 @@ class Trial:
         return result._replace(sums=total.result() or sums.result(parameters))
 
     def formed(self, microbatch_size: int | None, may_compile: bool = False) -> Measurement:
-        """Runs our route, but forms each gradient, and so leaves the clipping code out."""
-        result, sums = self._empty(), _Sums(self.sketch, self._parts)
+        """Runs our route but materialises each example's gradient, bypassing the clipping code."""
+        result, sums = self._empty(), _SketchedSums(self.sketch, self._parts)
 
-        def add(rows: Rows, losses: torch.Tensor, found: dict[str, Gradients], _: Aux) -> None:
-            self._add_formed(result, sums, indices_of(rows), losses, found)
+        def add(rows: Rows, losses: torch.Tensor, grads: dict[str, Gradients], _: Aux) -> None:
+            self._add_formed(result, sums, indices_of(rows), losses, grads)
 
         self._visit(self._objective(self.mode), add, microbatch_size, may_compile)
         return result._replace(sums=sums.result(self.objective.parameters))
 
     def loop(self, mode: NoDropout | None = None, copies: int = 1, scale: float = 1) -> Measurement:
-        """Runs ordinary backward passes, on a batch of so many `copies` of each example."""
-        result, sums = self._empty(), _Sums(self.sketch, self._parts)
+        """Runs an ordinary backward pass for each example, on a batch of `copies` copies of it."""
+        result, sums = self._empty(), _SketchedSums(self.sketch, self._parts)
         examples = Selection(self.examples, [[row] * copies for row in self.rows])
         with self.reference_attention():
             for part in self._parts:
                 objective = self._objective(mode or self.mode, scale)
                 objective.parameters = {name: objective.parameters[name] for name in part}
                 for i in range(examples.count):
-                    losses, found, _ = loop.run(objective, examples, i, Reads([]))
-                    self._add_formed(result, sums, [i], losses, found)
+                    losses, grads, _ = loop.run(objective, examples, i, Reads([]))
+                    self._add_formed(result, sums, [i], losses, grads)
         return result._replace(sums=sums.result(self.objective.parameters))
 
     def norm_errors(self) -> dict[str, float]:
-        """Returns how far each parameter's norms from factors are from its formed gradients'."""
+        """Returns, by parameter, how far its ghost norms are from the norms of its gradients."""
         errors = dict.fromkeys(self.objective.parameters, 0.0)
 
-        def add(rows: Rows, losses: torch.Tensor, found: dict[str, Gradients], _: Aux) -> None:
-            parts = [(list(range(len(losses))), found)]
-            grads = FactoredGrads(parts, Parameters.of(self.objective.parameters), losses, None)
-            claimed = grads.norms(per_parameter=True)
+        def add(rows: Rows, losses: torch.Tensor, grads: dict[str, Gradients], _: Aux) -> None:
+            parts = [(list(range(len(losses))), grads)]
+            factored = FactoredGrads(parts, Parameters.of(self.objective.parameters), losses, None)
+            ghost_norms = factored.norms(per_parameter=True)
             for i, weights in enumerate(torch.eye(len(losses)).tolist()):
-                for name, x in grads.weighted_sum(weights).items():
-                    errors[name] += abs(claimed[name][i].item() - norm(x))
+                for name, x in factored.weighted_sum(weights).items():
+                    errors[name] += abs(ghost_norms[name][i].item() - norm(x))
 
         self._visit(self._objective(self.mode), add, self.microbatch_size)
         return errors
@@ -147,7 +149,7 @@ class Trial:
     def _visit(
         self, objective: Objective, take: Take, size: int | None, may_compile: bool = False
     ) -> Routes:
-        """A compiled loss runs at the size of the whole batch's first microbatch."""
+        """Runs our routes. A compiled loss is padded to the microbatch size that training uses."""
         examples = Selection(self.examples, [[row] for row in self.rows])
         compiled_size = self.examples.count if may_compile else None
         routes = Routes(objective, examples, size, True, compiled_size)
@@ -160,21 +162,21 @@ class Trial:
     def _add_formed(
         self,
         result: Measurement,
-        sums: "_Sums",
+        sums: "_SketchedSums",
         positions: list[int],
         losses: torch.Tensor,
-        found: dict[str, Gradients],
+        grads: dict[str, Gradients],
     ) -> None:
         for i, loss in zip(positions, losses, strict=True):
             result.losses[i] = loss.item()
-        for name in list(found):
-            for i, grad in zip(positions, found.pop(name).formed(), strict=True):
+        for name in list(grads):
+            for i, grad in zip(positions, grads.pop(name).formed(), strict=True):
                 result.norms[i] = math.hypot(result.norms[i], norm(grad))
                 sums.add_weighted(name, grad, self.weights[i])
 
 
-class _Sums:
-    """The sketches of running sums. It is a `Sink`, so that the whole sums need never exist."""
+class _SketchedSums:
+    """Accumulates sketches of the sums. As a `Sink`, it never needs all the full sums at once."""
 
     def __init__(self, sketch: Sketch, parts: list[list[str]]) -> None:
         self._sketch, self.parts, self._sums = sketch, parts, Sums()
@@ -195,7 +197,7 @@ class _Sums:
 
 
 def split(parameters: Mapping[str, torch.Tensor], count: int) -> list[list[str]]:
-    """Cuts the names into at most `count` runs, of about equally many elements."""
+    """Splits the names into at most `count` consecutive groups with similar numbers of elements."""
     parts: dict[int, list[str]] = {}
     total, before = 1 + sum(p.numel() for p in parameters.values()), 0
     for name, p in parameters.items():

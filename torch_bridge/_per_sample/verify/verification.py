@@ -28,9 +28,9 @@ from torch_bridge._per_sample.verify.measurements import DIRECTIONS
 from torch_bridge._per_sample.verify.trial import Plan, Trial
 
 MOST_ELEMENTS = 2**28  # The full check holds four copies of the trained parameters.
-_FULL = Plan(examples=4, is_frugal=False, unconverts=True)
-_CHEAPER = Plan(examples=2, is_frugal=True, unconverts=True)
-_CHEAPEST = Plan(examples=2, is_frugal=True, unconverts=False)
+_FULL = Plan(examples=4, saves_memory=False, uses_original_attention=True)
+_CHEAPER = Plan(examples=2, saves_memory=True, uses_original_attention=True)
+_CHEAPEST = Plan(examples=2, saves_memory=True, uses_original_attention=False)
 
 _IS_CHEAPER = (
     "to save memory, the check took two examples, and compared their norms and the derivatives "
@@ -61,8 +61,8 @@ class Verification:
             copy per example.
         slow_calls: The torch functions that ran once for each example, while the rest of the loss
             ran for all examples at once.
-        notes: What else there is to know: that the check was a cheaper one, that finite differences
-            overruled the loop, that a term of the loss means nothing for one example, or why a
+        notes: Other findings: that a cheaper check was used, that finite differences showed the
+            loop to be wrong, that a term of the loss is zero on every single example, or why a
             loss from `compile` was not compiled.
         compiled: Whether the gradients came from the graph of a loss from `compile`.
     """
@@ -128,8 +128,10 @@ def verify(
 
 
 class Outcome(NamedTuple):
+    """A check's report, and what the privacy engine needs to act on it."""
+
     report: Verification
-    warnings: list[str]  # What someone who does not read the report must be told.
+    warnings: list[str]  # The findings that the engine must warn of.
     needs_another_batch: bool  # Whether this one had no gradient to compare.
 
 
@@ -173,13 +175,13 @@ def _check(
     trial = next(filter(_has_a_gradient, trials), first)
     warnings = _check_for_mixing(trial)
     if trial is not first:
-        compare(first)  # The loop must find none either.
+        compare(first)  # The loop must agree that the first examples have no gradient.
     verdict = compare(trial)
     if verdict.why_not_comparable == RANDOM:
         verdict = _compare_in_eval_mode(trial) or verdict
-    warnings += [verdict.loops_fault] if verdict.loops_fault else []
-    warnings += [] if plan.unconverts else [_KEEPS_ATTENTION]
-    notes = [*warnings, *trial.remarks, *([_IS_CHEAPER] if plan.is_frugal else [])]
+    warnings += [verdict.fault_of_loop] if verdict.fault_of_loop else []
+    warnings += [] if plan.uses_original_attention else [_KEEPS_ATTENTION]
+    notes = [*warnings, *trial.remarks, *([_IS_CHEAPER] if plan.saves_memory else [])]
     notes += [] if any(trial.first.norms) else [_ALL_ZERO]
     notes += [f"example {row} was left out, because {NOT_FINITE}" for row in verdict.left_out]
     if trial.why_not_compiled and not trial.reason_for_loop:
@@ -211,13 +213,13 @@ def _check_for_mixing(trial: Trial) -> list[str]:
 
 
 def _compare_in_eval_mode(trial: Trial) -> Verdict | None:
-    """This stops stochastic depth. Returns None if the loss is written for training mode only."""
+    """Compares again in eval mode, which stops stochastic depth. Returns None if it cannot."""
     modules = trial.objective.modules.values()
     training = [x for x in modules if x.training and not isinstance(x, torch.nn.RNNBase)]
     if not training:
         return None
     with contextlib.ExitStack() as undo:
-        # A module's own `eval` may do more, as merge weights.
+        # Set the flag directly, because a module's own `eval` may do more, such as merge weights.
         set_until_exit(undo, training, "training", False)
         try:
             return compare(trial.with_rows(trial.rows))
@@ -228,6 +230,7 @@ def _compare_in_eval_mode(trial: Trial) -> Verdict | None:
 
 
 def set_until_exit(undo: contextlib.ExitStack, modules: list[Any], name: str, value: Any) -> None:
+    """Sets an attribute on each module, until `undo` exits."""
     for module in modules:
         undo.callback(setattr, module, name, getattr(module, name))
         setattr(module, name, value)

@@ -1,4 +1,4 @@
-"""Follows torch's random generators through a trace. No operator shows that one was rewound."""
+"""Tracks torch's random generators during a trace, since no operator shows a seed or a rewind."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -14,7 +14,8 @@ SETS_THE_GENERATOR = (
 )
 
 
-def with_generators(devices: Iterable[torch.device]) -> list[torch.device]:
+def generator_devices(devices: Iterable[torch.device]) -> list[torch.device]:
+    """Returns the CPU, and those of `devices` that have a random generator of their own."""
     others = {x for x in devices if x.type not in ("cpu", "meta")}
     return [torch.device("cpu"), *sorted(others, key=str)]
 
@@ -47,31 +48,38 @@ def draw_again(
 
 
 class DrawHistory:
-    """Each draw must go on where the last new one ended, or else repeat an earlier one."""
+    """Checks that each draw continues the generators' sequence, or repeats an earlier draw."""
 
     def __init__(self, devices: list[torch.device]) -> None:
         self.devices = devices
-        self._steps: dict[bytes, Step] = {}  # By the position from which each has drawn.
+        self._steps: dict[bytes, Step] = {}  # By the generators' position before the draw.
         self._end = self.position()
 
     def position(self) -> bytes:
+        """Returns a hash of the generators' states."""
         states = (bytes(x.tolist()) for x in states_of(self.devices).values())
         return hashlib.blake2b(b"".join(states)).digest()
 
     def is_at_its_end(self) -> bool:
         return self.position() == self._end
 
-    def place(self, step: Step, start: bytes) -> bool:
-        """Notes a step that has drawn from `start`, and returns whether a replay can do so too."""
+    def record_draw(self, step: Step, start: bytes) -> bool:
+        """Records a step that drew from position `start`. Returns whether it can be replayed."""
         if start == self._end:
             self._steps[start], self._end = step, self.position()
             return True
         step.repeats = self._steps.get(start)
-        return step.repeats is not None and _form_of(step) == _form_of(step.repeats)
+        return step.repeats is not None and _signature_of(step) == _signature_of(step.repeats)
 
 
-def _form_of(step: Step) -> Any:
-    def form(x: Any) -> Any:
-        return (x.layout.shape, x.layout.reading) if type(x) is Value else x
+def _signature_of(step: Step) -> Any:
+    """Returns a step's operator and arguments, with each tensor reduced to its shape and dtype."""
 
-    return step.operator, list(map(form, step.args)), {n: form(x) for n, x in step.kwargs.items()}
+    def describe(x: Any) -> Any:
+        return (x.layout.shape, x.layout.element_type) if type(x) is Value else x
+
+    return (
+        step.operator,
+        list(map(describe, step.args)),
+        {n: describe(x) for n, x in step.kwargs.items()},
+    )

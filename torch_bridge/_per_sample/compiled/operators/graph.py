@@ -1,4 +1,4 @@
-"""A list of operators in the order in which they ran, on values with fixed shapes and strides."""
+"""The graph of a trace: its operators in order, on values with fixed shapes and strides."""
 
 import dataclasses
 import enum
@@ -14,7 +14,7 @@ class Source(enum.Flag):
     NONE = 0
     EXAMPLES = enum.auto()
     STATE = enum.auto()  # Parameters, buffers, and other tensors that the loss holds.
-    CHANCE = enum.auto()
+    RANDOMNESS = enum.auto()
 
 
 class Layout(NamedTuple):
@@ -23,12 +23,14 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    reading: tuple[torch.dtype, bool, bool]  # The dtype, and whether to conjugate and to negate.
+    element_type: tuple[
+        torch.dtype, bool, bool
+    ]  # The dtype, and whether to conjugate and to negate.
 
     @classmethod
     def of(cls, x: torch.Tensor) -> "Layout":
-        reading = x.dtype, x.is_conj(), x.is_neg()
-        return cls(tuple(x.shape), x.stride(), int(x.storage_offset()), reading)
+        element_type = x.dtype, x.is_conj(), x.is_neg()
+        return cls(tuple(x.shape), x.stride(), int(x.storage_offset()), element_type)
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,12 +43,12 @@ class Memory:
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """A tensor. Two with the same memory and layout are one value, so a `detach` is no step."""
+    """A tensor. Tensors with the same storage and layout are one value, so `detach` is no step."""
 
     number: int
     memory: Memory
     layout: Layout
-    viewed: "Value | None" = None  # The operand of the operator that made it, if it is a view.
+    viewed: "Value | None" = None  # For a view, the value that it was taken from.
 
     def __repr__(self) -> str:
         return f"v{self.number}"
@@ -59,27 +61,29 @@ class Step:
     operator: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: Any  # None stands for each one that is no new value.
+    results: Any  # A result that is not a new value is None here.
     written: tuple[Value, ...] = ()
     is_view: bool = False
     in_grad_mode: bool = False  # A few kernels save what their backward pass needs only then.
-    # Whether Python has read the results, so that a replay is right only if it gets the same.
+    # Python has read this step's results, so a replay is valid only if it gets the same ones.
     is_check: bool = False
     has_effect: bool = False  # It draws random numbers, or exists only to raise an error.
-    repeats: "Step | None" = None  # The step whose draws it gets again, as in a checkpoint.
+    repeats: "Step | None" = None  # An earlier step with the same draws, as in a checkpoint.
 
     def operands(self) -> list[Value]:
         return list(values_in((self.args, tuple(self.kwargs.values()))))
 
 
 class Graph(NamedTuple):
+    """A recorded run of the loss, which `programs` turns into Python."""
+
     inputs: list[Value]
-    constants: dict[Value, torch.Tensor]  # Made from Python's numbers. A step copies each.
+    constants: dict[Value, torch.Tensor]  # From Python numbers. Each run uses a clone.
     steps: list[Step]
     outputs: list[Value]
     devices: list[torch.device]  # Those that have a random generator.
 
-    def with_only(self, steps: Iterable[Step], outputs: list[Value]) -> "Graph":
+    def pruned_to(self, steps: Iterable[Step], outputs: list[Value]) -> "Graph":
         """Returns the part of the graph that these steps and outputs need."""
         wanted, values = set(steps), set(outputs)
         memories, kept = {x.memory for x in outputs}, []

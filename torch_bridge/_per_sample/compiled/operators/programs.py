@@ -11,15 +11,15 @@ from torch_bridge._compat import tracing
 from torch_bridge._per_sample.compiled.operators import generators
 from torch_bridge._per_sample.compiled.operators.graph import Graph, Step, Value, values_in
 
-# It takes the graph's inputs and constants. It returns the outputs, or else the number of the step
-# whose results were not those of the trace.
+# A program takes the graph's inputs and constants. It returns the outputs, or else the index of
+# the first step whose results differ from the trace's.
 Program = Callable[..., list[torch.Tensor] | int]
 
 _aten: Any = torch.ops.aten
 _LITERALS = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
-# The shapes and strides of their results follow from their operands' alone.
+# These operators' result shapes and strides depend only on those of their operands.
 _PREDICTABLE = {_aten.mm, _aten.bmm, _aten.addmm, _aten.cat, _aten.sum, _aten.mean, _aten.embedding}
-# What they return, or write into their operand, is the draw and nothing else.
+# These operators produce random numbers that do not depend on an operand's values.
 _PURE_DRAWS = {
     *(_aten.rand, _aten.randn, _aten.randint, _aten.randperm, _aten.rand_like, _aten.randn_like),
     *(_aten.uniform_, _aten.normal_),
@@ -29,14 +29,15 @@ _MASKS = {_aten.bernoulli_.float, _aten.bernoulli.p}
 
 class _Line(NamedTuple):
     text: str
-    values: list[Value]  # Those that it makes or uses.
+    values: list[Value]  # The values that the line defines or uses.
 
 
 def eager(graph: Graph) -> Program:
-    """Returns a program that makes each check in its place.
+    """Returns a program that calls the operators directly, with each check where it was recorded.
 
-    A chain of views becomes one `as_strided`, or nothing if it ends where it began. That holds
-    only if every operator lays out its results as it did in the trace, so that is checked too.
+    A chain of views becomes one `as_strided`, or nothing if it ends where it began. That is valid
+    only if every operator lays out its results as it did in the trace, so the program checks that
+    too.
     """
     names: dict[str, Any] = {
         "as_strided": torch.as_strided,
@@ -79,16 +80,17 @@ def eager(graph: Graph) -> Program:
         lines.append(_Line(_assignment(step, call), operands + results))
         made.update(results)
         for x in () if _is_predictable(step) else filter(used.__contains__, results):
-            is_off = f"{x}.shape != {x.layout.shape} or {x}.stride() != {x.layout.strides}"
-            lines.append(_Line(f"if {is_off}: return {number}", [x]))
+            differs = f"{x}.shape != {x.layout.shape} or {x}.stride() != {x.layout.strides}"
+            lines.append(_Line(f"if {differs}: return {number}", [x]))
     make_views(graph.outputs)
     return function_from(_source(graph, lines), names)
 
 
 def source_for_a_compiler(graph: Graph) -> str | None:
-    """Returns a function without checks, or None if a repeated draw stands in the way.
+    """Returns the source of a program without checks, or None if a draw cannot be repeated.
 
-    A compiler has its own random numbers, so a draw that a checkpoint repeats is kept instead.
+    A compiler uses its own random numbers, which cannot be rewound. So where a checkpoint repeats a
+    draw, the program saves the first result and reuses it.
     """
     inputs = [*graph.inputs, *graph.constants]
     lines = [_Line(f"# {x}: {x.layout}", []) for x in inputs]
@@ -110,13 +112,13 @@ def _call_for_a_compiler(step: Step) -> str:
     outs = [name for name, x in step.kwargs.items() if x in step.written]
     if (
         len(outs) == len(step.written) == 1
-        and len({x.layout.reading for x in step.operands()}) == 1
+        and len({x.layout.element_type for x in step.operands()}) == 1
     ):
         # Dynamo refuses an `out` that is not contiguous.
         others = {name: x for name, x in step.kwargs.items() if name not in outs}
         arguments = _arguments(dataclasses.replace(step, kwargs=others))
         return f"{step.written[0]}.copy_(torch.ops.{step.operator.overloadpacket}({arguments}))"
-    # This one is a view that does not say so.
+    # `_unsafe_view` returns a view, but its schema does not tell the compiler so.
     operator = _aten.view.default if step.operator is tracing.unsafe_view() else step.operator
     return _assignment(step, f"torch.ops.{operator}({_arguments(step)})")
 
@@ -149,7 +151,7 @@ def function_from(source: str, names: dict[str, Any] | None = None) -> Program:
 
 
 def _source(graph: Graph, lines: list[_Line]) -> str:
-    """Each value is deleted after its last use, so that a replay takes no more memory."""
+    """Returns the function's source. It deletes each value after its last use, to free memory."""
     inputs = [*graph.inputs, *graph.constants]
     body, alive = [f"return {graph.outputs}"], {*inputs, *graph.outputs}
     for text, values in reversed(lines):
@@ -161,8 +163,8 @@ def _source(graph: Graph, lines: list[_Line]) -> str:
 
 
 def _base_of(value: Value) -> Value:
-    """Returns the furthest value of which this one is a view that differs only in its strides."""
-    while value.viewed and value.viewed.layout.reading == value.layout.reading:
+    """Follows a chain of views back as far as `as_strided` can reproduce `value` from."""
+    while value.viewed and value.viewed.layout.element_type == value.layout.element_type:
         value = value.viewed
     return value
 

@@ -1,7 +1,7 @@
-"""The dispatch mode that writes a graph while the vectorised route runs, on real tensors.
+"""The dispatch mode that records a graph while the vectorised route runs on real tensors.
 
-It lies below vmap, autocast and autograd, so it sees plain operators, of both passes. It knows a
-tensor by its storage and layout, and keeps none alive but the inputs.
+It runs below vmap, autocast and autograd, so it sees the plain operators of the forward and
+backward passes. It identifies a tensor by its storage and layout, and keeps only the inputs alive.
 """
 
 import functools
@@ -49,12 +49,12 @@ _WRITES_AN_INPUT = (
 
 
 class Recorder(modes.DispatchMode):
-    """It never disturbs the run. What a graph cannot hold only sets `refusal`.
+    """Records each operator as a `Step`. If one cannot be replayed, it only sets `refusal`.
 
     Attributes:
         inputs: Each tensor that was not computed within the trace. The batch's come first.
-        storages_read: Of the operands of all operators so far.
-        is_paused: Tells whether what runs now is no part of the loss.
+        storages_read: The storage of each tensor operand so far, in order.
+        is_paused: Returns True while the code that is running should not be recorded.
     """
 
     def __init__(self, batch: Sequence[torch.Tensor], devices: Iterable[torch.device]) -> None:
@@ -69,7 +69,7 @@ class Recorder(modes.DispatchMode):
         # The weak reference keeps a later storage from getting the same id.
         self._memories: dict[int | None, tuple[Memory, StorageWeakRef]] = {}
         self._numbers = itertools.count()
-        self._draws = generators.DrawHistory(generators.with_generators(devices))
+        self._draws = generators.DrawHistory(generators.generator_devices(devices))
         for x in batch:
             self.inputs[self._add(x, Memory(Source.EXAMPLES, is_input=True))] = x
 
@@ -78,28 +78,28 @@ class Recorder(modes.DispatchMode):
             self.refusal = reason + place_of_caller()
 
     def graph(self, outputs: Sequence[torch.Tensor]) -> Graph | None:
-        """Ends the trace, and returns the steps that matter, unless there is a refusal."""
+        """Ends the trace. Returns the graph without dead code, or None after a refusal."""
         if not self._draws.is_at_its_end():
             self.refusal = self.refusal or generators.SETS_THE_GENERATOR
         values = list(map(self._value_of, outputs))
         if self.refusal:
             return None
         whole = Graph([*self.inputs], self._constants, self._steps, values, self._draws.devices)
-        return whole.with_only([x for x in self._steps if x.is_check or x.has_effect], values)
+        return whole.pruned_to([x for x in self._steps if x.is_check or x.has_effect], values)
 
     def sources_of(self, x: torch.Tensor) -> Source:
         memory = self._memories.get(storage_of(x))
         return memory[0].sources if memory else Source.STATE
 
     def note_read(self, read: Any, operands: Sequence[torch.Tensor], result: Any) -> None:
-        """Notes that Python has got `result` from `read(*operands)`."""
+        """Records that `read(*operands)` returned `result` to Python, so that replays check it."""
         self._note_check(Step(read, tuple(map(self._value_of, operands)), {}, result))
 
     @runs_users_code
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(x.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in types):
-            return NotImplemented  # A subclass comes back with the operators that it is made of.
+            return NotImplemented  # The subclass then dispatches plain operators, which we record.
         if self.refusal or self.is_paused() or getattr(func, "namespace", None) == "profiler":
             return func(*args, **kwargs)
         if not hasattr(func, "overloadpacket"):
@@ -113,7 +113,7 @@ class Recorder(modes.DispatchMode):
             try:
                 result = func(*args, **kwargs)
             except Exception:
-                if not func.is_view:  # Whether a view fails depends on no value.
+                if not func.is_view:  # A view's failure does not depend on tensor values.
                     self.refuse(f"it goes on after an error in {func}; avoid the error")
                 raise
             if not self.refusal:
@@ -159,33 +159,34 @@ class Recorder(modes.DispatchMode):
     def _note_draws(self, step: Step, start: bytes | None) -> None:
         if start is None:
             return
-        # Attention is marked as random even without dropout. Others may draw for some values only.
+        # Attention is tagged as random even without dropout, so it counts only if it has drawn.
+        # Other tagged operators always count, because they may draw for some inputs only.
         is_tagged = torch.Tag.nondeterministic_seeded in step.operator.tags
-        is_sure = is_tagged and not tracing.has_a_dropout_rate(step.operator)
-        if is_sure or self._draws.position() != start:
+        always_draws = is_tagged and not tracing.has_a_dropout_rate(step.operator)
+        if always_draws or self._draws.position() != start:
             step.has_effect = True
-            if not self._draws.place(step, start):
+            if not self._draws.record_draw(step, start):
                 self.refuse(generators.SETS_THE_GENERATOR)
 
     def _record(self, step: Step, args: Any, kwargs: Any, result: Any) -> None:
         func, operands = step.operator, step.operands()
         if func is _aten.lift_fresh.default and operands[0] in self.inputs:
             return self._record_constant(operands[0], result)
-        sources = Source.CHANCE if step.has_effect else Source.NONE
+        sources = Source.RANDOMNESS if step.has_effect else Source.NONE
         if func.overloadpacket not in _READING_NO_VALUES:
             sources = functools.reduce(operator.or_, (x.memory.sources for x in operands), sources)
         if sources and _is_shaped_by_values(step):
             return self.refuse(_SHAPED_BY_DATA)
         if torch.Tag.inplace_view in func.tags:
-            if not (twin := tracing.out_of_place_view(func)):
+            if not (out_of_place := tracing.out_of_place_view(func)):
                 return self.refuse(f"it calls {func}, which changes a tensor's memory")
-            step.operator = twin
+            step.operator = out_of_place
         else:
             self._note_writes(step, args, kwargs, sources)
         leaves = [x for x in pytree.tree_leaves(result) if x is not None]
         if leaves and not any(isinstance(x, torch.Tensor) for x in leaves):
             step.results = result
-            # Torch's other operators that return no tensor describe one.
+            # torch's other operators without a tensor result return only metadata, such as sizes.
             is_read = torch.Tag.data_dependent_output in func.tags or func.namespace != "aten"
             return self._note_check(step) if is_read and func.namespace != "prim" else None
         if func.namespace != "aten" and not all(isinstance(x, torch.Tensor) for x in leaves):
@@ -195,7 +196,7 @@ class Recorder(modes.DispatchMode):
         return self._steps.append(step)
 
     def _record_constant(self, value: Value, x: torch.Tensor) -> None:
-        """`torch.tensor` fills a tensor where no mode sees it, and then shows it to the modes."""
+        """Records a result of `torch.tensor`, which modes first see already filled in."""
         del self.inputs[value]
         value.memory.sources, value.memory.is_input = Source.NONE, False
         constant = Value(next(self._numbers), Memory(Source.NONE), value.layout)
@@ -233,7 +234,7 @@ class Recorder(modes.DispatchMode):
             operator.or_, (x.memory.sources for x in step.operands()), Source.NONE
         )
         outcomes = {(type(x), x) for x in pytree.tree_leaves(step.results)}
-        if Source.CHANCE in sources:
+        if Source.RANDOMNESS in sources:
             self.refuse(_READS_A_DRAW)
         elif Source.EXAMPLES in sources and outcomes not in ({(bool, True)}, {(bool, False)}):
             self.refuse(READS_AN_EXAMPLE)
@@ -246,7 +247,9 @@ def _is_shaped_by_values(step: Step) -> bool:
     if torch.Tag.dynamic_output_shape not in step.operator.tags:
         return False
     if step.operator is _aten.index.Tensor:
-        masks = [x for x in step.args[1] if x and x.layout.reading[0] in (torch.bool, torch.uint8)]
+        masks = [
+            x for x in step.args[1] if x and x.layout.element_type[0] in (torch.bool, torch.uint8)
+        ]
         return any(x.memory.sources for x in masks)
     return step.kwargs.get("output_size") is None
 

@@ -11,11 +11,11 @@ from torch_bridge._per_sample.compiled.operators import programs
 from torch_bridge._per_sample.compiled.operators.graph import Graph
 from torch_bridge._per_sample.compiled.operators.programs import Program
 
-Outcome = list[torch.Tensor] | int  # The outputs, or the number of the step that went another way.
+Outcome = list[torch.Tensor] | int  # The outputs, or the index of the step that did not match.
 
 
 class Compiler:
-    """torch.compile with some options. Traces that turn out alike share one compilation."""
+    """Calls torch.compile with fixed options. Traces with the same source share one result."""
 
     def __init__(self, backend: Any, options: dict[str, Any]) -> None:
         self._compile = functools.partial(
@@ -26,7 +26,7 @@ class Compiler:
 
     @property
     def uses_cuda_graphs(self) -> bool:
-        """If we cannot tell, it may."""
+        """Whether the back end may use CUDA graphs. An unknown one is assumed to."""
         if self._backend != "inductor":
             return self._backend != "aot_eager"
         return tracing.inductor_setting(self._options, "triton.cudagraphs") is not False
@@ -40,18 +40,18 @@ class Compiler:
 
 
 class Replay:
-    """A graph's programs. It runs eagerly until `compile` has succeeded."""
+    """Runs one graph on new inputs: eagerly at first, and compiled once `compile` succeeds."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._run: Callable[..., Outcome] = functools.partial(_run_eagerly, programs.eager(graph))
         self._device_types = {x.type for x in graph.devices}
-        # An output that lies in a parameter must not require grad.
-        self._borrowed = [i for i, x in enumerate(graph.outputs) if x.memory.is_input]
+        # These outputs alias an input, such as a parameter, and must be detached.
+        self._aliased_outputs = [i for i, x in enumerate(graph.outputs) if x.memory.is_input]
         self.reuses_its_outputs = False  # A CUDA graph overwrites them in its next replay.
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> Outcome:
-        """The operators are those below autocast and every mode, so all of those are off."""
+        """Runs with autocast and function modes off, because the graph was recorded below them."""
         with torch.inference_mode(False), torch.no_grad(), modes.no_function_handlers():
             autocast = [x for x in self._device_types if torch.is_autocast_enabled(x)]
             try:
@@ -62,22 +62,22 @@ class Replay:
                 for kind in autocast:
                     torch.set_autocast_enabled(kind, True)
             if isinstance(outputs, list):
-                for i in self._borrowed:
+                for i in self._aliased_outputs:
                     outputs[i] = outputs[i].detach()
         return outputs
 
     def compile(self, compiler: Compiler, inputs: Sequence[torch.Tensor]) -> Outcome:
-        """Switches to the compiler's program, and runs it. If that raises, nothing has changed.
+        """Switches to the compiled program, and runs it. If that raises, it switches back.
 
-        The checks come first, and run eagerly. What follows a failed one could otherwise index out
-        of bounds, which ends a process that uses a GPU.
+        The checks run first, and eagerly. Code after a failed check could index out of bounds,
+        which is fatal on a GPU.
         """
         graph, eager = self._graph, self._run
         effects = [x for x in graph.steps if x.has_effect]
-        main = graph.with_only(effects, graph.outputs)._replace(constants=graph.constants)
+        main = graph.pruned_to(effects, graph.outputs)._replace(constants=graph.constants)
         if (source := programs.source_for_a_compiler(main)) is None:
             raise NotImplementedError("a checkpoint repeats a draw that is more than a mask")
-        checks = graph.with_only([x for x in graph.steps if x.is_check], [])
+        checks = graph.pruned_to([x for x in graph.steps if x.is_check], [])
         check = programs.eager(checks._replace(constants=graph.constants))
         program, marks_steps = compiler.program(source), compiler.uses_cuda_graphs
 

@@ -1,8 +1,9 @@
-"""Turns a snapshot into a function that tells whether a loss would read the same again.
+"""Generates a function that checks whether the Python state that a loss read has changed.
 
-The function walks from the roots as the loss did, and compares what it finds: numbers and strings
-by value, functions by their code, tensors by their shape, and other objects by their class. So a
-closure that is made anew passes, and the guard holds no model, tensor or other object of a user's.
+The function follows the same references from the roots as the loss did. It compares numbers and
+strings by value, functions by their code, tensors by their metadata, and other objects by their
+class. So a recreated closure passes, and the guard keeps no model, tensor or other object of the
+user's alive.
 """
 
 import collections
@@ -31,14 +32,16 @@ def describe(x: torch.Tensor) -> tuple[Any, ...]:
 
 
 class Guard:
+    """Checks that a trace is still valid, and fetches the current tensors for its inputs."""
+
     def __init__(
         self, snapshot: Snapshot, roots: Mapping[str, Any], inputs: Sequence[torch.Tensor]
     ) -> None:
-        """`inputs` are those of the snapshot's tensors that the graph takes."""
+        """`inputs` are the tensors in the snapshot that the graph takes as inputs."""
         writer = _Writer(snapshot)
         arguments = [writer.visit(x, path) for path, x in roots.items()]
         writer.finish()
-        # The graph cannot tell a tensor from a view of another that lies in the same place.
+        # The graph identifies tensors by their storage, so those that shared one must still do so.
         first_in = {storage_of(x): x for x in inputs}
         for x in snapshot.dense_tensors():
             if (first := first_in.get(storage_of(x), x)) is not x:
@@ -54,19 +57,19 @@ class Guard:
     def check(self, roots: Mapping[str, Any]) -> list[torch.Tensor] | str:
         """Returns the graph's inputs, or else the path of something that has changed."""
         try:
-            found = self._check(*roots.values())
+            result = self._check(*roots.values())
         except Exception as error:  # Something is missing, or is of another kind.
-            found = error.__traceback__.tb_next.tb_lineno - 2  # type: ignore[union-attr]
-        return self._paths[found] if type(found) is int else found
+            result = error.__traceback__.tb_next.tb_lineno - 2  # type: ignore[union-attr]
+        return self._paths[result] if type(result) is int else result
 
 
 class _Writer:
-    """Writes straight code with a variable for each object. A failed line returns its index."""
+    """Writes the guard as straight-line code. A line whose check fails returns its own index."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._entries = snapshot.entries
         self.lines: list[str] = []
-        self.paths: list[str] = []  # What each line looks at.
+        self.paths: list[str] = []  # The path of what each line checks, for messages.
         self.variables: dict[int, str] = {}  # By the object's id.
         self.constants: dict[str, Any] = {
             "describe": describe,
@@ -87,6 +90,7 @@ class _Writer:
         return variable
 
     def finish(self) -> None:
+        """Writes the queued checks, and then those of namespaces and of aliasing."""
         self._write_pending()
         for entry in self._entries.values():
             if entry.namespace is not None:
@@ -122,7 +126,7 @@ class _Writer:
                 self._write_object(variable, self._entries[id(x)], path)
 
     def _is_leaf(self, x: Any) -> bool:
-        """A class or a module is one too. `finish` checks its attributes."""
+        """Whether `x` is compared by identity or value. `finish` checks a namespace's contents."""
         return id(x) not in self._entries or self._entries[id(x)].namespace is not None
 
     def _is_empty_dict(self, x: Any) -> bool:
@@ -141,7 +145,7 @@ class _Writer:
         conditions = [f"type({variable}) is {self._constant(kind)}"]
         if kind is types.FunctionType:
             conditions.append(f"{variable}.__code__ is {self._constant(x.__code__)}")
-            if entry.parts_of:  # It has run.
+            if entry.parts_of:  # The function has run, so its globals matter.
                 conditions.append(f"{variable}.__globals__ is {self._constant(x.__globals__)}")
         elif issubclass(kind, torch.Tensor):
             conditions.append(f"describe({variable}) == {self._constant(describe(x))}")
@@ -166,7 +170,7 @@ class _Writer:
     def _write_parts(self, variable: str, entry: Entry, path: str) -> None:
         parts, paths = entry.parts, list(entry.paths_of_parts())
         source, half = f"{self._constant(entry.parts_of)}({variable})", len(parts) // 2
-        is_short = len(parts) <= 16  # Then each part is checked by itself, for a message's sake.
+        is_short = len(parts) <= 16  # Then each part gets its own line, so messages can name it.
         if not is_short and all(map(self._is_leaf, parts)):
             return self.require(f"same_items({source}, {self._constant(parts)})", path)
         if type(entry.object) in _PLAIN_DICTS and set(map(type, parts[:half])) == {str}:
@@ -178,7 +182,7 @@ class _Writer:
         present = {name: entry.attributes[name] for name in entry.read if name in entry.attributes}
         if absent := frozenset(entry.read.keys() - present.keys()):
             self.require(f"{source}.keys().isdisjoint({self._constant(absent)})", entry.path)
-        # Most of a model is empty tables of hooks, so those are compared at once.
+        # Most of a module's attributes are empty hook dictionaries, so one line checks them all.
         if len(empty := [name for name, x in present.items() if self._is_empty_dict(x)]) > 1:
             get, expected = map(self._constant, _for_empty_dicts(*empty))
             self.require(f"{get}({source}) == {expected}", entry.path)

@@ -1,4 +1,4 @@
-"""Tells what a Python object consists of, without running any of its own code."""
+"""Lists the contents of Python objects, without running any of their own code."""
 
 import collections
 import contextvars
@@ -23,9 +23,9 @@ import torch
 
 from torch_bridge._cleanup import Result
 
-Parts = Callable[[Any], Sequence[Any]]
+Parts = Callable[[Any], Sequence[Any]]  # Lists what a container or a wrapper holds.
 
-# We take their code for fixed. What matters of their state is in a trace's signature.
+# We assume that these packages' code does not change. A trace's signature has their settings.
 _LIBRARIES = sys.stdlib_module_names | {
     "torch",
     "numpy",
@@ -48,7 +48,7 @@ _FIXED = (
     type(vars(collections.namedtuple("Pair", "first second"))["first"]),
 )
 _IMMUTABLE_TYPE = 1 << 8  # CPython's flag on the classes that Python code cannot change.
-_WITHOUT_STATE = (object, types.SimpleNamespace, threading.local)  # Apart from their attributes.
+_WITHOUT_STATE = (object, types.SimpleNamespace, threading.local)  # Beyond their attributes.
 
 
 def _by_type(function: Callable[[type], Result]) -> Callable[[type], Result]:
@@ -78,10 +78,10 @@ def same_items(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 @_by_type
 def is_fixed(kind: type) -> bool:
-    """Whether an object of this type always means the same, so that its identity is enough."""
+    """Whether objects of this type never change, so that comparing their identity is enough."""
     if issubclass(kind, _FIXED) or kind is object or kind.__module__ == "typing":
         return True
-    # Operators, layouts, generators and the like. A trace refuses an operator on the last.
+    # torch's operators, layouts and generators. The recorder refuses draws from such a generator.
     is_torchs = kind.__module__.partition(".")[0] == "torch"
     is_operator = is_torchs and kind.__module__.endswith("_ops")
     return is_operator or (is_torchs and not can_be_inspected(kind))
@@ -115,13 +115,13 @@ def _owner_of(function: Any) -> Sequence[Any]:
 
 
 def _cached_by(function: Any) -> Sequence[Any]:
-    """Returns what `functools.lru_cache` wraps, its plain values as one text, and its objects."""
+    """Returns an `lru_cache`'s function, its plain values as one string, and its other objects."""
     own = function.__wrapped__, vars(function)
     held = [x for x in gc.get_referents(function) if not any(x is y for y in own)]
     held = [y for x in held for y in (x.values() if type(x) is dict else (x,))]
     unchanging = (type, tuple, *_VALUES, *_FIXED)
     results = [x for x in held if not isinstance(x, unchanging) and not _is_a_link(x)]
-    # Each use may reorder them, which changes nothing.
+    # The text is sorted, because each cache hit may reorder the entries.
     return function.__wrapped__, "".join(sorted(map(_text_of, held))), *results
 
 
@@ -132,6 +132,7 @@ def _text_of(x: Any) -> str:
 
 
 def _is_a_link(x: Any) -> bool:
+    """Whether `x` is part of the cache's own linked list, or one of its sentinels."""
     return type(x) is object or type(x).__module__ == "functools"
 
 
@@ -192,10 +193,10 @@ def attributes_of(x: Any) -> dict[str, Any]:
     kind = type(x)
     if issubclass(kind, threading.local):
         return dict(vars(x))
-    found = dict(object.__getattribute__(x, "__dict__")) if kind.__dictoffset__ else {}
+    attributes = dict(object.__getattribute__(x, "__dict__")) if kind.__dictoffset__ else {}
     for name, slot in slots_of(kind).items():
         try:
-            found[name] = slot.__get__(x)
+            attributes[name] = slot.__get__(x)
         except AttributeError:
             continue
-    return found
+    return attributes

@@ -1,8 +1,9 @@
-"""Reports to a snapshot what a running loss reads.
+"""Records in a snapshot which Python state a running loss reads.
 
-Python's profiling hook shows which code runs, and that code names its globals. An attribute's name
-may be computed, and a trainer has many that change and are never read. So for the length of a
-trace, the classes of the objects that the loss has reached get a `__getattribute__` that reports.
+Python's profiling hook shows which code runs, and the bytecode names its globals. That is not
+enough for attributes: a name may be computed, and guarding all of them would fail on a trainer,
+which has many that change but are never read. So during a trace, the class of each object that the
+loss reaches gets a `__getattribute__` that reports each read.
 """
 
 import dis
@@ -21,12 +22,17 @@ from torch_bridge._cleanup import Result, with_cleanup
 from torch_bridge._per_sample.compiled.python import objects, outside
 from torch_bridge._per_sample.compiled.python.snapshot import Snapshot
 
-# What these run has no bearing on a loss, though it may be the user's code.
+# Code that runs within these modules does not affect a loss, even if it is the user's.
 _UNOBSERVED_MODULES = ("importlib", "_frozen_importlib", "logging", "warnings", "_py_warnings")
 _HOOK = "__getattribute__"
 _READ_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
-# These use an object's `__dict__` only to find a module's tables, or to put it back as it was.
-_KEEPING_OBJECTS = ("torch.nn.modules.module", "torch_bridge._per_sample.", "torch_bridge._compat.")
+# These modules read an object's `__dict__` only to look up parameters, buffers and submodules, or
+# to save and restore it. That does not count as reading every attribute.
+_BOOKKEEPING_MODULES = (
+    "torch.nn.modules.module",
+    "torch_bridge._per_sample.",
+    "torch_bridge._compat.",
+)
 
 _one_at_a_time = threading.Lock()  # Two observers would undo each other's changes to a class.
 
@@ -37,6 +43,7 @@ def is_free() -> bool:
 
 
 def obstacle() -> str | None:
+    """Returns why a loss cannot be observed now, or None if it can."""
     return "a profiler is running; take one step before it starts" if sys.getprofile() else None
 
 
@@ -51,9 +58,9 @@ class Observer:
     def __init__(
         self, on_native_call: Callable[[Any, bool], None], unobserved: Iterable[Any]
     ) -> None:
-        """`on_native_call` gets each function that is written in C, and whether a user called it.
+        """`on_native_call` gets each C function that is called, and whether the user called it.
 
-        What the functions in `unobserved` run is left out.
+        The functions in `unobserved`, and everything that they call, are ignored.
         """
         self.snapshot, self._on_native_call = Snapshot(self._watch), on_native_call
         self.refusal: str | None = None
@@ -65,6 +72,8 @@ class Observer:
         self._thread = threading.get_ident()
 
     def run(self, roots: Mapping[str, Any], body: Callable[[], Result]) -> Result:
+        """Returns `body()`, and records what it reads from `roots` and from globals."""
+
         def observed() -> Result:
             for path, x in roots.items():
                 self.snapshot.add(x, path)
@@ -91,7 +100,7 @@ class Observer:
         return result
 
     def is_within(self, function: Any) -> bool:
-        """Whether this one of the `unobserved` functions is running."""
+        """Whether `function`, which must be one of `unobserved`, is running now."""
         return self._ignored_frame is not None and self._ignored_frame.f_code is function.__code__
 
     def _stop(self) -> None:
@@ -108,6 +117,7 @@ class Observer:
         self.refusal = self.refusal or reason
 
     def _watch(self, kind: type) -> bool:
+        """Hooks attribute reads on instances of `kind`. Returns False if that is not possible."""
         if kind in self._original_hooks:
             return True
         inner, entries = getattr(kind, _HOOK), self.snapshot.entries
@@ -130,11 +140,11 @@ class Observer:
         if threading.get_ident() != self._thread:
             return
         reader = outside.module_of(hook_frame.f_back)
-        if name != "__dict__" or not reader.startswith(_KEEPING_OBJECTS):
+        if name != "__dict__" or not reader.startswith(_BOOKKEEPING_MODULES):
             self.snapshot.note_read(entry, name)
 
     def _on_event(self, frame: types.FrameType, event: str, function: Any) -> None:
-        """For the event "return", `function` is the returned value."""
+        """The profiling hook. For the event "return", `function` is the returned value."""
         if self._ignored_frame is not None:
             if frame is self._ignored_frame and event == "return":
                 self._ignored_frame = None
@@ -151,7 +161,7 @@ class Observer:
                 self.snapshot.note_variables(os.environ, [frame.f_locals["key"]])
             elif frame.f_code is outside.LISTING_THE_ENVIRONMENT:
                 self._check_outside_call(frame, "")
-            elif _HOOK in frame.f_code.co_names:  # It may go round our hook, as a config does.
+            elif _HOOK in frame.f_code.co_names:  # It may bypass our hook, as a config does.
                 for x in list(frame.f_locals.values()):
                     if (entry := self.snapshot.entries.get(id(x))) and entry.is_watched:
                         self.snapshot.note_read(entry, "__dict__")
@@ -165,7 +175,7 @@ class Observer:
     def _note_code(self, frame: types.FrameType) -> bool:
         """Notes code that runs for the first time, and returns whether to observe it."""
         code, namespace, module = frame.f_code, frame.f_globals, outside.module_of(frame)
-        self.snapshot.note_run(code)  # This also keeps it alive, and so its id.
+        self.snapshot.note_run(code)  # This also keeps the code alive, so its id is not reused.
         if code in self._unobserved or module.partition(".")[0] in _UNOBSERVED_MODULES:
             return False
         if not objects.is_library(module):
@@ -203,6 +213,8 @@ class Observer:
 
 
 class _Names(NamedTuple):
+    """The names that a code object uses."""
+
     of_globals: list[str]
     of_imports: list[str]
     of_any_kind: list[str]
@@ -217,6 +229,6 @@ def _names_in(code: types.CodeType) -> _Names:
     for i, x in enumerate(instructions):
         if x.opname.endswith(("_GLOBAL", "_GLOBALS")) or x.opname == "LOAD_NAME":
             names.of_globals.append(x.argval)
-        elif x.opname == "IMPORT_NAME":  # Its number of dots was loaded two instructions before.
+        elif x.opname == "IMPORT_NAME":  # The import's level is loaded two instructions earlier.
             names.of_imports.append("." * instructions[i - 2].argval + x.argval)
     return names

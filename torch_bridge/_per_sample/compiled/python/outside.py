@@ -1,4 +1,4 @@
-"""Recognises the calls whose results come from outside the process, where no guard can look."""
+"""Recognises calls that read files, clocks or other outside state, which no guard can check."""
 
 import os
 import sys
@@ -9,13 +9,13 @@ from torch_bridge._per_sample.compiled.python import objects
 
 LISTING_THE_ENVIRONMENT = type(os.environ).__iter__.__code__
 
-# Functions of C, by their qualified names. A new generator takes its seed from the system.
+# C functions, by their qualified names. `Random.seed` is here because it may read OS entropy.
 _FROM_OUTSIDE = {
     *("open", "input", "fromfile", "stat", "lstat", "access", "listdir", "scandir"),
     *("urandom", "getrandom", "Random.seed"),
     *("datetime.now", "datetime.utcnow", "datetime.today", "date.today"),
 }
-# These hand their caller what they read. The three that are left out only read source code.
+# These packages pass what they read on to their caller. The three exceptions only read source code.
 _RELAYING = (sys.stdlib_module_names | {"numpy"}) - {"inspect", "linecache", "traceback"}
 
 
@@ -24,9 +24,9 @@ def reads_from_outside(function: Any) -> bool:
 
 
 def call_by_the_user(frame: types.FrameType | None, name: str) -> str | None:
-    """Names the function by which a user's code has reached `name`, which `frame` is calling.
+    """Returns the library function that the user called, and that led `frame` to call `name`.
 
-    Returns None if torch or jaxattn calls it for its own ends, as to load a kernel.
+    Returns None if the call comes from torch or jaxattn, such as to load a kernel.
     """
     while frame and (module := module_of(frame)).partition(".")[0] in _RELAYING:
         name, frame = frame.f_code.co_qualname, frame.f_back

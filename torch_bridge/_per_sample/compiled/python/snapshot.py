@@ -1,7 +1,7 @@
-"""The Python objects that a loss has reached, each as it was before the loss could change it.
+"""Records the Python objects that a loss reaches, each as it was before the loss could change it.
 
-A loss gets at an object only through another: an argument, a global, a container's item, or an
-attribute. So the snapshot starts from the roots, and grows with each read that is reported to it.
+A loss can reach an object only as an argument, a global, a container's item or an attribute. So the
+snapshot starts from the roots, and grows with each read that the observer reports.
 """
 
 import collections
@@ -23,17 +23,17 @@ _GIVING_ALL_ATTRIBUTES = ("__dict__", "__getstate__", "__reduce__", "__reduce_ex
 
 @dataclasses.dataclass(eq=False)
 class Entry:
-    """One object. All its `parts` count as read, but of its `attributes` only those in `read`."""
+    """The record of one object. All `parts` count as read, but only the `attributes` in `read`."""
 
     object: Any
     path: str  # How the loss reaches it, for messages.
     parts_of: objects.Parts | None = None
     parts: Sequence[Any] = ()
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    read: dict[str, None] = dataclasses.field(default_factory=dict)  # Some may be absent.
+    read: dict[str, None] = dataclasses.field(default_factory=dict)  # Includes missing names.
     is_watched: bool = False  # Whether each read of an attribute is reported.
     is_read_whole: bool = False  # As by `vars`, so that a new attribute matters too.
-    is_users_namespace: bool = False  # Then it also matters that a mentioned name is absent.
+    is_users_namespace: bool = False  # If so, the guard also checks for new attributes.
     # The live attributes of a class or a module, or a function's globals.
     namespace: Mapping[str, Any] | None = None
 
@@ -58,7 +58,9 @@ class Entry:
 
 
 class Snapshot:
-    """`watch(kind)` must arrange for `note_read` on that class's instances, or return False.
+    """The Python state that a trace depends on, from which its guard is generated.
+
+    `watch(kind)` must make reads on that class's instances call `note_read`, or return False.
 
     Attributes:
         entries: By the id of their object. Numbers, strings and the like have none.
@@ -94,7 +96,7 @@ class Snapshot:
         self._add_pending()
 
     def note_run(self, code: types.CodeType) -> None:
-        """A function's variables matter only once it runs."""
+        """Notes that `code` runs, after which its functions' defaults and closures count."""
         self._codes_run[id(code)] = code
         for entry in self._functions_by_code.pop(id(code), ()):
             self._take_parts(entry, objects.variables_of)
@@ -102,7 +104,7 @@ class Snapshot:
 
     def note_variables(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
         """Notes reads from a function's globals, or from the environment."""
-        if (entry := self.entries.get(~id(namespace))) is None:  # As a dict it is read whole.
+        if (entry := self.entries.get(~id(namespace))) is None:  # `id` is for the dict itself.
             entry = self.entries[~id(namespace)] = Entry(namespace, "", namespace=namespace)
         new = [name for name in names if name not in entry.read]
         entry.attributes |= {name: namespace[name] for name in new if name in namespace}
@@ -110,6 +112,7 @@ class Snapshot:
         self._add_pending()
 
     def note_mentions(self, names: Iterable[str]) -> None:
+        """Counts these names as read on each class, module, function and tensor seen."""
         if new := set(names) - self.mentioned:
             self.mentioned |= new
             for entry in self._read_by_name:
@@ -117,10 +120,10 @@ class Snapshot:
             self._add_pending()
 
     def dense_tensors(self) -> list[torch.Tensor]:
-        found = (
+        tensors = (
             x.object for x in self.entries.values() if issubclass(type(x.object), torch.Tensor)
         )
-        return [x for x in found if x.layout is torch.strided and not x.is_nested]
+        return [x for x in tensors if x.layout is torch.strided and not x.is_nested]
 
     def first_change(self) -> str | None:
         """Returns the path of something that is no longer as it was first seen."""
@@ -174,7 +177,7 @@ class Snapshot:
             own = entry.attributes.items() if entry.is_users_namespace else ()
             self._read(entry, ["__call__", *(n for n, y in own if _is_special_method(n, y))])
         elif not entry.is_users_namespace:
-            entry.attributes = {n: y for n, y in entry.attributes.items() if _is_of_a_library(y)}
+            entry.attributes = {n: y for n, y in entry.attributes.items() if _is_code_or_value(y)}
         if entry.is_users_namespace or not is_class:
             self._read_by_name.append(entry)
             self._read_mentioned(entry, self.mentioned)
@@ -205,7 +208,7 @@ class Snapshot:
             self._read(entry, entry.attributes)
 
     def _add_class_of(self, entry: Entry) -> None:
-        for base in type(entry.object).__mro__:  # Before `watch` changes it.
+        for base in type(entry.object).__mro__:  # Record the classes before `watch` hooks them.
             if id(base) not in self.entries:
                 self._add_namespace(base)
         entry.is_watched = self.watch(type(entry.object))
@@ -218,7 +221,7 @@ class Snapshot:
     def _take_parts(self, entry: Entry, parts_of: objects.Parts) -> None:
         entry.parts_of, entry.parts = parts_of, parts_of(entry.object)
         kinds = set(map(type, entry.parts))
-        # A set of classes is a registry, and only tells which are in it. Libraries have long ones.
+        # A set of classes is a registry, in which only membership matters. Libraries have big ones.
         is_registry = type(entry.object) is set and all(issubclass(x, type) for x in kinds)
         if not is_registry and not all(map(objects.is_value, kinds)):
             self._pending += zip(entry.parts, entry.paths_of_parts(), strict=True)
@@ -238,8 +241,8 @@ def _is_special_method(name: str, x: Any) -> bool:
     return type(x) is types.FunctionType and name.startswith("__") and name.endswith("__")
 
 
-def _is_of_a_library(x: Any) -> bool:
-    """Whether it is worth following in a library's module, whose streams and caches are not."""
+def _is_code_or_value(x: Any) -> bool:
+    """Whether to guard this global of a library: code and plain values, not streams or caches."""
     kind: Any = type(x)
     is_code = issubclass(kind, type | types.ModuleType | types.FunctionType)
     return is_code or kind is types.BuiltinFunctionType or objects.is_value(kind)
