@@ -35,3 +35,16 @@ def assert_right(loss_fn, model, batch=None, **options):
     found = torch_bridge.per_sample_grads(loss_fn, model, batch, **options)
     assert_same_grads(found, plain_loop(loss_fn, model, batch))
     return found
+
+
+def assert_follows(loss_fn, model, change, python_runs, traces=1):
+    """Checks that `change()` alters the gradients, and causes exactly `traces` new traces."""
+    loss_fn, batch = compiled(loss_fn), fresh_batch()
+    assert_right(loss_fn, model)
+    before = assert_right(loss_fn, model, batch)
+    assert len(python_runs) == 1
+    change()
+    after = assert_right(loss_fn, model, batch)
+    assert_right(loss_fn, model)
+    assert len(python_runs) == 1 + traces
+    assert before.keys() != after.keys() or any(not x.equal(after[n]) for n, x in before.items())
