@@ -10,6 +10,9 @@ from tests.engine import runs
 from tests.per_sample.support import loss
 from torch_bridge import verify
 
+# torch gives this warning while Inductor is imported.
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method`")
+
 
 def assert_same_run(found, expected):
     assert [ids for ids, _ in found] == [ids for ids, _ in expected]
