@@ -29,12 +29,8 @@ _UNKNOWN_TENSOR = (
     "keep that tensor in a buffer"
 )
 _UNOBSERVED = (
-    *(
-        Recorder.__torch_dispatch__,
-        HostReadDetector.note_method,
-        HostReadDetector.require_operands_read,
-    ),
-    *(Recorder.refuse, quantised._mixes),
+    *(HostReadDetector.note_method, HostReadDetector.require_operands_read),
+    *(Recorder.__torch_dispatch__, Recorder.refuse, quantised._mixes),
 )
 
 

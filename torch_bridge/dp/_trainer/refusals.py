@@ -34,8 +34,8 @@ _KTO = (
     'apo_zero_unpaired, which has no such term, DPOTrainer has loss_type="apo_zero" on pairs'
 )
 _UNSUPPORTED_TRAINER = (
-    "its loss may mix examples, or log statistics of them without noise. The supported TRL "
-    f"trainers are {', '.join(trl_losses.SUPPORTED_TRAINERS)}"
+    "its loss may mix examples, or log statistics of them without noise. Of TRL's trainers, "
+    f"use {', '.join(trl_losses.SUPPORTED_TRAINERS)}"
 )
 
 

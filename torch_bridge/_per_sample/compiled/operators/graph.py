@@ -23,9 +23,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    element_type: tuple[
-        torch.dtype, bool, bool
-    ]  # The dtype, and whether to conjugate and to negate.
+    element_type: tuple[torch.dtype, bool, bool]  # The dtype, and the conjugate and negative bits.
 
     @classmethod
     def of(cls, x: torch.Tensor) -> "Layout":

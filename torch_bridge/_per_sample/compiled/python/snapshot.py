@@ -104,7 +104,8 @@ class Snapshot:
 
     def note_variables(self, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
         """Notes reads from a function's globals, or from the environment."""
-        if (entry := self.entries.get(~id(namespace))) is None:  # `id` is for the dict itself.
+        # The key differs from `id(namespace)`, which is for a loss that reads the whole dictionary.
+        if (entry := self.entries.get(~id(namespace))) is None:
             entry = self.entries[~id(namespace)] = Entry(namespace, "", namespace=namespace)
         new = [name for name in names if name not in entry.read]
         entry.attributes |= {name: namespace[name] for name in new if name in namespace}
