@@ -162,7 +162,7 @@ void fit_call_to_program(Call& call, const Program& program) {
           "tiling must be three positive numbers that fit the call");
   p.key_parts = static_cast<int>(tiling[0]);
   const double pairs = 1.0 * p.examples * p.heads, tiles = ceil_div<int64_t>(p.queries, tiling[1]);
-  require_scratch(call, "row_terms", p.row_terms, pairs * p.queries * 16);
+  require_scratch(call, "row_terms", p.row_terms, pairs * tiles * tiling[1] * 16);
   require_scratch(call, "query_grad_parts", p.query_grad_parts,
                   pairs * p.key_parts * tiles * tiling[2] * sizeof(float));
   fit_head_parts(call, program.head_tiling);
