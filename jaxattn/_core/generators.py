@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import pickle
 import random
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,7 +35,7 @@ class HostGenerators:
         return [
             name
             for name, generator, state in self._states
-            if pickle.dumps(_state_of(generator)) != pickle.dumps(state)
+            if not _are_equal(_state_of(generator), state)
         ]
 
     def rewind(self) -> None:
@@ -72,3 +71,10 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    """Compares two states. NumPy's are nested dicts of arrays, and Python's are tuples."""
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_are_equal(a[key], b[key]) for key in a)
+    return a.tobytes() == b.tobytes() if isinstance(a, np.ndarray) else bool(a == b)

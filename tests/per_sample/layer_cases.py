@@ -59,6 +59,29 @@ def without_grad(m, x):
     return m.layer(x) * target + x @ transposed + F.linear(x, m.layer.weight.detach())
 
 
+def gains(m, x):
+    """Only the first three products run along the last axis, each with a mapped activation."""
+    hidden = m.a * m.layer(x) + x[0, 0] * m.a + torch.mul(x, m.b).relu_()
+    return hidden + x[..., :1] * m.a + m.a * m.b + m.s * x + m.b * x.double()
+
+
+def shared_input(m, x):
+    """Each layer must see the input as it is then, with or without a gradient."""
+    hidden = m.first(x).tanh() * 2
+    with torch.no_grad():
+        target = m.frozen(hidden)
+    outputs = [m.frozen(hidden)]
+    hidden += 1
+    outputs += [m.frozen(hidden), m.a(hidden), m.b(hidden)]
+    return torch.stack(outputs) * target
+
+
+def layers_with_one_input():
+    layers = {name: nn.Linear(D, D) for name in ("first", "frozen", "a", "b")}
+    layers["frozen"].requires_grad_(False)
+    return Function(shared_input, **layers)
+
+
 def attention(batch_first):
     def forward(m, x):
         x = x if batch_first else x.transpose(0, 1)
@@ -180,6 +203,12 @@ CASES = {
         floats(2, 3, D),
         "",
     ),
+    "gains": (
+        lambda: Function(gains, layer=nn.Linear(D, D), a=(D,), b=(D,), s=(1,)),
+        floats(3, D),
+        "layer.weight",
+    ),
+    "shared_input": (layers_with_one_input, floats(3, D), "a.weight b.weight"),
     "weight_norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(D, E)), floats(D), ""),
     "frozen_layers": (lambda: frozen("0.weight", "0.bias", "1.weight"), floats(3, D), "2.weight"),
     "biases_alone": (lambda: frozen("0.weight", "1.weight", "2.weight"), floats(3, D), ""),

@@ -36,6 +36,7 @@ def process_state():
         torch.backends.cuda.matmul.fp32_precision,
         id(eval_frame._stance),
         signal.getsignal(signal.SIGINT),
+        gc.get_threshold(),
     )
 
 
@@ -282,7 +283,7 @@ def test_a_seeded_generator_is_rewound_unless_another_thread_may_share_it(monkey
 @pytest.mark.filterwarnings("ignore:.*one example at a time")
 @pytest.mark.parametrize("loops", [False, True])
 @pytest.mark.parametrize(
-    ("slip", "words"),
+    ("mistake", "words"),
     [
         (lambda m, b: loss(m, BATCH), "ignores its example"),
         (lambda m, b: loss(m, {"x": torch.ones(len(b["x"]), 4)}), "ignores its example"),
@@ -305,3 +306,17 @@ def test_taking_only_the_batchs_dtype_gets_no_warning():
         lambda m, b: loss(m, b).type_as(BATCH["x"]), two_layers(plain), BATCH, max_grad_norm=1
     )
     assert len(found.losses.unique()) == 3
+
+
+@pytest.mark.parametrize(("own", "during"), [(0, 0), (700, 10_000), (50_000, 50_000)])
+def test_a_step_only_ever_makes_garbage_collection_rarer(request, own, during):
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(own)
+    seen = []
+
+    def noting_loss(model, batch):
+        seen.append(gc.get_threshold()[0])
+        return loss(model, batch)
+
+    clipped_grad_sum(noting_loss, nn.Linear(4, 2), BATCH, max_grad_norm=1)
+    assert (seen, gc.get_threshold()[0]) == ([during], own)

@@ -39,9 +39,9 @@ class Parameters(NamedTuple):
             shape, dtype, total = p.shape, wide(p.dtype), sums.get(name)
             if total is None:
                 total = p.new_zeros(shape, dtype=dtype)
-            elif total.shape != shape or total.dtype != dtype:
-                total = total.view(shape).to(dtype)
-            grads[name] = total
+            elif total.shape != shape:
+                total = total.view(shape)
+            grads[name] = total if total.dtype is dtype else total.to(dtype)
         return grads
 
 

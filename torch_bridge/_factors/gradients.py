@@ -79,7 +79,8 @@ class Gradients:
     def add_product(self, left: torch.Tensor, right: torch.Tensor) -> None:
         (_, rows, p), q = left.shape, right.shape[2]
         if rows:
-            rows += sum(x.shape[1] for x, _ in self.products)
+            for earlier, _ in self.products:
+                rows += earlier.shape[1]
             self.products.append((left, right))
             if not keeps_factors(rows, p, q):
                 self._form_products()

@@ -1,5 +1,6 @@
 """Takes a batch through the compiled or the vectorised route, in groups if need be, or the loop."""
 
+import gc
 import sys
 import threading
 import traceback
@@ -8,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from jaxattn._core.clipping import check_microbatch_size
-from torch_bridge._cleanup import Interrupts, with_cleanup
+from torch_bridge._cleanup import Interrupts, SharedOverride, with_cleanup
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import fallback, loop, notices, vectorised
 from torch_bridge._per_sample.batch.auxiliary import Aux
@@ -24,6 +25,13 @@ _Result = tuple[torch.Tensor, dict[str, Gradients], Aux]
 
 # How often a group of examples may be split again. Each split wastes part of a forward pass.
 _MOST_SPLITS = 4
+# A step holds some thousand small objects, and frees them itself. At Python's usual threshold the
+# garbage collector would search them for cycles several times. A threshold of 0 means never.
+_FEWER_COLLECTIONS = SharedOverride(
+    gc.get_threshold,
+    lambda thresholds: gc.set_threshold(*thresholds),
+    lambda usual: (usual[0] and max(usual[0], 10_000), *usual[1:]),
+)
 
 
 class Routes:
@@ -70,6 +78,7 @@ class Routes:
             self._compiled.outputs_are_kept = keeps_gradients
 
         def clean_up() -> None:
+            _FEWER_COLLECTIONS.release(self)
             self._interrupts.stop_listening()
             self._objective.thread.restore()
             self._interrupts.raise_again()
@@ -113,6 +122,7 @@ class Routes:
 
     def _visit(self, take: Take) -> None:
         self._interrupts.listen()
+        _FEWER_COLLECTIONS.acquire(self)
         count = self._examples.count
         for start in range(0, count, max(self._size, 1)):
             self._visit_rows(take, slice(start, min(start + self._size, count)), _MOST_SPLITS)

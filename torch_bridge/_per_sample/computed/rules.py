@@ -295,7 +295,6 @@ def _layer(layers: Layers, func: Any, *args: Any, **kwargs: Any) -> Any:
     return LAYER_RULES[func](layers, func, args[0], weight, *args[2:], **kwargs)
 
 
-RULES: dict[Any, Rule] = {
-    **dict.fromkeys(_RULES, _run),
-    **dict.fromkeys((F.linear, F.conv1d, F.conv2d, F.conv3d), _layer),
-}
+RULES: dict[Any, Rule] = dict.fromkeys(_RULES, _run)
+# These are for the calls that a layer's own rule has declined.
+OF_FORMED_WEIGHTS: dict[Any, Rule] = dict.fromkeys((F.linear, F.conv1d, F.conv2d, F.conv3d), _layer)

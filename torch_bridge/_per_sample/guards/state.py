@@ -49,7 +49,8 @@ class ModelState:
 
     def all_tensors(self) -> list[torch.Tensor]:
         """Parameters and buffers, and the tensors among the attributes or in their containers."""
-        return _of_type(self._contents, set(map(type, self._contents)), torch.Tensor)
+        contents = self._contents[len(self._values) :]  # It begins with the attributes' names.
+        return _of_type(contents, set(map(type, contents)), torch.Tensor)
 
     def lend_copies(self) -> None:
         """Replaces the buffers and other tensors by copies, until `restore`."""

@@ -1,4 +1,4 @@
-"""The gradients of biases and of layer norms' gains, which are sums over an example's rows."""
+"""The gradients of biases and of gains, which are sums over an example's rows."""
 
 import collections
 from typing import Any
@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch_bridge._factors.arithmetic import batches, hardware_of, joined, wide
 from torch_bridge._factors.gradients import Gradients
 
-_Use = tuple[Gradients, torch.Tensor, torch.Tensor]  # A parameter, `out_grad` and the input.
+# A parameter, `out_grad`, and for a gain the layer's input.
+_Use = tuple[Gradients, torch.Tensor, torch.Tensor | None]
 
 
 class RowSums:
@@ -21,7 +22,12 @@ class RowSums:
     def add_bias(self, bias: Gradients | None, out_grad: torch.Tensor) -> None:
         """`out_grad` is `[examples, rows, width]`."""
         if bias:
-            self._add((bias, out_grad, out_grad), None)
+            self._add((bias, out_grad, None), None)
+
+    def add_scale(self, gain: Gradients | None, out_grad: torch.Tensor, x: torch.Tensor) -> None:
+        """For `gain * x`. Both tensors are `[examples, rows, width]`."""
+        if gain:
+            self._add((gain, out_grad, x), None)
 
     def add_gain(
         self, gain: Gradients | None, out_grad: torch.Tensor, x: torch.Tensor, eps: float
@@ -39,19 +45,22 @@ class RowSums:
 
     def _add(self, use: _Use, eps: float | None) -> None:
         _, out_grad, x = use
-        if x.numel() <= hardware_of(x).small:
-            self._waiting[eps, x.shape, x.dtype, out_grad.dtype, x.device].append(use)
+        if out_grad.numel() <= hardware_of(out_grad).small:
+            dtypes = out_grad.dtype, None if x is None else x.dtype
+            self._waiting[eps, out_grad.shape, dtypes, out_grad.device].append(use)
         else:
             _sum_rows([use], eps)
 
 
 def _sum_rows(uses: list[_Use], eps: float | None) -> None:
-    """`eps` is the layer norm's for gains, and None for biases."""
+    """`eps` is None unless the parameters are the gains of layer norms."""
     parameters, out_grads, inputs = zip(*uses, strict=True)
     rows = joined(out_grads)
     if eps is not None:
         x = joined(inputs)
         rows = F.layer_norm(x.to(wide(x.dtype)), x.shape[-1:], eps=eps).mul_(rows)
+    elif inputs[0] is not None:
+        rows = rows * joined(inputs)
     sums = rows.sum(1, dtype=wide(rows.dtype))
     for gradients, own in zip(parameters, sums.chunk(len(uses)), strict=True):
         gradients.add_dense(own)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_bridge._compat import functorch
+from torch_bridge._compat import functorch, graph
 from torch_bridge._factors.arithmetic import hardware_of, wide
 from torch_bridge._factors.gradients import Gradients, keeps_factors, matrix_shape
 from torch_bridge._per_sample.batch import sparse
@@ -20,6 +20,7 @@ from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 from torch_bridge._per_sample.layers import patches, quantised, taps
 from torch_bridge._per_sample.layers.deferred import Deferred
 from torch_bridge._per_sample.layers.row_sums import RowSums
+from torch_bridge._per_sample.layers.taps import as_rows
 from torch_bridge._per_sample.layers.uniform import UniformTensors
 from torch_bridge._per_sample.layers.weight import (
     ABSENT,
@@ -55,6 +56,7 @@ class Layers:
         self._views: dict[int, tuple[torch.Tensor, Weight]] = {}  # Held, to keep their ids.
         self.copies: dict[str, torch.Tensor] = {}
         self._mapped_copies: dict[str, torch.Tensor] = {}
+        self._last_flattened: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def per_example(self, x: Any) -> Any:
         """Replaces trained parameters by stride-0 copies, whose gradients are per example."""
@@ -107,6 +109,7 @@ class Layers:
     def before_a_write(self, x: torch.Tensor) -> None:
         """Forgets what a change to the values, the layout or the memory of `x` could outdate."""
         self.uniform.before_a_write(x)
+        self._last_flattened = None
         if self._views.pop(id(x), None):
             self.known.discard(id(x))
 
@@ -206,18 +209,29 @@ class Layers:
         row_sums = self.row_sums
 
         def record(x: torch.Tensor, out_grad: torch.Tensor) -> None:
-            out_grad = _as_rows(out_grad)
+            out_grad = as_rows(out_grad)
             row_sums.add_bias(bias.gradients, out_grad)
             if weight.gradients:
                 x = x if x.dtype is out_grad.dtype else x.to(out_grad.dtype)  # As autocast did.
-                weight.add_product(out_grad, _as_rows(x))
+                weight.add_product(out_grad, as_rows(x))
 
         def forward(x: torch.Tensor) -> torch.Tensor:
             # Only for a 2-D input does torch always make one matmul, with the bias fused.
-            out = F.linear(x.flatten(0, -2), weight.value, bias.value)
+            out = F.linear(self._flattened(x), weight.value, bias.value)
             return out.view(*x.shape[:-1], out.shape[1])
 
         return self._run(forward, record, x, weight, bias, is_linear=True)
+
+    def _flattened(self, x: torch.Tensor) -> torch.Tensor:
+        """Returns `x` as a matrix. Layers with one small input, as in attention, share the view."""
+        if self._last_flattened and self._last_flattened[0] is x:
+            return self._last_flattened[1]
+        matrix = x.flatten(0, -2)
+        # A copy would miss later writes, and a view from under `no_grad` would lose the gradient.
+        can_share = matrix.grad_fn and x.is_contiguous() and x.numel() <= hardware_of(x).small
+        if can_share and not graph.saved_tensor_hooks():  # A checkpoint must be able to free it.
+            self._last_flattened = x, matrix
+        return matrix
 
     def _sparse_linear(self, part: sparse.Part, weight: Weight, bias: Weight) -> torch.Tensor:
         if part.entries.dense_dim() or part.entries.ndim < 2:
@@ -232,7 +246,7 @@ class Layers:
         row_sums = self.row_sums
 
         def record(_: torch.Tensor, out_grad: torch.Tensor) -> None:
-            out_grad, (row, column) = _as_rows(out_grad), matrix.indices()
+            out_grad, (row, column) = as_rows(out_grad), matrix.indices()
             row_sums.add_bias(bias.gradients, out_grad)
             if weight.gradients:
                 values = out_grad.flatten(0, 1).to(wide(out_grad.dtype))[row]
@@ -248,7 +262,7 @@ class Layers:
             return NotImplemented
 
         def record(index: torch.Tensor, out_grad: torch.Tensor) -> None:
-            values, at = _as_rows(out_grad).flatten(0, 1), index.flatten().long()
+            values, at = as_rows(out_grad).flatten(0, 1), index.flatten().long()
             if not len(at):
                 return
             if padding is not None:  # Zeroed, because dropping them would wait for a GPU.
@@ -275,6 +289,26 @@ class Layers:
             return func(x, normalized_shape, gain.value, bias.value, eps)
 
         return self._run(forward, record, input, gain, bias)
+
+    def scale(self, func: Any, *operands: Any, **rest: Any) -> Any:
+        """Knows a trained gain along an activation's last axis, as in a hand-written RMS norm."""
+        # In a checkpoint, the small sums that wait would hold the recomputed activations.
+        if rest or len(operands) != 2 or graph.saved_tensor_hooks():
+            return NotImplemented
+        seen, x = operands if id(operands[0]) in self._names else operands[::-1]
+        if type(x) is not torch.Tensor or id(x) in self.known or not functorch.is_mapped(x):
+            return NotImplemented
+        gain = self.weight(seen, 1) if torch.is_grad_enabled() else None
+        if not gain or not gain.gradients or gain.subclass is not None:
+            return NotImplemented
+        if x.dtype is not seen.dtype or x.shape[-1:] != seen.shape:
+            return NotImplemented
+        row_sums = self.row_sums
+
+        def record(x: torch.Tensor, out_grad: torch.Tensor) -> None:
+            row_sums.add_scale(gain.gradients, as_rows(out_grad), as_rows(x))
+
+        return self._run(gain.value.mul, record, x, gain)
 
     def convolution(
         self,
@@ -307,7 +341,7 @@ class Layers:
         row_sums = self.row_sums
 
         def record(x: torch.Tensor, out_grad: torch.Tensor) -> None:
-            out_grad = _as_rows(out_grad.movedim(-inner, -1))
+            out_grad = as_rows(out_grad.movedim(-inner, -1))
             row_sums.add_bias(offset.gradients, out_grad)
             if kernel.gradients:
                 images = x.reshape(len(x), -1, *x.shape[-inner:]).to(out_grad.dtype)
@@ -348,19 +382,13 @@ class Layers:
         return self.mapped(out)
 
 
-def _as_rows(x: torch.Tensor) -> torch.Tensor:
-    """Returns `x` as `[examples, rows, width]`."""
-    if x.ndim == 2:
-        return x.unsqueeze(1)
-    return x if x.ndim == 3 else x.flatten(1, -2)
-
-
 _T: Any = torch.Tensor
 RULES: dict[Any, Callable[..., Any]] = {
     F.linear: Layers.linear,
     F.embedding: Layers.embedding,
     _T.reshape: Layers.reshape,
     F.layer_norm: Layers.layer_norm,
+    **dict.fromkeys((torch.mul, _T.mul), Layers.scale),
     **dict.fromkeys((F.conv1d, F.conv2d, F.conv3d), Layers.convolution),
     **dict.fromkeys((torch.addmm, _T.addmm, torch.sparse.addmm), Layers.addmm),
     **dict.fromkeys(

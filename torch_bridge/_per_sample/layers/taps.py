@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,6 +18,13 @@ Record = Callable[[torch.Tensor, torch.Tensor], None]
 Unpack = Callable[[], torch.Tensor]
 
 _INPUT_CHANGED = "it changes a layer's input in place; change a copy"
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    """Returns `x` as `[examples, rows, width]`."""
+    if x.ndim == 2:
+        return x.unsqueeze(1)
+    return x if x.ndim == 3 else x.flatten(1, -2)
 
 
 @runs_users_code
@@ -74,6 +82,7 @@ class Taps:
         faster, but holds both tensors until then. It is always made before the backward pass goes
         on from the tensors in `before`. The records of one `series`, such as the steps of a
         recurrent cell, may be made as one, on tensors that are stacked along their second axis.
+        They may also get both tensors `as_rows`.
         """
         if packed and self.is_recomputing and out.requires_grad:
             return out
@@ -88,15 +97,20 @@ class Taps:
         return functorch.outside_vmap(_apply_tap, out, (x, packed, record), self.anchor, *before)
 
     def finish(self, edge_grads: Sequence[torch.Tensor | None]) -> None:
-        alike = collections.defaultdict(list)
+        alike, last_input = collections.defaultdict(list), None
         lengths = collections.Counter(map(operator.itemgetter(-1), self._waiting))
         for (record, x, stamp, shape, series), grad in zip(self._waiting, edge_grads, strict=True):
             if grad is None:
                 continue
             if stamp_of(x) != stamp:
                 raise NeedsLoopError(_INPUT_CHANGED)
+            if lengths[series] == 1 and series is not None:
+                if x is not last_input:
+                    last_input, rows = x, as_rows(x.detach())
+                record(rows, grad.reshape(shape[0], math.prod(shape[1:-1]), shape[-1]))
+                continue
             grad = grad if grad.shape == shape else grad.reshape(shape)
-            if series is None or lengths[series] == 1:
+            if series is None:
                 record(x.detach(), grad)
             else:
                 alike[series, x.shape, shape, x.dtype, grad.dtype].append(

@@ -21,7 +21,8 @@ class Weight(NamedTuple):
     result: torch.Tensor | None = None
 
     def flipped(self) -> "Weight":
-        return self._replace(value=self.value.mT, transposed=not self.transposed)
+        value, gradients, transposed, subclass, result = self
+        return Weight(value.mT, gradients, not transposed, subclass, result)
 
     def add_product(self, left: torch.Tensor, right: torch.Tensor) -> None:
         if self.gradients:

@@ -11,6 +11,7 @@ from torch_bridge._compat import composites, functorch, graph, operators
 from torch_bridge._convert import band
 from torch_bridge._per_sample.batch import sparse
 from torch_bridge._per_sample.computed import other_calls
+from torch_bridge._per_sample.computed.rules import OF_FORMED_WEIGHTS
 from torch_bridge._per_sample.computed.rules import RULES as COMPUTING
 from torch_bridge._per_sample.fallback import NeedsLoopError, is_fatal, runs_users_code
 from torch_bridge._per_sample.guards import escapes, pitfalls
@@ -64,6 +65,11 @@ _ON_THE_PARAMETER = frozenset(
         operators.has_compatible_shallow_copy_type,
     }
 )
+# The rules for a call on a parameter, in the order in which they are tried.
+_PARAMETER_RULES = {
+    func: tuple(x[func] for x in (COMPUTING, experts.RULES, OF_FORMED_WEIGHTS) if func in x)
+    for func in {*COMPUTING, *experts.RULES}
+}
 _UNSEEN = (
     "it computes where Python cannot see it, as in TorchScript or a C++ extension; use the Python "
     "code, or register the extension with torch.library"
@@ -147,9 +153,10 @@ class MappedMode(Watch):
         return self._noted(result)
 
     def _noted(self, result: Any) -> Any:
-        for x in result if isinstance(result, tuple) else (result,):
-            if type(x) is _T:
-                self.results.append(weakref.ref(x))
+        if type(result) is _T:
+            self.results.append(weakref.ref(result))
+        elif isinstance(result, tuple):
+            self.results += [weakref.ref(x) for x in result if type(x) is _T]
         return result
 
     @runs_users_code
@@ -241,12 +248,9 @@ class MappedMode(Watch):
         self, func: Any, args: Any, kwargs: Any, operands: Any, is_plain: bool
     ) -> Any:
         layers, given = self._layers, operands
-        for rule in (
-            None if is_plain else packed.run,
-            COMPUTING.get(func),
-            experts.RULES.get(func),
-        ):
-            if rule and (result := rule(layers, func, *args, **kwargs)) is not NotImplemented:
+        rules = _PARAMETER_RULES.get(func, ())
+        for rule in rules if is_plain else (packed.run, *rules):
+            if (result := rule(layers, func, *args, **kwargs)) is not NotImplemented:
                 return result
         if func in BYPASSING_THE_GUARD and self.skips(func, args):
             return None
