@@ -1,7 +1,7 @@
 """The products and sums behind clipping, in the forms that suit a CPU and a GPU.
 
-Nothing here waits for a GPU. Long sums are taken in chunks, because a BLAS library may add one term
-after another, and the sum of 150,000 equal float32 numbers is then off by 3e-4.
+Nothing here synchronises with a GPU. Long sums are taken in chunks, because a BLAS library may add
+one term after another, and the sum of 150,000 equal float32 numbers is then off by 3e-4.
 """
 
 import functools
@@ -19,28 +19,39 @@ from torch_bridge._compat.tensors import storage_of
 Item = TypeVar("Item")
 Factors = tuple[torch.Tensor, torch.Tensor]  # `left.mT @ right`; both are [examples, rows, width].
 
-_CHUNKS_IN_GROUP = 16  # A group's chunks are added in float32, and the groups in float64.
-_LONG = 256  # From this many rows, the weights' gradients are a large share of a step's time.
+# A Gram matrix is summed over chunks of columns: this many in float32, and such groups in float64.
+_CHUNKS_IN_GROUP = 16
+# From this many rows on, the weights' gradients take a large share of a step's time.
+_LONG_SEQUENCE = 256
 
 
 class Hardware(NamedTuple):
-    """How to divide the work on one kind of device."""
+    """The tile sizes and thresholds that suit one kind of device."""
 
     is_gpu: bool
-    stack: int  # The most elements that are copied into one tensor, to save operations.
-    small: int  # Up to this many elements, copying a tensor costs less than an operation on it.
-    small_factors: int  # The same for a layer's factors, whose norm takes many operations.
-    strip: int  # The rows of a Gram matrix that are computed at once.
-    slab: int  # The most elements of per-example gradients that are formed only to be read once.
-    segment: int  # The rows of one expert and one example are padded to a multiple of this.
-    head_tile: int  # The most logits of a large head that exist at once.
-    head_rows: int  # Short examples share a head's tiles, up to this many tokens.
+    # Small tensors are concatenated so that one operation serves them all, and large intermediate
+    # results are computed in parts. Both aim at this size.
+    stack: int
+    # Up to this size, copying a tensor costs less than running an operation for it alone.
+    small: int
+    # The same limit for a layer's two factors, whose ghost norm takes many operations.
+    small_factors: int
+    # This many rows of a Gram matrix are computed at once.
+    strip: int
+    # Values that are read only once, such as gradients formed for a norm, come in such tiles.
+    slab: int
+    # One example's rows for one expert are padded to a multiple of this, or less if they are few.
+    segment: int
+    # A large head computes about this many logits at once.
+    head_tile: int
+    # Short examples share a head's tiles up to this many tokens. It also keeps tiles about as wide.
+    head_rows: int
     # A head's gradient is formed if it is this many times smaller than the example's logits. That
-    # costs memory, and saves computing them once more.
+    # costs memory, but saves one recomputation of the logits.
     head_saving: int
 
 
-# A CPU's stacks stay in its cache. On a GPU a launch costs as much as copying megabytes.
+# On a CPU the work should stay in the cache. On a GPU a launch costs as much as copying megabytes.
 CPU = Hardware(
     is_gpu=False,
     stack=1 << 19,
@@ -82,7 +93,7 @@ def as_real(x: torch.Tensor) -> torch.Tensor:
 
 
 def runs_on_tensor_cores(x: torch.Tensor) -> bool:
-    """Whether cuBLAS multiplies this factor as it is, with float32 sums."""
+    """Whether cuBLAS multiplies this 16-bit factor as it is, and accumulates in float32."""
     return (
         x.is_cuda
         and x.dtype.itemsize == 2
@@ -93,28 +104,32 @@ def runs_on_tensor_cores(x: torch.Tensor) -> bool:
 
 
 def as_factor(x: torch.Tensor) -> torch.Tensor:
-    """`x` in the dtype in which it is multiplied: 16 bits only on tensor cores."""
+    """Casts a 16-bit factor to float32, unless tensor cores can multiply it as it is."""
     return x if x.dtype.itemsize > 2 or runs_on_tensor_cores(x) else x.float()
 
 
 def arithmetic_of(factor: torch.Tensor) -> Arithmetic:
-    """Returns how the products of this factor round."""
+    """Returns the rounding model for this factor's matrix products."""
     return clipping.TENSOR_CORES if runs_on_tensor_cores(factor) else clipping.IEEE
 
 
 def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """A batched product of factors, in float32 or better."""
+    """`torch.bmm`, with a result in float32 or better."""
     return torch.bmm(a, b, out_dtype=torch.float32) if a.dtype.itemsize == 2 else torch.bmm(a, b)
 
 
 def formed_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Returns each example's `left.mT @ right`, in float32 or better.
 
-    A CPU has no bfloat16 product with a float32 result, and widening the factors takes twice as
-    long. So a long sequence's gradient is rounded to bfloat16 once, as autograd's is. The bound is
-    not affected, because a formed gradient is measured after that.
+    A CPU has no bfloat16 product with a float32 result, and casting the factors to float32 doubles
+    the time. So a long sequence's gradient is rounded to bfloat16 once, as autograd's is. Clipping
+    stays exact, because the norm is taken of the rounded gradient.
     """
-    if left.dtype == torch.bfloat16 and left.shape[1] >= _LONG and not hardware_of(left).is_gpu:
+    if (
+        left.dtype == torch.bfloat16
+        and left.shape[1] >= _LONG_SEQUENCE
+        and not hardware_of(left).is_gpu
+    ):
         return torch.bmm(left.mT, right).float()
     return multiply(as_factor(left).mT, as_factor(right))
 
@@ -133,7 +148,11 @@ def weighted_products(
 def weighted_factors(
     left: torch.Tensor, right: torch.Tensor, weights: torch.Tensor
 ) -> list[Factors]:
-    """Returns pairs of `[layers, examples * rows, p or q]`, whose products give that sum."""
+    """Applies the weights of `weighted_products`, and returns the pairs that are left to multiply.
+
+    Each pair is `[layers, examples * rows, p or q]`. A weighted 16-bit factor is no longer exact in
+    16 bits, so it is split into a high and a low part, which gives several pairs.
+    """
     (count, rows, p), q = left.shape, right.shape[2]
     layers, scales_left = count // weights.shape[-1], p < q  # Only the narrower factor is copied.
     narrow, other = (left, right) if scales_left else (right, left)
@@ -143,7 +162,7 @@ def weighted_factors(
         pairs = [(scaled, other)]
     elif other.dtype == torch.bfloat16:
         pairs = [(part, other) for part in _high_and_low(scaled)]
-    else:  # A small weight would take a factor out of float16's range.
+    else:  # A small weight would underflow in float16, so both factors are split into bfloat16.
         (high, low), (other_high, other_low) = _high_and_low(scaled), _high_and_low(other)
         pairs = [(high, other_high), (low, other_high), (high, other_low)]
     return pairs if scales_left else [pair[::-1] for pair in pairs]
@@ -163,18 +182,18 @@ def add_products(pairs: Iterable[Factors], total: torch.Tensor | None) -> torch.
 
 
 def as_factors_like(x: torch.Tensor, factor: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Returns factors whose sum is `x`, to be multiplied with one in bfloat16 or a wide dtype."""
+    """Returns terms that sum to `x`, in a dtype that can be multiplied with `factor`."""
     return _high_and_low(x) if factor.dtype == torch.bfloat16 else [x]
 
 
 def _high_and_low(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two bfloat16 tensors whose sum has the first 16 bits of `x`."""
+    """Returns two bfloat16 tensors whose sum keeps 16 significant bits of `x`."""
     high = x.bfloat16()
     return high, torch.sub(x.float(), high, out=torch.empty_like(high))
 
 
 def add_rows(total: torch.Tensor, index: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """`total[index] += rows`, by whichever of torch's two operations is deterministic there."""
+    """`total[index] += rows`, by the operation that is deterministic on this device."""
     if hardware_of(total).is_gpu:
         return total.index_put_((index,), rows, accumulate=True)
     return total.index_add_(0, index, rows)
@@ -196,30 +215,33 @@ def chunk_norms(x: torch.Tensor) -> torch.Tensor:
 
 
 def sum_of_squares(norms: torch.Tensor) -> torch.Tensor:
+    """Turns the result of `chunk_norms` into the squared norm, in float64."""
     return norms.double().square().sum(-1)
 
 
 def ghost_norms(products: Sequence[Factors]) -> SquaredNorms:
-    """The squared Frobenius norm of each `left.mT @ right`, from the factors' Gram matrices.
+    """Returns the squared Frobenius norm of each `left.mT @ right`, from Gram matrices.
 
-    The factors are `[n, rows, width]`, all with the same rows and dtype, and the results follow one
-    another. Only the lower triangle is computed, in strips.
+    The factors are `[n, rows, width]`, all with the same rows and dtype. The pairs' results are
+    concatenated. Only the lower triangle of a Gram matrix is computed, a few rows at a time.
     """
     first = products[0][0]
     rows, arithmetic = first.shape[1], arithmetic_of(first)
-    strip = math.ceil(rows / math.ceil(rows / hardware_of(first).strip))
+    step = math.ceil(rows / math.ceil(rows / hardware_of(first).strip))
     sides = list(zip(*products, strict=True))
     # Layers that share their input, as a query and a key projection do, share its Gram matrix.
-    distinct = {_place_of(x): x for side in sides for x in side}
-    places = [list(map(_place_of, side)) for side in sides]
-    grouped = {key: (_in_groups(x, arithmetic.chunk), x.shape[0]) for key, x in distinct.items()}
+    distinct = {_view_key(x): x for side in sides for x in side}
+    keys = [list(map(_view_key, side)) for side in sides]
+    folded = {
+        key: (_fold_column_groups(x, arithmetic.chunk), x.shape[0]) for key, x in distinct.items()
+    }
     sums, squares = [], [first.new_empty(0)] * 2
-    for start in range(0, rows, strip):
-        found = {}
-        for key, (x, count) in grouped.items():
-            pair = (x[:, start : start + strip], x[:, : start + strip]) if strip < rows else (x, x)
-            found[key] = _gram(*pair, count, arithmetic.chunk)
-        left, right = (joined([found[key] for key in side]) for side in places)
+    for start in range(0, rows, step):
+        grams = {}
+        for key, (x, count) in folded.items():
+            pair = (x[:, start : start + step], x[:, : start + step]) if step < rows else (x, x)
+            grams[key] = _gram(*pair, count, arithmetic.chunk)
+        left, right = (joined([grams[key] for key in side]) for side in keys)
         for i, gram in enumerate((left, right)):
             diagonal = gram.diagonal(start, 1, 2)
             squares[i] = torch.cat([squares[i], diagonal], 1) if start else diagonal.contiguous()
@@ -232,7 +254,7 @@ def ghost_norms(products: Sequence[Factors]) -> SquaredNorms:
 def ghost_norms_of_grams(
     grams: Factors, widths: tuple[int, int], arithmetic: Arithmetic
 ) -> SquaredNorms:
-    """`ghost_norms` from the whole Gram matrices of factors of these widths."""
+    """Returns what `ghost_norms` does, given both factors' whole Gram matrices and widths."""
     left, right = (x.diagonal(0, 1, 2).contiguous() for x in grams)
     sums = clipping.gram_sums(torch, grams, (left, right)).double()
     return clipping.ghost_norms(torch, sums, (left, right), widths, arithmetic)
@@ -253,52 +275,52 @@ def gram_of_rows(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     return _add_up([first.double(), *others]).to(first.dtype) if others else first
 
 
-def _place_of(x: torch.Tensor) -> Hashable:
+def _view_key(x: torch.Tensor) -> Hashable:
     """Returns a key that is equal for tensors that view the same memory in the same way."""
     # Not the address, which is zero for all the weights that a sharded model has released.
     return storage_of(x), x.storage_offset(), x.shape, x.stride()
 
 
 def batches(items: list[Item], most: int) -> list[list[Item]]:
-    """Splits a list evenly into the fewest parts of at most `most` items, and at least one."""
+    """Deals the items out into the fewest lists of at most `most` items each, or of one."""
     count = math.ceil(len(items) / max(most, 1))
     return [items[i::count] for i in range(count)]
 
 
 def joined(parts: Sequence[torch.Tensor], axis: int = 0) -> torch.Tensor:
-    """`torch.cat`, which does not copy a single part."""
+    """Like `torch.cat`, but returns a single part without copying it."""
     return torch.cat(list(parts), axis) if len(parts) > 1 else parts[0]
 
 
 def gram(x: torch.Tensor) -> torch.Tensor:
-    """`x @ x.mT` in chunks, for a factor."""
+    """Returns `x @ x.mT`, summed in chunks of columns to bound its rounding error."""
     chunk = arithmetic_of(x).chunk
-    grouped = _in_groups(x, chunk)
-    return _gram(grouped, grouped, len(x), chunk)
+    folded = _fold_column_groups(x, chunk)
+    return _gram(folded, folded, len(x), chunk)
 
 
 def cross_gram(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """`x @ y.mT` in chunks, for two factors."""
+    """Returns `x @ y.mT`, summed in the same way as `gram`."""
     chunk = arithmetic_of(x).chunk
-    return _gram(_in_groups(x, chunk), _in_groups(y, chunk), len(x), chunk)
+    return _gram(_fold_column_groups(x, chunk), _fold_column_groups(y, chunk), len(x), chunk)
 
 
-def _in_groups(x: torch.Tensor, chunk: int) -> torch.Tensor:
-    """On a GPU, moves a very wide factor's groups of chunks to its first axis, to save launches."""
+def _fold_column_groups(x: torch.Tensor, chunk: int) -> torch.Tensor:
+    """On a GPU, moves a very wide factor's groups of columns to axis 0, to save launches."""
     groups = math.ceil(x.shape[2] / (chunk * _CHUNKS_IN_GROUP))
     if groups == 1 or not hardware_of(x).is_gpu:
         return x
     width = math.ceil(x.shape[2] / groups / chunk) * chunk
     whole, rest = divmod(x.shape[2], width)
-    grouped = x.new_empty((len(x), whole + bool(rest), x.shape[1], width))
-    grouped[:, :whole] = x[:, :, : whole * width].unflatten(2, (whole, width)).transpose(1, 2)
+    folded = x.new_empty((len(x), whole + bool(rest), x.shape[1], width))
+    folded[:, :whole] = x[:, :, : whole * width].unflatten(2, (whole, width)).transpose(1, 2)
     if rest:
-        grouped[:, whole, :, :rest], grouped[:, whole, :, rest:] = x[:, :, -rest:], 0
-    return grouped.flatten(0, 1)
+        folded[:, whole, :, :rest], folded[:, whole, :, rest:] = x[:, :, -rest:], 0
+    return folded.flatten(0, 1)
 
 
 def _gram(x: torch.Tensor, y: torch.Tensor, examples: int, chunk: int) -> torch.Tensor:
-    """`x @ y.mT` for each example, summed over the groups that `_in_groups` made."""
+    """Returns each example's `x @ y.mT`, given results of `_fold_column_groups`."""
     width, group = x.shape[2], chunk * _CHUNKS_IN_GROUP
     if width > group:
         pairs = zip(x.split(group, 2), y.split(group, 2), strict=True)

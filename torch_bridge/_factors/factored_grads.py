@@ -15,7 +15,8 @@ from torch_bridge._factors.factored import Factored, ParameterGroups, Parameters
 from torch_bridge._factors.gradients import Gradients, matrix_shape
 from torch_bridge._factors.precision import in_full_precision
 
-_NEGLIGIBLE = 1e-21  # A squared norm may lose this much to underflow: zero gradients are common.
+# A squared norm may lose this much to underflow, or every zero gradient would be computed again.
+_NEGLIGIBLE = 1e-21
 
 # Adds one parameter's share to a float64 total, given its terms, its name and the parameter.
 _Add = Callable[[torch.Tensor, Terms, str, torch.Tensor], None]
@@ -48,10 +49,10 @@ class FactoredGrads:
         self.losses, self.aux = losses, aux
 
         def gather() -> Factored:
-            found = regrouping.concatenated(microbatches) if microbatches else {}
-            for name in found:
-                found[name].copy_shared_factors()
-            return Factored(found, self._count, parameters.device)
+            gradients = regrouping.concatenated(microbatches) if microbatches else {}
+            for name in gradients:
+                gradients[name].copy_shared_factors()
+            return Factored(gradients, self._count, parameters.device)
 
         self._factored = self._run(gather)
 
@@ -70,8 +71,8 @@ class FactoredGrads:
         groups = {name: i for i, name in enumerate(names)} if per_parameter else None
 
         def compute() -> torch.Tensor:
-            value, doubtful = self._squared_norms(groups)
-            for i in doubtful:
+            value, uncertain = self._squared_norms(groups)
+            for i in uncertain:
                 value[:, i] = 0
                 for name, terms, device in self._terms([i]):
                     square = value.new_zeros((1, 1), device=device)
@@ -99,17 +100,18 @@ class FactoredGrads:
     def gram(self) -> torch.Tensor:
         """Returns `[examples, examples]`: the inner products of the gradients with each other."""
 
-        def of_all(exact: bool) -> torch.Tensor:
+        def compute_gram(exact: bool) -> torch.Tensor:
             def add(total: torch.Tensor, terms: Terms, _: str, p: torch.Tensor) -> None:
                 inner_products.add_gram(total, terms, matrix_shape(p), exact)
 
             lower = self._sum_over_parameters(add, (self._count,))
             return lower.tril() + lower.tril(-1).T
 
-        gram = of_all(exact=False)
-        if doubtful := self._doubtful:  # Only their entries, or they would change the others' bits.
-            gram[doubtful] = rows = of_all(exact=True)[doubtful]
-            gram[:, doubtful] = rows.T
+        gram = compute_gram(exact=False)
+        # Only their entries are replaced, so that no example changes the bits of the others'.
+        if uncertain := self._uncertain:
+            gram[uncertain] = rows = compute_gram(exact=True)[uncertain]
+            gram[:, uncertain] = rows.T
         return gram
 
     def project(self, dim: int, seed: int = 0) -> torch.Tensor:
@@ -134,30 +136,30 @@ class FactoredGrads:
         return self._linear_map(add, (int(dim),))
 
     def weighted_sum(self, weights: torch.Tensor | Sequence[float]) -> dict[str, torch.Tensor]:
-        """Returns `{name: shape}`: the sum of the gradients, each times its one of `weights`.
+        """Returns `{name: tensor}`: the sum of the gradients, each multiplied by its weight.
 
         An example with a weight of zero adds nothing, even if its gradient is not finite.
         """
-        factors = torch.as_tensor(weights, dtype=torch.float64, device=self._parameters.device)
-        if factors.shape != (self._count,):
+        scales = torch.as_tensor(weights, dtype=torch.float64, device=self._parameters.device)
+        if scales.shape != (self._count,):
             raise ValueError(
                 f"weights must have shape ({self._count},), one for each example, "
-                f"got {tuple(factors.shape)}"
+                f"got {tuple(scales.shape)}"
             )
 
         def compute() -> Sums:
-            kept, sums = factors.nonzero()[:, 0].tolist(), Sums()
+            kept, sums = scales.nonzero()[:, 0].tolist(), Sums()
             blocks = self._factored.blocks if kept else []
-            by_block = self._factored.weights_by_block(blocks, factors[kept])
-            for block, own in zip(blocks, by_block, strict=True):
+            by_block = self._factored.weights_by_block(blocks, scales[kept])
+            for block, block_weights in zip(blocks, by_block, strict=True):
                 chosen = block if len(kept) == self._count else block.select(kept)
-                chosen.add_weighted_sum(sums, own)
+                chosen.add_weighted_sum(sums, block_weights)
             return self._parameters.shaped(sums)
 
         return self._run(compute)
 
     def _squared_norms(self, groups: ParameterGroups | None) -> tuple[torch.Tensor, list[int]]:
-        """Returns `[groups, examples]`, and the examples for which those cannot be trusted.
+        """Returns the squared norms, `[groups, examples]`, and a list of the uncertain examples.
 
         The terms of such an example cancel, overflow or underflow.
         """
@@ -171,7 +173,7 @@ class FactoredGrads:
         return value, (~is_trusted).any(0).nonzero()[:, 0].tolist()
 
     @functools.cached_property
-    def _doubtful(self) -> list[int]:
+    def _uncertain(self) -> list[int]:
         """The examples whose results are computed again in float64."""
         return self._run(lambda: self._squared_norms(None)[1])
 
@@ -183,30 +185,30 @@ class FactoredGrads:
                     yield name, terms, block.like.device
 
     def _linear_map(self, add: _Add, shape: tuple[int, ...]) -> torch.Tensor:
-        """Returns `[examples, *shape]`, for an `add` that treats each example by itself."""
+        """Returns `[examples, *shape]`, for an `add` that is linear in each example's gradient."""
 
         def add_exactly(total: torch.Tensor, terms: Terms, name: str, p: torch.Tensor) -> None:
             add(total, terms.in_float64(), name, p)
 
         results = self._sum_over_parameters(add, shape)
-        if doubtful := self._doubtful:
-            results[doubtful] = self._sum_over_parameters(add_exactly, shape, doubtful)
+        if uncertain := self._uncertain:
+            results[uncertain] = self._sum_over_parameters(add_exactly, shape, uncertain)
         return results
 
     def _sum_over_parameters(
         self, add: _Add, shape: tuple[int, ...], examples: list[int] | None = None
     ) -> torch.Tensor:
-        """Returns `[examples, *shape]`, by default for all examples."""
-        by_name, home, dtype, _ = self._parameters
+        """Calls `add` for each parameter, and returns the total: `[examples, *shape]`."""
+        by_name, main_device, dtype, _ = self._parameters
         shape = (self._count if examples is None else len(examples), *shape)
 
         def compute() -> torch.Tensor:
-            totals = {home: torch.zeros(shape, dtype=torch.float64, device=home)}
+            totals = {main_device: torch.zeros(shape, dtype=torch.float64, device=main_device)}
             for name, terms, device in self._terms(examples):
                 if device not in totals:
                     totals[device] = torch.zeros(shape, dtype=torch.float64, device=device)
                 add(totals[device], terms, name, by_name[name])
-            return torch.stack([x.to(home) for x in totals.values()]).sum(0).to(dtype)
+            return torch.stack([x.to(main_device) for x in totals.values()]).sum(0).to(dtype)
 
         return self._run(compute)
 
@@ -227,7 +229,8 @@ def _check_direction(direction: Any, parameters: Mapping[str, torch.Tensor]) -> 
         kind = type(direction).__name__
         raise TypeError(f"direction must be a mapping from parameter names to tensors, got {kind}")
     missing = [name for name in parameters if name not in direction]
-    if unknown := [name for name in direction if name not in parameters] or missing:
+    unknown = [name for name in direction if name not in parameters]
+    if missing or unknown:
         fault = f"lacks {missing[0]!r}" if missing else f"also has {unknown[0]!r}"
         raise ValueError(
             f"direction must have the names of the trainable parameters, and no others, but "

@@ -1,6 +1,7 @@
 """Inner products of one parameter's per-example gradients: with a direction, and with each other.
 
-No example's values are mixed with another's by a weight of zero, so a NaN stays in its own results.
+Examples are kept apart by indexing, never by a weight of zero, so a NaN spoils only its own
+example's results.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from torch_bridge._factors.arithmetic import (
 from torch_bridge._factors.blocks import Terms
 from torch_bridge._factors.gradients import Lookups
 
-_MOST_TERMS = 1 << 14  # Of one float32 sum. Longer ones continue in float64.
+_MAX_FLOAT32_TERMS = 1 << 14  # A sum of more terms than this continues in float64.
 
 
 def add_dot(total: torch.Tensor, terms: Terms, direction: torch.Tensor) -> None:
@@ -32,12 +33,12 @@ def add_dot(total: torch.Tensor, terms: Terms, direction: torch.Tensor) -> None:
     if terms.dense:
         vector = as_real(direction.to(terms.dense[0].dtype).flatten())
         size = hardware_of(vector).stack // len(total) + 1
-        for columns, own in zip(_columns(terms.dense, size), vector.split(size), strict=True):
-            total += (columns * own).sum(1)
+        for columns, part in zip(_columns(terms.dense, size), vector.split(size), strict=True):
+            total += (columns * part).sum(1)
     if terms.factors:
         left, right = terms.factors
         dtype = wide(left.dtype)
-        # The wider factor meets the direction first, so that the intermediate result is narrow.
+        # The wider factor is multiplied first, so that the intermediate result is narrow.
         first, matrix, last = (
             (left, direction, right)
             if left.shape[2] > right.shape[2]
@@ -55,9 +56,9 @@ def add_gram(
 ) -> None:
     """Adds the gradients' inner products to the lower triangle of `total`: `[examples, examples]`.
 
-    Comparing all rows of the factors costs (examples * rows)^2 * (p + q). Forming the gradients, a
-    slab at a time, costs examples * p * q * (rows + examples). The cheaper way is taken. The first
-    is wrong for an example whose rows cancel, so `exact` takes the second, in float64.
+    Pairing all rows of the factors costs (examples * rows)^2 * (p + q). Forming the gradients, a
+    tile at a time, costs examples * p * q * (rows + examples). The cheaper way is taken. The first
+    loses its precision if an example's rows cancel, so `exact` takes the second, in float64.
     """
     if terms.experts:
         for _, (a, b) in terms.experts.by_expert():
@@ -65,53 +66,54 @@ def add_gram(
         return None
     count, (p, q), factors, lookups = len(total), shape, terms.factors, terms.lookups
     if terms.dense:
-        slabs = _columns(terms.dense, hardware_of(total).stack // count + 1)
+        tiles = _columns(terms.dense, hardware_of(total).stack // count + 1)
     elif exact:
-        slabs = _slabs(factors, lookups, count, shape, torch.Tensor.double)
+        tiles = _formed_tiles(factors, lookups, count, shape, torch.Tensor.double)
     else:
         rows = factors[0].shape[1] if factors else 0
-        forming = count * p * q * (rows + count)
-        if factors and not lookups and (count * rows) ** 2 * (p + q) < 2 * forming:
-            return _add_gram_of_rows(total, *map(as_factor, factors))
+        forming_cost = count * p * q * (rows + count)
+        if factors and not lookups and (count * rows) ** 2 * (p + q) < 2 * forming_cost:
+            return _add_ghost_gram(total, *map(as_factor, factors))
         if lookups and not factors and lookups.is_even:
             _, _, at, values, _ = lookups
-            if len(at) * values.numel() < 2 * forming:
-                return _add_gram_of_rows(
-                    total, at.view(count, -1), values.unflatten(0, (count, -1))
-                )
-        slabs = _slabs(factors, lookups, count, shape, as_factor)
-    for slab in slabs:
-        for x in [slab.double()] if exact else slab.split(_MOST_TERMS, 1):
+            if len(at) * values.numel() < 2 * forming_cost:
+                return _add_ghost_gram(total, at.view(count, -1), values.unflatten(0, (count, -1)))
+        tiles = _formed_tiles(factors, lookups, count, shape, as_factor)
+    for tile in tiles:
+        for x in [tile.double()] if exact else tile.split(_MAX_FLOAT32_TERMS, 1):
             total += x @ x.T
     return None
 
 
-def _add_gram_of_rows(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """The ghost norm's sum between pairs of examples. An integer `left` stands for one-hot rows."""
+def _add_ghost_gram(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Adds the inner products as a ghost norm would, but between all pairs of examples.
+
+    An integer `left` holds the indices of one-hot rows, as for an embedding.
+    """
     rows = right.shape[1]
     left, right = left.flatten(0, 1), right.flatten(0, 1)
-    strip = max(hardware_of(right).stack // len(right), hardware_of(right).strip)
-    strip -= strip % rows if strip > rows else 0
-    owner = torch.arange(len(right), device=right.device) // rows
-    for start in range(0, len(right), strip):
-        own = slice(start, min(start + strip, len(right)))
-        examples = (own.stop - 1) // rows + 1  # The later ones are in the upper triangle.
+    step = max(hardware_of(right).stack // len(right), hardware_of(right).strip)
+    step -= step % rows if step > rows else 0
+    example_of_row = torch.arange(len(right), device=right.device) // rows
+    for start in range(0, len(right), step):
+        current = slice(start, min(start + step, len(right)))
+        examples = (current.stop - 1) // rows + 1  # The later ones are in the upper triangle.
         others = slice(examples * rows)
-        products = multiply(right[None, own], right[None, others].mT)[0]
+        products = multiply(right[None, current], right[None, others].mT)[0]
         if left.is_floating_point():
-            products *= multiply(left[None, own], left[None, others].mT)[0]
+            products *= multiply(left[None, current], left[None, others].mT)[0]
         else:
-            products *= left[own, None] == left[others]
+            products *= left[current, None] == left[others]
         sums = products.unflatten(1, (examples, rows)).sum(2)
-        add_rows(total[:, :examples], owner[own], sums.to(total.dtype))
+        add_rows(total[:, :examples], example_of_row[current], sums.to(total.dtype))
 
 
 def _columns(pieces: list[torch.Tensor], size: int) -> Iterator[torch.Tensor]:
-    """Yields `size` columns at a time of a matrix that is in pieces of some rows."""
+    """Yields `size` columns at a time of the matrix `torch.cat(pieces)`."""
     return map(joined, zip(*(as_real(x).split(size, 1) for x in pieces), strict=True))
 
 
-def _slabs(
+def _formed_tiles(
     factors: Factors | None,
     lookups: Lookups | None,
     count: int,
@@ -130,13 +132,13 @@ def _slabs(
     right = cast(factors[1]) if factors else like
     for i, (start, stop) in enumerate(itertools.pairwise(edges)):
         if factors:
-            slab = multiply(cast(factors[0][:, :, start:stop]).mT, right)
+            tile = multiply(cast(factors[0][:, :, start:stop]).mT, right)
         elif ends[i] < ends[i + 1]:
-            slab = like.new_zeros((count, stop - start, shape[1]))
+            tile = like.new_zeros((count, stop - start, shape[1]))
         else:
             continue
         if lookups:
             entries = order[ends[i] : ends[i + 1]]
             index = lookups.example[entries] * (stop - start) + lookups.at[entries] - start
-            add_rows(slab.flatten(0, 1), index, lookups.values[entries].to(slab.dtype))
-        yield slab.flatten(1)
+            add_rows(tile.flatten(0, 1), index, lookups.values[entries].to(tile.dtype))
+        yield tile.flatten(1)

@@ -1,8 +1,9 @@
-"""Gradients that hold a multiple of each row of their own parameter, or of each column.
+"""The extra term in the gradient of a normalised weight, as in weight normalisation.
 
-Normalising a weight's rows takes from each row of the gradient its part along that row. The rest
-has full rank, so factors alone cannot hold it. With `multiples`, which is `[examples, p, 1]` or
-`[examples, 1, q]`, the gradient is `left.mT @ right + multiples * parameter`.
+Normalising a weight's rows subtracts from each row of the gradient a multiple of the parameter's
+own row, and likewise for columns. That term has full rank, so factors cannot hold it. The gradient
+is kept as `left.mT @ right + multiples * parameter`, where `multiples` is `[examples, p, 1]` or
+`[examples, 1, q]`.
 """
 
 import torch
@@ -17,18 +18,18 @@ def vary_both_ways(*tensors: torch.Tensor | None) -> bool:
 
 
 def in_full_range(factors: Factors) -> Factors:
-    """Widens float16, whose range may not hold a parameter's values, or a scaled factor."""
+    """Casts float16 factors to float32, since scaling them could overflow or underflow."""
     left, right = factors
     return (left.float(), right.float()) if left.dtype == torch.float16 else factors
 
 
 def row_sums(left: torch.Tensor, right: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
-    """Returns `[examples, p]`: the row sums of `left.mT @ right`, times `weights` if given."""
+    """Returns `[examples, p]`: the row sums of `(left.mT @ right) * weights`, or without them."""
     if weights is None:
         return (left * right.sum(2, keepdim=True, dtype=wide(right.dtype))).sum(1)
     rows = as_factor(right).flatten(0, 1)[None]
-    images = arithmetic.multiply(rows, weights.to(rows.dtype).T[None])
-    return images.view(left.shape).mul_(left).sum(1)
+    dots = arithmetic.multiply(rows, weights.to(rows.dtype).T[None])
+    return dots.view(left.shape).mul_(left).sum(1)
 
 
 def squared_norms(
@@ -36,23 +37,23 @@ def squared_norms(
 ) -> torch.Tensor:
     """Returns `[3, examples]`: what the multiples add to the `SquaredNorms` of the factors.
 
-    They round like more rows of the product, whose left factors are one-hot.
+    The error bound treats them as further rows of the factors, with one-hot rows in `left`.
     """
     if multiples.shape[2] > 1:
         left, right, multiples, matrix = right, left, multiples.mT, matrix.T
-    each, rows = multiples[..., 0].double(), as_factor(right).flatten(0, 1)[None]
+    per_row, rows = multiples[..., 0].double(), as_factor(right).flatten(0, 1)[None]
     values = matrix.to(dtype := wide(rows.dtype))
     first, *others = (
         arithmetic.cross_gram(rows, part[None]) for part in arithmetic.as_factors_like(values, rows)
     )
-    images = sum(others, first).view(left.shape)
-    cross = 2 * (each * images.mul_(left).sum(1)).sum(1)
-    by_row = arithmetic.sum_of_squares(arithmetic.chunk_norms(values))
-    squares = (each.square() * by_row).sum(1)
+    dots = sum(others, first).view(left.shape)
+    cross = 2 * (per_row * dots.mul_(left).sum(1)).sum(1)
+    row_squares = arithmetic.sum_of_squares(arithmetic.chunk_norms(values))
+    squares = (per_row.square() * row_squares).sum(1)
     error = arithmetic.arithmetic_of(rows).gram_error(values.shape[1]) * (squares + cross.abs())
     # Any product may flush to zero, and be multiplied by a large number afterwards.
     magnitudes = left.abs().sum(1, dtype=dtype).double() + left.shape[1]
-    lost = (each.abs() * (each.abs() + 2 * magnitudes)).sum(1)
+    lost = (per_row.abs() * (per_row.abs() + 2 * magnitudes)).sum(1)
     underflow = torch.finfo(dtype).tiny * (values.shape[1] * lost + 1)
-    # Where the factors' norm is flushed to zero, this must be too, or their sum could be negative.
+    # This must underflow to zero where the factors' norm does, or their sum could be negative.
     return torch.cat([torch.stack([squares + cross, error]).to(dtype).double(), underflow[None]])

@@ -13,7 +13,8 @@ _MATMULS = [library.matmul for library in _LIBRARIES]
 
 def _write_precisions(precisions: list[str]) -> None:
     for backend, precision in zip(_MATMULS, precisions, strict=True):
-        for setting in ("none", precision):  # With "none" it keeps following torch's general one.
+        # "none" inherits torch's global setting, so it is preferred where it has the same effect.
+        for setting in ("none", precision):
             if backend.fp32_precision != precision:
                 backend.fp32_precision = setting
 

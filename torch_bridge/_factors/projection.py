@@ -1,8 +1,9 @@
 """Random projections of per-example gradients, by TensorSketch (Pham and Pagh, 2013).
 
-Every index along every axis of a parameter gets a random bucket and a random sign. An element is
-added to the sum of its indices' buckets, modulo `dim`, times the product of their signs. For an
-outer product that is a circular convolution of two count sketches, so factors need not be formed.
+Every index along every axis of a parameter gets a random bucket and a random sign. An element's
+bucket is the sum of its indices' buckets, modulo `dim`, and its sign is the product of theirs. An
+outer product's sketch is then a circular convolution of two count sketches, so the gradient need
+not be formed.
 """
 
 import hashlib
@@ -19,6 +20,8 @@ from torch_bridge._factors.gradients import Lookups
 
 
 class _Hash(NamedTuple):
+    """The bucket and the sign of each index along one axis."""
+
     buckets: torch.Tensor  # Not yet taken modulo `dim`.
     signs: torch.Tensor
 
@@ -39,18 +42,18 @@ def add_projection(
     The map depends only on `dim`, the seed, and the parameter's name and shape.
     """
     shape = [*parameter.shape, *[2] * parameter.is_complex()]
-    # A rule may factor a parameter of three axes after its first axis or after its second.
+    # Three axes are hashed one by one, since the factors may part after the first or the second.
     sizes = shape if len(shape) == 3 else [math.prod(shape[:1]), math.prod(shape[1:])]
     rows, *others = _hashes(sizes, total.shape[1], f"{seed} {name}", total.device)
     if terms.experts:
         for expert, factors in terms.experts.by_expert():
-            own_rows = rows.at(slice(expert, expert + 1)).outer(others[0])
-            _add_factors(total, *factors, own_rows, others[1])
+            expert_rows = rows.at(slice(expert, expert + 1)).outer(others[0])
+            _add_factors(total, *factors, expert_rows, others[1])
         return
     columns = others[0].outer(others[1]) if others[1:] else others[0]
     if terms.dense:
-        for own, piece in zip(total.split(list(map(len, terms.dense))), terms.dense, strict=True):
-            _add_dense(own, as_real(piece).unflatten(1, (sizes[0], -1)), rows, columns)
+        for part, piece in zip(total.split(list(map(len, terms.dense))), terms.dense, strict=True):
+            _add_dense(part, as_real(piece).unflatten(1, (sizes[0], -1)), rows, columns)
     if terms.factors:
         _add_factors(total, *terms.factors, rows, columns)
     if terms.lookups:
@@ -60,7 +63,7 @@ def add_projection(
 
 
 def _hashes(sizes: Sequence[int], dim: int, key: str, device: torch.device) -> Iterator[_Hash]:
-    """The buckets are a random permutation, so within an axis they collide as little as can be."""
+    """Yields a hash for each axis. A permutation gives the buckets, for the fewest collisions."""
     # NumPy keeps the raw stream of a bit generator the same in all its releases.
     bits = np.random.PCG64(int.from_bytes(hashlib.sha256(key.encode()).digest()))
     for size in sizes:
@@ -82,9 +85,9 @@ def _add_dense(total: torch.Tensor, grads: torch.Tensor, rows: _Hash, columns: _
     count, height, width = grads.shape
     step = max(hardware_of(grads).stack // (count * width), 1)
     for start in range(0, height, step):
-        own = slice(start, start + step)
+        part = slice(start, start + step)
         total += _count_sketch(
-            grads[:, own].flatten(1), rows.at(own).outer(columns), total.shape[1]
+            grads[:, part].flatten(1), rows.at(part).outer(columns), total.shape[1]
         )
 
 
@@ -92,17 +95,17 @@ def _add_factors(
     total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, rows: _Hash, columns: _Hash
 ) -> None:
     (count, dim), length = total.shape, left.shape[1]
-    most = max(hardware_of(left).stack // max(dim, left.shape[2], right.shape[2]), 1)
-    examples = max(most // length, 1)
+    max_rows = max(hardware_of(left).stack // max(dim, left.shape[2], right.shape[2]), 1)
+    examples = max(max_rows // length, 1)
     for first in range(0, count, examples):
-        own, spectrum = slice(first, first + examples), 0
-        for pair in zip(left[own].split(most, 1), right[own].split(most, 1), strict=True):
+        part, spectrum = slice(first, first + examples), 0
+        for pair in zip(left[part].split(max_rows, 1), right[part].split(max_rows, 1), strict=True):
             a, b = (
                 torch.fft.rfft(_count_sketch(x.flatten(0, 1), hashed, dim))
                 for x, hashed in zip(pair, (rows, columns), strict=True)
             )
             spectrum += a.mul_(b).unflatten(0, pair[0].shape[:2]).sum(1)
-        total[own] += torch.fft.irfft(spectrum, dim)
+        total[part] += torch.fft.irfft(spectrum, dim)
 
 
 def _add_lookups(total: torch.Tensor, lookups: Lookups, indexed: _Hash, other: _Hash) -> None:

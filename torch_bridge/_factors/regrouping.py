@@ -11,49 +11,56 @@ from torch_bridge._factors.arithmetic import joined, sent_to
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._factors.head.factors import HeadFactors, HeadTokens
 
-Found = dict[str, Gradients]
+ByName = dict[str, Gradients]  # By the parameter's name.
 
 
 class GroupSums:
-    """Adds up the gradients of each group of adjacent examples, as their microbatches arrive.
+    """Adds up the gradients within each group of adjacent examples, for group-level privacy.
 
-    The sum of several products of factors is one product with more rows, so it stays factored.
+    A group may span microbatches. A sum of products of factors is one product with more rows, so
+    the sums stay factored.
     """
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], sizes: Sequence[int]) -> None:
         self._parameters, self._sizes = parameters, sizes
         self._group_of = [group for group, size in enumerate(sizes) for _ in range(size)]
-        self._unfinished: dict[int, tuple[int, Found]] = {}  # With how many examples are to come.
+        # For each incomplete group: how many examples are missing, and the sum so far.
+        self._unfinished: dict[int, tuple[int, ByName]] = {}
 
-    def take(self, rows: list[int], found: Found) -> list[tuple[list[int], Found]]:
-        """Empties `found`, and returns the groups that are now whole, gathered by size."""
+    def take(self, rows: list[int], gradients: ByName) -> list[tuple[list[int], ByName]]:
+        """Adds the examples at `rows` of the batch, and empties `gradients`.
+
+        Returns the groups that are now complete, in pairs of the groups' numbers and their sums.
+        """
         members, by_size = collections.defaultdict(list), collections.defaultdict(list)
-        for place, row in enumerate(rows):
-            members[self._group_of[row]].append(place)
-        targets: list[tuple[list[int], Found]] = []
-        whole: list[tuple[list[int], Found]] = []
-        for group, places in members.items():
-            if len(places) == self._sizes[group]:
-                by_size[len(places)].append(group)
+        for position, row in enumerate(rows):
+            members[self._group_of[row]].append(position)
+        targets: list[tuple[list[int], ByName]] = []
+        complete: list[tuple[list[int], ByName]] = []
+        for group, positions in members.items():
+            if len(positions) == self._sizes[group]:
+                by_size[len(positions)].append(group)
                 continue
             if group not in self._unfinished:
                 self._unfinished[group] = self._sizes[group], self._new(1)
             missing, sums = self._unfinished.pop(group)
-            targets.append((places, sums))
-            if missing > len(places):
-                self._unfinished[group] = missing - len(places), sums
+            targets.append((positions, sums))
+            if missing > len(positions):
+                self._unfinished[group] = missing - len(positions), sums
             else:
-                whole.append(([group], sums))
+                complete.append(([group], sums))
         for groups in by_size.values():
-            whole.append((groups, self._new(len(groups))))
-            targets.append(([place for group in groups for place in members[group]], whole[-1][1]))
-        while found:
-            name, source = found.popitem()
-            for places, sums in targets:
-                _add_examples(sums[name], source, places)
-        return whole
+            complete.append((groups, self._new(len(groups))))
+            targets.append(
+                ([position for group in groups for position in members[group]], complete[-1][1])
+            )
+        while gradients:
+            name, source = gradients.popitem()
+            for positions, sums in targets:
+                _add_examples(sums[name], source, positions)
+        return complete
 
-    def _new(self, count: int) -> Found:
+    def _new(self, count: int) -> ByName:
         return {name: Gradients(p, count) for name, p in self._parameters.items()}
 
 
@@ -71,23 +78,25 @@ def _add_examples(target: Gradients, source: Gradients, examples: list[int]) -> 
     if source.multiples is not None:
         target.add_multiples(source.multiples[index].unflatten(0, (target.count, size)).sum(1))
     for routed in source.routed:
-        owners = {example: place // size for place, example in enumerate(examples)}
+        owners = {example: position // size for position, example in enumerate(examples)}
         moves = sent_to([owners.get(i, -1) for i in range(source.count)], device, torch.long)
         target.add_routed(routed.renumbered(moves, target.count))
     for lookups in source.lookups:
         order = sorted(range(len(examples)), key=examples.__getitem__)
         chosen = lookups.select(sorted(examples))
-        owner = sent_to([place // size for place in order], device, torch.long)
+        owner = sent_to([position // size for position in order], device, torch.long)
         target.lookups.append(chosen._replace(example=owner[chosen.example]))
 
 
-def concatenated(microbatches: list[tuple[list[int], Found]]) -> Found:
+def concatenated(microbatches: list[tuple[list[int], ByName]]) -> ByName:
     """Returns the gradients of all examples, in the batch's order. It empties each microbatch."""
     rows = list(itertools.chain.from_iterable(rows for rows, _ in microbatches))
     if len(microbatches) == 1 and rows == sorted(rows):
         return microbatches[0][1]
     return {
-        name: _concatenated([(rows, found.pop(name)) for rows, found in microbatches], len(rows))
+        name: _concatenated(
+            [(rows, gradients.pop(name)) for rows, gradients in microbatches], len(rows)
+        )
         for name in list(microbatches[0][1])
     }
 

@@ -1,4 +1,4 @@
-"""The factors of a parameter `[experts, p, q]`, of which each token uses one expert's matrix."""
+"""The factors of a mixture of experts' weight, `[experts, p, q]`, where a row uses one expert."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -24,8 +24,8 @@ from torch_bridge._factors.padding import Groups, add_group_products
 class Routed(NamedTuple):
     """Row i adds the outer product of `left[i]` and `right[i]` to one segment's gradient.
 
-    A segment is one expert for one example, and has the number `expert * examples + example`. The
-    rows are sorted by it. Those of an expert beyond the last were routed nowhere, and add nothing.
+    A segment holds the rows that one example sent to one expert. The rows are sorted by its
+    number, `expert * examples + example`. A row whose expert is beyond the last adds nothing.
     """
 
     left: torch.Tensor  # `[rows, p]`
@@ -34,11 +34,12 @@ class Routed(NamedTuple):
 
     @classmethod
     def merged(cls, uses: Sequence["Routed"]) -> "Routed":
+        """Joins several uses of one parameter, and keeps the rows sorted."""
         whole = cls(*map(joined, zip(*uses, strict=True)))
         return whole._rows(whole.segment.argsort(stable=True)) if uses[1:] else whole
 
     def renumbered(self, examples: torch.Tensor, count: int) -> "Routed":
-        """Gives the rows of example i to `examples[i]` of `count`, or drops them if that is -1."""
+        """Makes example i the example `examples[i]` among `count`, or drops it if that is -1."""
         example = examples[self.segment % len(examples)]
         moved = self._replace(segment=self.segment // len(examples) * count + example)
         kept = (example >= 0).nonzero()[:, 0]
@@ -49,14 +50,14 @@ class Routed(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """`Routed` factors whose segments' lengths the host knows."""
+    """`Routed` with the segments' lengths on the host, where they decide the products' shapes."""
 
     routed: Routed
     lengths: np.ndarray  # `[experts, examples]`
 
     @classmethod
     def all_of(cls, parameters: Sequence[tuple[Routed, int]], examples: int) -> Iterator[Self]:
-        """Takes each parameter's factors and number of experts, and waits for a GPU once."""
+        """Takes pairs of factors and expert counts, and reads all lengths in one GPU sync."""
         device = parameters[0][0].segment.device
         starts = [
             torch.searchsorted(x.segment, torch.arange(n * examples + 1, device=x.segment.device))
@@ -90,7 +91,7 @@ class Segments(NamedTuple):
         (left, right, segment), lengths = self
         if not len(segment):
             return
-        # Each row counts as an example here, with the weight of the example that it belongs to.
+        # `weighted_factors` sees each row as an example, which gets the weight of the row's owner.
         rows = as_factor(left)[:, None], as_factor(right)[:, None]
         pairs = weighted_factors(*rows, weights.view(-1)[segment % lengths.shape[1]])
         experts = Groups.adjacent(lengths.sum(1))
@@ -101,8 +102,8 @@ class Segments(NamedTuple):
             return
         for expert, (start, stop) in enumerate(itertools.pairwise([*experts.starts, len(left)])):
             if start < stop:
-                own = [(a[:, start:stop], b[:, start:stop]) for a, b in pairs]
-                add_products(own, totals[expert, None])
+                expert_pairs = [(a[:, start:stop], b[:, start:stop]) for a, b in pairs]
+                add_products(expert_pairs, totals[expert, None])
 
     def select(self, examples: list[int]) -> Self:
         """Returns the segments of just these examples, whose numbers must ascend."""
@@ -117,7 +118,7 @@ class Segments(NamedTuple):
         return left, right
 
     def grams(self, segments: np.ndarray, rows: int) -> Factors:
-        """Returns the Gram matrices of `padded`, for segments that are not empty."""
+        """Returns the Gram matrices of what `padded` returns. No segment may be empty."""
         numbers, is_padding = self._groups(segments).first_rows(rows)
         index = sent_to(numbers, self.routed.segment.device, torch.long)
         left, right = (gram_of_rows(x, index) for x in self.routed[:2])

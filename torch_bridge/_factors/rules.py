@@ -14,10 +14,13 @@ WeightFn = Callable[[torch.Tensor], torch.Tensor]
 
 
 class ClippingRule(NamedTuple):
-    """Norms and weights are `[examples]`, or `[groups, examples]` where there are `groups`."""
+    """A clipping rule with its bounds, which gives each example a weight from its norm.
+
+    Norms and weights are `[examples]`, or `[groups, examples]` under per-layer clipping.
+    """
 
     clipping: Clipping
-    weight_fn: WeightFn | None = None  # It takes the place of flat clipping's formula.
+    weight_fn: WeightFn | None = None  # The user's function, in place of flat clipping's formula.
 
     @property
     def sensitivity(self) -> float:
@@ -31,21 +34,21 @@ class ClippingRule(NamedTuple):
     def weights(
         self, squares: SquaredNorms, limits: torch.finfo, most_error: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the weights, and `[examples]`: whose norm is certain enough to use them."""
+        """Returns the weights, and a mask of the examples whose norm is certain enough for them."""
         bounds, rule = self._bounds(squares.value), self.clipping.rule
         weights, is_trusted = clipping_weights(torch, squares, bounds, limits, most_error, rule)
         if not self.weight_fn:
             return weights, is_trusted
         value, error, underflow = squares
         largest_norms = (value + limits.eps * error + underflow).sqrt()
-        weights = _chosen_weights(self.weight_fn, value.sqrt(), bounds / largest_norms)
+        weights = _user_weights(self.weight_fn, value.sqrt(), bounds / largest_norms)
         return weights, is_trusted & (weights.abs() < limits.max**0.5)  # No factor may overflow.
 
     def exact_weights(self, norms: torch.Tensor) -> torch.Tensor:
         """Returns the weights for norms that were measured on formed gradients."""
         bounds = self._bounds(norms)
         if self.weight_fn:
-            return _chosen_weights(self.weight_fn, norms, bounds / norms)
+            return _user_weights(self.weight_fn, norms, bounds / norms)
         return direct_weight(torch, norms, bounds, self.clipping.rule)
 
     def _bounds(self, like: torch.Tensor) -> torch.Tensor:
@@ -55,17 +58,21 @@ class ClippingRule(NamedTuple):
 
 
 def make_rule(clipping: str | WeightFn, max_grad_norm: Any, names: Sequence[str]) -> ClippingRule:
-    """Checks a rule's name, or a function from one example's norm to its weight, and the bounds.
+    """Validates the user's `clipping` and `max_grad_norm`, and returns the rule.
 
-    `names` are those of the trained parameters, in the model's order.
+    `clipping` is a rule's name, or a function from one example's norm to its weight. `names` are
+    those of the trained parameters, in the model's order.
     """
     if callable(clipping):
         return ClippingRule(check_clipping("flat", max_grad_norm, names), clipping)
     return ClippingRule(check_clipping(clipping, max_grad_norm, names))
 
 
-def _chosen_weights(weight_fn: WeightFn, norms: torch.Tensor, most: torch.Tensor) -> torch.Tensor:
-    """Applies the user's function under vmap, so that no weight can depend on another example."""
+def _user_weights(weight_fn: WeightFn, norms: torch.Tensor, limit: torch.Tensor) -> torch.Tensor:
+    """Applies the user's function, and clamps its weights to `limit` to keep the sensitivity.
+
+    It runs under vmap, so that no weight can depend on another example.
+    """
     weigh = torch.vmap(lambda norm: torch.as_tensor(weight_fn(norm), device=norm.device))
     try:
         weights = weigh(norms.clone())
@@ -77,4 +84,4 @@ def _chosen_weights(weight_fn: WeightFn, norms: torch.Tensor, most: torch.Tensor
     if weights.shape != norms.shape:
         shape = tuple(weights.shape[1:])
         raise ValueError(f"the clipping function must return a scalar, got shape {shape}")
-    return weights.detach().to(norms).clamp(-most, most).nan_to_num(0, 0, 0)
+    return weights.detach().to(norms).clamp(-limit, limit).nan_to_num(0, 0, 0)

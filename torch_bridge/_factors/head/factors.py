@@ -1,4 +1,4 @@
-"""The factors of a head's gradient, of which the wide one is computed again whenever it is read."""
+"""The factors of a head's gradient. The left one is as large as the logits, and is recomputed."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
@@ -11,17 +11,18 @@ from torch_bridge._factors.head.tiles import Chunk, Head, chunks_of
 
 
 class HeadTokens(NamedTuple):
-    """A token's gradient by its logits is `of_softmax * softmax + of_all`, but at its label.
+    """What is kept of each token, to recompute the gradient with respect to its logits.
 
-    There it is `at_label + of_all`. Each field is `[examples, tokens, ...]`.
+    That gradient is `softmax_scale * softmax + uniform_grad`, except at the label, where it is
+    `label_grad + uniform_grad`. Each field is `[examples, tokens, ...]`.
     """
 
     inputs: torch.Tensor
     labels: torch.Tensor
     logsumexp: torch.Tensor
-    of_softmax: torch.Tensor
-    at_label: torch.Tensor
-    of_all: torch.Tensor
+    softmax_scale: torch.Tensor
+    label_grad: torch.Tensor
+    uniform_grad: torch.Tensor
 
 
 class HeadFactors(NamedTuple):
@@ -29,8 +30,8 @@ class HeadFactors(NamedTuple):
 
     head: Head
     tokens: HeadTokens
-    has_uniform_part: bool  # Whether `of_all` may be anything but zero.
-    is_for_bias: bool
+    has_uniform_part: bool  # Whether `uniform_grad` may be nonzero, as with label smoothing.
+    is_for_bias: bool  # The bias counts as a weight whose input is always 1.
 
     @property
     def right(self) -> torch.Tensor:
@@ -39,7 +40,7 @@ class HeadFactors(NamedTuple):
 
     @classmethod
     def are_of_one_head(cls, uses: Sequence[Self]) -> bool:
-        return all(map(uses[0]._has_the_head_of, uses[1:]))
+        return all(map(uses[0]._has_same_head, uses[1:]))
 
     @classmethod
     def merged(cls, uses: Sequence[Self]) -> Self:
@@ -49,32 +50,33 @@ class HeadFactors(NamedTuple):
         return uses[0]._replace(tokens=HeadTokens(*fields), has_uniform_part=has_uniform_part)
 
     def with_own_head(self) -> Self:
-        """Returns factors that outlast a change of the model."""
+        """Copies the head's weight and bias, so that the factors survive an optimizer step."""
         weight, bias, scale, cap = self.head
         bias = None if bias is None else bias.clone()
         return self._replace(head=Head(weight.clone(), bias, scale, cap))
 
-    def regrouped(self, regroup: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        return self._replace(tokens=HeadTokens(*map(regroup, self.tokens)))
+    def regrouped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+        """Applies `function` to each field of `tokens`, as when selecting examples."""
+        return self._replace(tokens=HeadTokens(*map(function, self.tokens)))
 
     def chunks(self) -> list[Chunk]:
-        """Covers the tokens that have a gradient."""
-        *_, of_softmax, at_label, of_all = self.tokens
-        return chunks_of((of_softmax != 0) | (at_label != 0) | (of_all != 0))
+        """Returns chunks that cover all tokens with a nonzero gradient."""
+        *_, softmax_scale, label_grad, uniform_grad = self.tokens
+        return chunks_of((softmax_scale != 0) | (label_grad != 0) | (uniform_grad != 0))
 
     def left_tiles(
         self, chunks: Sequence[Chunk]
     ) -> Iterator[tuple[Chunk, Iterator[tuple[slice, torch.Tensor]]]]:
-        """Yields each chunk with its columns of `left`, as `[examples, tokens, columns]`.
+        """Yields each chunk with its tiles of `left`, each `[examples, tokens, columns]`.
 
-        A chunk's tiles have the same bits on every pass, so a sum adds what a norm has measured.
+        The tiles have the same bits on every pass, so the sum adds exactly what the norm measured.
         """
         head = self.head.cast_to(self.tokens.inputs.dtype)
         for chunk in chunks:
             yield chunk, self._tiles_of(head, chunk)
 
     def expanded(self) -> Factors:
-        """Returns the factors themselves, which are as large as the logits."""
+        """Returns ordinary factors, of which the left one is as large as the logits."""
         right = self.right
         left = right.new_zeros((*right.shape[:2], len(self.head.weight)))
         for chunk, tiles in self.left_tiles(self.chunks()):
@@ -85,19 +87,19 @@ class HeadFactors(NamedTuple):
     def _tiles_of(self, head: Head, chunk: Chunk) -> Iterator[tuple[slice, torch.Tensor]]:
         shape = chunk.of(self.tokens.labels).shape
         x, labels, logsumexp, *weights = (chunk.of(field).flatten(0, 1) for field in self.tokens)
-        of_softmax, at_label, of_all = (weight * head.slope for weight in weights)
+        softmax_scale, label_grad, uniform_grad = (weight * head.slope for weight in weights)
         # An ignored token has no logsumexp, and its exponentials must not overflow.
-        shift = logsumexp.where(of_softmax != 0, torch.inf)[:, None]
+        shift = logsumexp.where(softmax_scale != 0, torch.inf)[:, None]
         for tile in head.tiles(x, labels.clamp(min=0)):
-            grads = tile.logits.sub_(shift).exp_().mul_(of_softmax[:, None])
-            tile.flat.scatter_(0, tile.at_labels, at_label)
+            grads = tile.logits.sub_(shift).exp_().mul_(softmax_scale[:, None])
+            tile.flat.scatter_(0, tile.label_indices, label_grad)
             if self.has_uniform_part:
-                grads += of_all[:, None]
+                grads += uniform_grad[:, None]
             if tile.slopes is not None:
                 grads *= tile.slopes
             yield tile.columns, grads.to(x.dtype).view(*shape, -1)
 
-    def _has_the_head_of(self, other: Self) -> bool:
+    def _has_same_head(self, other: Self) -> bool:
         first, second = (
             (x.head.scale, x.head.cap, x.is_for_bias, x.tokens.inputs.dtype) for x in (self, other)
         )
@@ -105,8 +107,8 @@ class HeadFactors(NamedTuple):
 
 
 def _are_equal(x: torch.Tensor | None, y: torch.Tensor | None) -> bool:
-    """Each use has its own copy of a constant bias, so only its values can tell."""
+    """Compares the values if the memory differs, since each use copies a constant bias."""
     if x is None or y is None:
         return x is y
-    places = [(storage_of(z), z.storage_offset(), z.shape, z.stride()) for z in (x, y)]
-    return places[0] == places[1] or (x.dtype == y.dtype and x.equal(y))
+    views = [(storage_of(z), z.storage_offset(), z.shape, z.stride()) for z in (x, y)]
+    return views[0] == views[1] or (x.dtype == y.dtype and x.equal(y))

@@ -1,7 +1,7 @@
 """Norms and sums of a head's per-example gradients, each in one pass over the tiles.
 
-With at least as many tokens as the head is wide, an example's gradient is formed a tile at a time.
-Otherwise its norm comes from Gram matrices. The sum makes the same choice, and so rounds alike.
+If an example has at least as many tokens as the head's input width, its gradient is formed a tile
+at a time. Otherwise it gets a ghost norm. The sum makes the same choice, so that both round alike.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,9 +39,9 @@ def squared_norms(
     results = right.new_zeros((4, len(right)), dtype=torch.float64)
     for chunk, tiles in factors.left_tiles(chunks):
         inputs = chunk.of(right)
-        own = (tied[0][chunk.examples], tied[1][chunk.examples]) if tied else None
-        measure = _by_forming if _is_formed(inputs) else _by_grams
-        for result, x in zip(results, measure(tiles, inputs, own), strict=False):
+        tied_rows = (tied[0][chunk.examples], tied[1][chunk.examples]) if tied else None
+        measure = _formed_norms if _should_form(inputs) else _ghost_norms
+        for result, x in zip(results, measure(tiles, inputs, tied_rows), strict=False):
             result[chunk.examples] = x
     return results
 
@@ -53,34 +53,37 @@ def add_weighted_sum(
     examples: Sequence[int],
     weights: torch.Tensor,
 ) -> None:
-    """Adds the gradients of `examples`, which ascend, to `total`: `[vocabulary, width]`."""
+    """Adds the weighted gradients of `examples` (ascending) to `total`: `[vocabulary, width]`."""
     right = factors.right
 
-    def places_in(chunk: Chunk) -> list[int]:
+    def positions_in(chunk: Chunk) -> list[int]:
         return [
             n for n, i in enumerate(examples) if chunk.examples.start <= i < chunk.examples.stop
         ]
 
-    for chunk, tiles in factors.left_tiles(list(filter(places_in, chunks))):
-        inputs, places = chunk.of(right), places_in(chunk)
-        own = weights[places[0] : places[-1] + 1]
+    for chunk, tiles in factors.left_tiles(list(filter(positions_in, chunks))):
+        inputs, positions = chunk.of(right), positions_in(chunk)
+        chunk_weights = weights[positions[0] : positions[-1] + 1]
         kept: slice | torch.Tensor = slice(None)
-        if len(places) < len(inputs):  # They leave after the products, whose shapes must stay.
-            rows = [examples[n] - chunk.examples.start for n in places]
+        # The tiles still cover the other examples, since new shapes could round differently.
+        if len(positions) < len(inputs):
+            rows = [examples[n] - chunk.examples.start for n in positions]
             kept = arithmetic.sent_to(rows, inputs.device, torch.long)
         for columns, left in tiles:
-            if _is_formed(inputs):
-                total[columns].view(-1).addmv_(formed_product(left, inputs)[kept].flatten(1).T, own)
+            if _should_form(inputs):
+                total[columns].view(-1).addmv_(
+                    formed_product(left, inputs)[kept].flatten(1).T, chunk_weights
+                )
             else:
                 pair = as_factor(left[kept]), as_factor(inputs[kept])
-                arithmetic.weighted_products(*pair, own, total[None, columns])
+                arithmetic.weighted_products(*pair, chunk_weights, total[None, columns])
 
 
-def _is_formed(inputs: torch.Tensor) -> bool:
+def _should_form(inputs: torch.Tensor) -> bool:
     return inputs.shape[1] >= inputs.shape[2]
 
 
-def _by_forming(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> list[torch.Tensor]:
+def _formed_norms(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> list[torch.Tensor]:
     squares = inputs.new_zeros(len(inputs), dtype=torch.float64)
     rows, elements = torch.zeros_like(tied[1]) if tied else inputs, 0
     for columns, left in tiles:
@@ -88,13 +91,13 @@ def _by_forming(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> li
         squares += arithmetic.sum_of_squares(arithmetic.chunk_norms(grads.flatten(1)))
         elements += grads[0].numel()
         if tied:
-            rows = _picked(grads, 1, tied[0][:, :, None], columns, rows)
+            rows = _gather_from_tile(grads, 1, tied[0][:, :, None], columns, rows)
     underflow = torch.full_like(squares, torch.finfo(wide(inputs.dtype)).tiny * elements)
     cross = [(rows * tied[1]).sum(2).double().sum(1)] if tied else []
     return [squares, SUM_ERROR * squares, underflow, *cross]
 
 
-def _by_grams(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> list[torch.Tensor]:
+def _ghost_norms(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> list[torch.Tensor]:
     (count, length, width), vocabulary = inputs.shape, 0
     gram = inputs.new_zeros((count, length, length), dtype=torch.float64)
     picked = inputs.new_zeros((count, length, tied[0].shape[1] if tied else 0))
@@ -102,9 +105,9 @@ def _by_grams(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> list
         gram += arithmetic.gram(as_factor(left))
         vocabulary = columns.stop
         if tied:
-            picked = _picked(left, 2, tied[0][:, None], columns, picked)
-    of_inputs = arithmetic.gram(as_factor(inputs))
-    grams, rounding = (gram.to(of_inputs.dtype), of_inputs), arithmetic.arithmetic_of(inputs)
+            picked = _gather_from_tile(left, 2, tied[0][:, None], columns, picked)
+    input_gram = arithmetic.gram(as_factor(inputs))
+    grams, rounding = (gram.to(input_gram.dtype), input_gram), arithmetic.arithmetic_of(inputs)
     squares = list(arithmetic.ghost_norms_of_grams(grams, (vocabulary, width), rounding))
     if tied:
         terms = arithmetic.cross_gram(inputs.to(tied[1].dtype), tied[1]).mul_(picked)
@@ -112,10 +115,10 @@ def _by_grams(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> list
     return squares
 
 
-def _picked(
+def _gather_from_tile(
     tile: torch.Tensor, axis: int, index: torch.Tensor, columns: slice, earlier: torch.Tensor
 ) -> torch.Tensor:
-    """Returns the tile's entries at `index`, and `earlier` where that lies in another tile."""
+    """Returns the tile's entries at `index`, or `earlier` where the index is in another tile."""
     index = index - columns.start
     nearest = index.clamp(0, tile.shape[axis] - 1)
     return tile.gather(axis, nearest.expand(earlier.shape)).where(nearest == index, earlier)

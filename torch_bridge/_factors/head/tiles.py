@@ -10,22 +10,22 @@ from torch_bridge._factors.arithmetic import hardware_of, wide
 
 
 class Chunk(NamedTuple):
-    """The tokens that share their tiles: those of some short examples, or of one long one."""
+    """The tokens whose logits are computed together: of several short examples, or one long one."""
 
     examples: slice
     tokens: torch.Tensor | slice
 
     def of(self, x: torch.Tensor) -> torch.Tensor:
-        """Returns its part of a tensor `[examples, tokens, ...]`."""
+        """Returns this chunk's part of a tensor `[examples, tokens, ...]`."""
         return x[self.examples, self.tokens]
 
 
 def chunks_of(is_needed: torch.Tensor, may_skip: bool = True) -> list[Chunk]:
-    """Covers the true entries of `[examples, tokens]`.
+    """Returns chunks that cover the true entries of `is_needed`, which is `[examples, tokens]`.
 
-    Only an example that has a chunk to itself skips tokens. So no example's labels decide the shape
-    of another's products, and with it how those round. Without `may_skip` all tokens are covered,
-    and the host does not wait for a GPU.
+    Tokens are skipped only where a chunk holds a single example. Otherwise one example's labels
+    would change the shape of another's products, and so their rounding. Without `may_skip`, all
+    tokens are covered, which saves a GPU sync.
     """
     count, length = is_needed.shape
     size = max(hardware_of(is_needed).head_rows // length, 1)
@@ -38,18 +38,24 @@ def chunks_of(is_needed: torch.Tensor, may_skip: bool = True) -> list[Chunk]:
 
 
 class Tile(NamedTuple):
-    """The next tile overwrites these tensors, so whoever holds them may do so too."""
+    """The logits of a chunk's tokens, for a range of the vocabulary.
+
+    The next tile reuses the memory, so the caller may overwrite them.
+    """
 
     columns: slice
     logits: torch.Tensor  # `[rows, columns]`, in float32 or better.
     slopes: torch.Tensor | None  # The derivative of the softcap's tanh, if there is one.
     flat: torch.Tensor  # The elements of `logits`, and one spare element after them.
-    at_labels: torch.Tensor  # Each row's label in `flat`: the spare element, if in another tile.
-    has_label: torch.Tensor
+    label_indices: torch.Tensor  # Into `flat`. A label in another tile gets the spare element.
+    has_label: torch.Tensor  # Whether each row's label is in this tile.
 
 
 class Head(NamedTuple):
-    """The logits are `scale * (x @ weight.T + bias)`, or with a softcap, `cap * tanh` of that."""
+    """A language model's output layer, with the scaling and the softcap that follow it.
+
+    The logits are `z = scale * (x @ weight.T + bias)`, or with a softcap, `cap * tanh(z)`.
+    """
 
     weight: torch.Tensor
     bias: torch.Tensor | None
@@ -58,7 +64,7 @@ class Head(NamedTuple):
 
     @property
     def slope(self) -> float:
-        """The derivative of a logit by the linear layer's output, but for that of the tanh."""
+        """A logit's derivative with respect to the linear output, without `Tile.slopes`."""
         return self.scale * (1.0 if self.cap is None else self.cap)
 
     def cast_to(self, dtype: torch.dtype) -> "Head":
@@ -68,28 +74,29 @@ class Head(NamedTuple):
     def tiles(self, x: torch.Tensor, labels: torch.Tensor) -> Iterator[Tile]:
         """Yields the logits of `x`, `[rows, width]`. The same arguments give the same bits."""
         rows, vocabulary, hardware = len(x), len(self.weight), hardware_of(x)
-        most = max(hardware.head_tile // rows, hardware.head_rows)
-        width = math.ceil(vocabulary / math.ceil(vocabulary / most) / 8) * 8  # For tensor cores.
+        max_width = max(hardware.head_tile // rows, hardware.head_rows)
+        # The tiles are about equally wide, in multiples of 8 for tensor cores.
+        width = math.ceil(vocabulary / math.ceil(vocabulary / max_width) / 8) * 8
         starts = torch.arange(0, vocabulary, width, device=x.device)[:, None]
         widths, columns = (vocabulary - starts).clamp(max=width), labels - starts
         has_label = (columns >= 0) & (columns < width)
-        places = torch.arange(rows, device=x.device) * widths + columns
-        places = places.where(has_label, rows * widths)
+        label_indices = torch.arange(rows, device=x.device) * widths + columns
+        label_indices = label_indices.where(has_label, rows * widths)
         memory = x.new_empty(rows * width + 1, dtype=wide(x.dtype))
         one = memory.new_ones(())
         for i, start in enumerate(range(0, vocabulary, width)):
-            own = slice(start, min(start + width, vocabulary))
-            flat = memory[: rows * (own.stop - start) + 1]
+            vocabulary_range = slice(start, min(start + width, vocabulary))
+            flat = memory[: rows * (vocabulary_range.stop - start) + 1]
             logits, slopes = flat[:-1].view(rows, -1), None
             if x.dtype == logits.dtype:
-                torch.mm(x, self.weight[own].T, out=logits)
+                torch.mm(x, self.weight[vocabulary_range].T, out=logits)
             else:
-                logits.copy_(torch.mm(x, self.weight[own].T))
+                logits.copy_(torch.mm(x, self.weight[vocabulary_range].T))
             if self.bias is not None:
-                logits += self.bias[own]
+                logits += self.bias[vocabulary_range]
             if self.scale != 1:
                 logits *= self.scale
             if self.cap is not None:
                 slopes = torch.addcmul(one, logits.tanh_(), logits, value=-1)
                 logits *= self.cap
-            yield Tile(own, logits, slopes, flat, places[i], has_label[i])
+            yield Tile(vocabulary_range, logits, slopes, flat, label_indices[i], has_label[i])
