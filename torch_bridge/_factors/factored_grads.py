@@ -9,8 +9,9 @@ import torch
 
 from torch_bridge._cleanup import Result, with_cleanup
 from torch_bridge._compat.modes import ThreadState
-from torch_bridge._factors import inner_products, projection, regrouping
+from torch_bridge._factors import inner_products, projection
 from torch_bridge._factors.blocks import Sums, Terms
+from torch_bridge._factors.concatenation import concatenated
 from torch_bridge._factors.factored import Factored, ParameterGroups, Parameters
 from torch_bridge._factors.gradients import Gradients, matrix_shape
 from torch_bridge._factors.precision import in_full_precision
@@ -49,7 +50,7 @@ class FactoredGrads:
         self.losses, self.aux = losses, aux
 
         def gather() -> Factored:
-            gradients = regrouping.concatenated(microbatches) if microbatches else {}
+            gradients = concatenated(microbatches) if microbatches else {}
             for name in gradients:
                 gradients[name].copy_shared_factors()
             return Factored(gradients, self._count, parameters.device)

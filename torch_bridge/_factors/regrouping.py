@@ -1,15 +1,12 @@
-"""Moves gradients between examples without forming them: into groups, or into one batch."""
+"""Sums the gradients of each group of examples, without forming them."""
 
 import collections
-import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 
 from torch_bridge._factors.arithmetic import joined, sent_to
 from torch_bridge._factors.gradients import Gradients
-from torch_bridge._factors.head.factors import HeadFactors, HeadTokens
 
 ByName = dict[str, Gradients]  # By the parameter's name.
 
@@ -51,9 +48,8 @@ class GroupSums:
                 complete.append(([group], sums))
         for groups in by_size.values():
             complete.append((groups, self._new(len(groups))))
-            targets.append(
-                ([position for group in groups for position in members[group]], complete[-1][1])
-            )
+            positions = [position for group in groups for position in members[group]]
+            targets.append((positions, complete[-1][1]))
         while gradients:
             name, source = gradients.popitem()
             for positions, sums in targets:
@@ -86,70 +82,3 @@ def _add_examples(target: Gradients, source: Gradients, examples: list[int]) -> 
         chosen = lookups.select(sorted(examples))
         owner = sent_to([position // size for position in order], device, torch.long)
         target.lookups.append(chosen._replace(example=owner[chosen.example]))
-
-
-def concatenated(microbatches: list[tuple[list[int], ByName]]) -> ByName:
-    """Returns the gradients of all examples, in the batch's order. It empties each microbatch."""
-    rows = list(itertools.chain.from_iterable(rows for rows, _ in microbatches))
-    if len(microbatches) == 1 and rows == sorted(rows):
-        return microbatches[0][1]
-    return {
-        name: _concatenated(
-            [(rows, gradients.pop(name)) for rows, gradients in microbatches], len(rows)
-        )
-        for name in list(microbatches[0][1])
-    }
-
-
-def _concatenated(parts: list[tuple[list[int], Gradients]], count: int) -> Gradients:
-    parameter = parts[0][1].parameter
-    whole = Gradients(parameter, count)
-    for _, part in parts:
-        part.form_multiples()
-        part.settle()
-    indices = [sent_to(rows, parameter.device, torch.long) for rows, _ in parts]
-    uses = [use for _, part in parts for use in part.heads]
-    is_one_head = len(uses) == len(parts) and HeadFactors.are_of_one_head(uses)
-    if uses and not is_one_head:
-        for _, part in parts:
-            part.expand_heads()
-            part.settle()
-    if any(part.dense for _, part in parts):
-        formed = [part.formed() for _, part in parts]
-        whole.add_dense(_placed(formed, indices, count))
-        return whole
-    if is_one_head:
-        rows = max(use.tokens.labels.shape[1] for use in uses)
-        fields = zip(*(use.tokens for use in uses), strict=True)
-        tokens = (_placed([_padded(x, rows) for x in field], indices, count) for field in fields)
-        has_uniform_part = any(use.has_uniform_part for use in uses)
-        whole.heads = [
-            uses[0]._replace(tokens=HeadTokens(*tokens), has_uniform_part=has_uniform_part)
-        ]
-    if owners := [i for i, (_, part) in enumerate(parts) if part.products]:
-        pairs = [parts[i][1].products[0] for i in owners]
-        rows = max(left.shape[1] for left, _ in pairs)
-        sides = [[_padded(x, rows) for x in side] for side in zip(*pairs, strict=True)]
-        whole.add_product(*(_placed(side, [indices[i] for i in owners], count) for side in sides))
-    entries = {sum(len(x.at) for x in part.lookups) / part.count for _, part in parts}
-    for index, (_, part) in zip(indices, parts, strict=True):
-        for routed in part.routed:
-            whole.add_routed(routed.renumbered(index, count))
-        whole.lookups += [
-            x._replace(example=index[x.example], is_even=x.is_even and len(entries) == 1)
-            for x in part.lookups
-        ]
-    return whole
-
-
-def _padded(x: torch.Tensor, rows: int) -> torch.Tensor:
-    """Lengthens the second axis by rows of zeros, which add nothing to a gradient."""
-    return F.pad(x, (0, 0) * (x.ndim - 2) + (0, rows - x.shape[1]))
-
-
-def _placed(pieces: list[torch.Tensor], indices: list[torch.Tensor], count: int) -> torch.Tensor:
-    """Returns `count` rows: those of each piece at its indices, and zeros at the others."""
-    whole = pieces[0].new_zeros((count, *pieces[0].shape[1:]))
-    for piece, index in zip(pieces, indices, strict=True):
-        whole[index] = piece.to(whole.dtype)
-    return whole

@@ -50,7 +50,7 @@ class Routed(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """`Routed` with the segments' lengths on the host, where they decide the products' shapes."""
+    """`Routed` with the segments' lengths on the host, to plan the products' shapes."""
 
     routed: Routed
     lengths: np.ndarray  # `[experts, examples]`

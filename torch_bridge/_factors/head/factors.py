@@ -43,9 +43,13 @@ class HeadFactors(NamedTuple):
         return all(map(uses[0]._has_same_head, uses[1:]))
 
     @classmethod
-    def merged(cls, uses: Sequence[Self]) -> Self:
-        """Joins several uses of one head along the tokens."""
-        fields = (joined(field, 1) for field in zip(*(x.tokens for x in uses), strict=True))
+    def merged(
+        cls,
+        uses: Sequence[Self],
+        join: Callable[[Sequence[torch.Tensor]], torch.Tensor] = lambda parts: joined(parts, 1),
+    ) -> Self:
+        """Joins several uses of one head field by field, by default along the tokens."""
+        fields = map(join, zip(*(x.tokens for x in uses), strict=True))
         has_uniform_part = any(x.has_uniform_part for x in uses)
         return uses[0]._replace(tokens=HeadTokens(*fields), has_uniform_part=has_uniform_part)
 
