@@ -32,10 +32,12 @@ CLIP_NORM = 0.5  # Not 1, so that the audit notices if the noise is not scaled b
 CANARY_NORM = 100 * CLIP_NORM
 HELD_OUT, WIDTH = 360, 32
 
-Batch = Sequence[torch.Tensor]  # Images, labels and canary numbers. A digit's number is -1.
+Batch = Sequence[torch.Tensor]  # Images, labels and canary numbers, which are -1 for real images.
 
 
 class Bound(NamedTuple):
+    """The engine's epsilon after a step, beside the lower bound that the attack measured."""
+
     step: int
     delta: float
     claimed: float
@@ -90,7 +92,7 @@ def loss_fn(model: Any, batch: Batch) -> torch.Tensor:
 
 
 def make_data(members: torch.Tensor) -> tuple[data.TensorDataset, Batch]:
-    """Returns the digits and these canaries to train on, and held-out images and labels."""
+    """Returns a training set of digits and the canaries `members`, and a held-out batch."""
     digits = datasets.load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
     images = torch.tensor(digits.data[order] / 6 - 0.8, dtype=torch.float32).view(-1, 4, 16)
@@ -114,7 +116,7 @@ def log_likelihood_ratio(moved: torch.Tensor, rate: float, noise: float) -> torc
 
 
 def audit(arguments: argparse.Namespace) -> Iterator[Bound]:
-    """Trains, and gives a bound for each delta after each epoch."""
+    """Trains, and yields a bound for each delta after each epoch."""
     torch.seed() if arguments.seed is None else torch.manual_seed(arguments.seed)
     model = Model(math.isqrt(arguments.canaries))
     is_member = torch.rand(model.canaries.side**2) < 0.5
@@ -177,7 +179,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add, count = parser.add_argument, positive(int)
-    add("--canaries", type=count, default=160_000, help="rounded down to a square; half train")
+    add("--canaries", type=count, default=160_000, help="rounded down to a square; half are used")
     add("--epochs", type=count, default=6, help="a bound is measured after each")
     add("--sample-rate", type=positive(float), default=0.1, help="each example's chance in a step")
     add("--noise-multiplier", type=positive(float), default=1.5, help="times the clip norm")

@@ -46,7 +46,7 @@ class VisionTransformer(nn.Module):
 
 
 def load_digits() -> tuple[Digits, Digits]:
-    """The training and the held-out set. The scaling is fixed, because statistics would leak."""
+    """The training and held-out sets. The scaling is constant, as a fitted one would leak data."""
     digits = datasets.load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
     images, labels = (digits.images[order] / 6 - 0.8).astype(np.float32), digits.target[order]

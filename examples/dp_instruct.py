@@ -122,6 +122,8 @@ def main(argv: list[str] | None = None) -> None:
 
 
 class Recorder(transformers.TrainerCallback):
+    """Writes each evaluation's loss and epsilon to the run's `Record`."""
+
     def __init__(self, arguments: argparse.Namespace, examples: int) -> None:
         self._arguments, self._facts = arguments, {"examples": examples}
 

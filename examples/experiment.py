@@ -24,7 +24,7 @@ def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def argument_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    """The flags of every experiment. Each gives its own defaults to `set_defaults`."""
+    """Returns a parser of the flags that all experiments share. Each sets its own defaults."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -42,7 +42,7 @@ def argument_parser(name: str, description: str | None) -> argparse.ArgumentPars
 
 
 class Record:
-    """A held-out metric against the budget spent. The files are rewritten at every point."""
+    """Records a held-out metric against epsilon, and rewrites the JSON and plot at every point."""
 
     def __init__(self, arguments: argparse.Namespace, metric: str, **facts: Any) -> None:
         self._folder, self._metric, self._start = arguments.output, metric, time.monotonic()

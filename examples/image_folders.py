@@ -138,7 +138,7 @@ def _classes(split: Path, paths: list[Path]) -> dict[str, list[Path]]:
     for name, images in folders.items():
         if not images:
             print(f"{split / name} holds no images; its label stays unused", file=sys.stderr)
-    # macOS stores an accent apart from its letter, and other systems store them as one.
+    # macOS stores accented names in another Unicode form than other systems do.
     classes: dict[str, list[Path]] = {}
     for name, images in folders.items():
         classes.setdefault(unicodedata.normalize("NFC", name), []).extend(images)

@@ -67,7 +67,7 @@ def projected_gradients(
         )
         grads = torch_bridge.factored_grads(loss_fn, model, dict(batch.to(model.device)))
         rows.append(grads.project(options.dim).cpu())
-        del grads  # Or two batches' factors would be in memory at once.
+        del grads  # Otherwise two batches' factors would be in memory at once.
     return torch.cat(rows)
 
 

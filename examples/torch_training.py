@@ -25,7 +25,10 @@ def train_privately(
     metric: str,
     score: Callable[[Any, Batch], torch.Tensor],
 ) -> None:
-    """Trains, and records `score`, a mean over a batch, on `held_out`, which is not protected."""
+    """Trains with DP-SGD, and records `score` on `held_out` under the name `metric`.
+
+    `score` returns a mean over a batch. The privacy guarantee does not cover `held_out`.
+    """
     torch.seed() if arguments.seed is None else torch.manual_seed(arguments.seed)  # For dropout.
     engine = torch_bridge.dp.PrivacyEngine(seed=arguments.seed)
     model, optimizer, loader = engine.make_private_with_epsilon(
