@@ -1,6 +1,9 @@
-"""Stacks parameters' per-example gradients into blocks, so that one operation serves many."""
+"""Blocks: the per-example gradients of one or more parameters, stored for norms and sums.
 
-import collections
+Small gradients, and the factors of layers of one shape, share a block so that one operation serves
+them all. special_blocks.py has the kinds that hold a single parameter.
+"""
+
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, Self
@@ -15,28 +18,23 @@ from torch_bridge._factors.arithmetic import (
     batches,
     hardware_of,
     joined,
-    wide,
 )
-from torch_bridge._factors.gradients import Gradients, Lookups
-from torch_bridge._factors.head import reductions
-from torch_bridge._factors.head.factors import HeadFactors
-from torch_bridge._factors.head.tiles import Chunk
-from torch_bridge._factors.multiples import in_full_range
+from torch_bridge._factors.gradients import Lookups
 from torch_bridge._factors.routed import Routed, Segments
 
-Sums = dict[str, torch.Tensor]  # By parameter. They have its number of elements, in any shape.
+Sums = dict[str, torch.Tensor]  # By parameter name. A sum may be flattened or reshaped.
 
 
 class Terms(NamedTuple):
     """One parameter's gradients, as views of a block. Only lookups and factors occur together."""
 
-    dense: list[torch.Tensor] | None = None  # `[examples, elements]`, in pieces of some examples.
+    dense: list[torch.Tensor] | None = None  # `[examples, elements]`, cut along its first axis.
     factors: Factors | None = None
     lookups: Lookups | None = None
     experts: Segments | None = None
 
     def in_float64(self) -> "Terms":
-        """Widens the terms that may cancel. The product of two float32 numbers is then exact."""
+        """Casts the terms that may cancel to float64, where products of float32 are exact."""
         dense, factors, lookups, experts = self
         if factors:
             factors = factors[0].double(), factors[1].double()
@@ -56,7 +54,7 @@ class Block(Protocol):
 
     @property
     def like(self) -> torch.Tensor:
-        """One of its tensors, which gives the device and the precision of its products."""
+        """One of the block's tensors, for the device and the dtype of its products."""
 
     def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
         """Adds the weighted sum to `sums`. `weights` is `[examples]` or `[names, examples]`."""
@@ -68,36 +66,7 @@ class Block(Protocol):
         """Returns each parameter's gradients, in the order of `names`."""
 
 
-def make_blocks(found: dict[str, Gradients]) -> list[Block]:
-    """Empties `found`, so that each factor is freed as soon as it has been stacked."""
-    blocks: list[Block] = []
-    dense: dict[Any, dict[str, list[torch.Tensor]]] = collections.defaultdict(dict)
-    factored: dict[Any, dict[str, Factors]] = collections.defaultdict(dict)
-    routed: dict[str, Gradients] = {}
-    for name in list(found):
-        (gradients := found.pop(name)).settle()
-        if gradients.dense:
-            dense[gradients.dense[0].device, gradients.dense[0].dtype][name] = gradients.dense
-        elif gradients.routed:
-            routed[name] = gradients
-        elif gradients.lookups:
-            blocks.append(Table.of(name, gradients))
-        elif gradients.heads:
-            blocks.append(Tiled.of(name, gradients))
-        elif gradients.multiples is not None:
-            blocks.append(Normalised.of(name, gradients))
-        elif gradients.products:
-            left, right = gradients.products.pop()
-            factored[left.shape, right.shape, left.dtype, left.device][name] = left, right
-    blocks += Experts.all_of(routed) if routed else []
-    for pieces in dense.values():
-        blocks += Dense.all_of(pieces)
-    for layers in factored.values():
-        blocks += Stack.all_of(layers)
-    return blocks
-
-
-class Dense(NamedTuple):
+class DenseBlock(NamedTuple):
     """Formed gradients, side by side in one matrix of shape `[examples, elements]`."""
 
     names: list[str]
@@ -136,7 +105,7 @@ class Dense(NamedTuple):
             add_to(sums, self.names, [row for w, x in pairs for row in torch.bmm(w, x)])
             return
         weights = weights[0] if weights.ndim == 2 else weights
-        total = _lone_sum(sums, self.names, -1)
+        total = _running_sum(sums, self.names, -1)
         is_new = total is None
         own_weights = weights.split(list(map(len, self.pieces))) if self.pieces[1:] else (weights,)
         for x, own in zip(self.pieces, own_weights, strict=True):
@@ -157,8 +126,8 @@ class Dense(NamedTuple):
         return [Terms(dense=list(pieces)) for pieces in columns]
 
 
-class Stack(NamedTuple):
-    """The factors of layers of one shape, each `[layers * examples, rows, width]`."""
+class FactorBlock(NamedTuple):
+    """The stacked factors of layers of one shape, each `[layers * examples, rows, width]`."""
 
     names: list[str]
     left: torch.Tensor
@@ -166,7 +135,7 @@ class Stack(NamedTuple):
 
     @classmethod
     def all_of(cls, layers: dict[str, Factors]) -> Iterator[Self]:
-        """Empties `layers`, which all have one shape."""
+        """Stacks `layers`, which all have one shape, and empties it. Large ones stay alone."""
         left, right = next(iter(layers.values()))
         hardware, size = hardware_of(left), left.numel() + right.numel()
         del left, right
@@ -181,10 +150,10 @@ class Stack(NamedTuple):
 
     def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
         names, left, right = self
-        total = _lone_sum(sums, names, 1, left.shape[2], right.shape[2])
-        found = arithmetic.weighted_products(as_factor(left), as_factor(right), weights, total)
+        total = _running_sum(sums, names, 1, left.shape[2], right.shape[2])
+        products = arithmetic.weighted_products(as_factor(left), as_factor(right), weights, total)
         if total is None:
-            add_to(sums, names, found.unbind())
+            add_to(sums, names, products.unbind())
 
     def select(self, examples: list[int]) -> Self:
         left, right = (
@@ -198,154 +167,8 @@ class Stack(NamedTuple):
         return [Terms(factors=pair) for pair in pairs]
 
 
-class Tiled(NamedTuple):
-    """The factors of a head whose logits are not stored."""
-
-    names: list[str]  # Just one.
-    factors: HeadFactors
-    chunks: list[Chunk]
-    examples: list[int]  # Those of `factors` that are selected. The tiles stay as they are.
-
-    @classmethod
-    def of(cls, name: str, gradients: Gradients) -> Self:
-        factors = gradients.heads.pop()
-        return cls([name], factors, factors.chunks(), list(range(gradients.count)))
-
-    @property
-    def like(self) -> torch.Tensor:
-        return self.factors.tokens.inputs
-
-    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
-        (name,), factors, chunks, examples = self
-        shape = len(factors.head.weight), factors.right.shape[2]
-        if name not in sums:
-            sums[name] = self.like.new_zeros(shape, dtype=wide(self.like.dtype))
-        total = sums[name].view(shape)
-        reductions.add_weighted_sum(total, factors, chunks, examples, weights.view(-1))
-
-    def select(self, examples: list[int]) -> Self:
-        return self._replace(examples=[self.examples[i] for i in examples])
-
-    def terms(self) -> list[Terms]:
-        index = arithmetic.sent_to(self.examples, self.like.device, torch.long)
-        return [Terms(factors=self.factors.regrouped(lambda x: x[index]).expanded())]
-
-
-class Table(NamedTuple):
-    """An embedding's looked-up rows, and the factors of an output layer that is tied to it."""
-
-    names: list[str]  # Just one.
-    shape: tuple[int, int]
-    examples: int
-    lookups: Lookups  # Sorted by example. Repeats are added into their first entry.
-    head: Stack | Tiled | None
-
-    @classmethod
-    def of(cls, name: str, gradients: Gradients) -> Self:
-        (axis, *_), *fields, evens = zip(*gradients.lookups, strict=True)
-        example, index, values = map(joined, fields)
-        size = gradients.matrix_shape[axis]
-        # Unlike torch.unique, this keeps the number of entries, and so need not wait for a GPU.
-        keys = example * size + index
-        ordered = keys.sort().values
-        merged = values.new_zeros(values.shape, dtype=wide(gradients.parameter.dtype))
-        arithmetic.add_rows(merged, torch.searchsorted(ordered, keys), values.to(merged.dtype))
-        lookups = Lookups(axis, ordered // size, ordered % size, merged, all(evens))
-        head: Stack | Tiled | None = Tiled.of(name, gradients) if gradients.heads else None
-        if gradients.products:
-            head = Stack([name], *gradients.products.pop())
-        return cls([name], gradients.matrix_shape, gradients.count, lookups, head)
-
-    @property
-    def like(self) -> torch.Tensor:
-        return self.head.like if self.head else self.lookups.values
-
-    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
-        (name,), (axis, example, at, values, _) = self.names, self.lookups
-        if self.head:
-            self.head.add_weighted_sum(sums, weights)
-        if name not in sums:
-            sums[name] = values.new_zeros(self.shape)
-        total = sums[name].view(self.shape)
-        weighted = values * weights.view(-1, 1)[example]
-        arithmetic.add_rows(total.T if axis else total, at, weighted)
-
-    def select(self, examples: list[int]) -> Self:
-        head = self.head.select(examples) if self.head else None
-        lookups = self.lookups.select(examples)
-        return self._replace(examples=len(examples), lookups=lookups, head=head)
-
-    def terms(self) -> list[Terms]:
-        return [(self.head.terms()[0] if self.head else Terms())._replace(lookups=self.lookups)]
-
-
-class Normalised(NamedTuple):
-    """The factors of a normalised weight, and the `multiples` of its own rows or columns."""
-
-    names: list[str]  # Just one.
-    stack: Stack
-    multiples: torch.Tensor
-    parameter: torch.Tensor
-
-    @classmethod
-    def of(cls, name: str, gradients: Gradients) -> Self:
-        assert gradients.multiples is not None
-        stack = Stack([name], *in_full_range(gradients.products.pop()))
-        return cls([name], stack, gradients.multiples, gradients.parameter.detach())
-
-    @property
-    def like(self) -> torch.Tensor:
-        return self.stack.like
-
-    @property
-    def matrix(self) -> torch.Tensor:
-        return self.parameter.flatten(1)
-
-    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
-        self.stack.add_weighted_sum(sums, weights)
-        matrix, each = self.matrix, self.multiples * weights.view(-1, 1, 1)
-        sums[self.names[0]].view(matrix.shape).addcmul_(each.sum(0), matrix)
-
-    def select(self, examples: list[int]) -> Self:
-        return self._replace(stack=self.stack.select(examples), multiples=self.multiples[examples])
-
-    def terms(self) -> list[Terms]:
-        grads = arithmetic.formed_product(*self.stack[1:]).addcmul_(self.multiples, self.matrix)
-        return [Terms(dense=[grads.flatten(1)])]
-
-
-class Experts(NamedTuple):
-    """The factors of one parameter `[experts, p, q]`."""
-
-    names: list[str]  # Just one.
-    segments: Segments
-
-    @classmethod
-    def all_of(cls, found: Mapping[str, Gradients]) -> list[Self]:
-        parameters = [(x.routed.pop(), len(x.parameter)) for x in found.values()]
-        segments = Segments.all_of(parameters, next(iter(found.values())).count)
-        return [cls([name], own) for name, own in zip(found, segments, strict=True)]
-
-    @property
-    def like(self) -> torch.Tensor:
-        return self.segments.routed.left
-
-    def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
-        (name,), ((left, right, _), lengths) = self
-        shape = (len(lengths), left.shape[1], right.shape[1])
-        if name not in sums:
-            sums[name] = left.new_zeros(shape, dtype=wide(left.dtype))
-        self.segments.add_weighted_sum(sums[name].view(shape), weights)
-
-    def select(self, examples: list[int]) -> Self:
-        return self._replace(segments=self.segments.select(examples))
-
-    def terms(self) -> list[Terms]:
-        return [Terms(experts=self.segments)]
-
-
 def add_to(sums: Sums, names: list[str], parts: Any) -> None:
-    """Adds each of `parts` to the sum of its name. A first part becomes that sum."""
+    """Adds each of `parts` to the sum of that name, or stores it there if it is the first."""
     totals, addends = [], []
     for name, part in zip(names, parts, strict=True):
         if (total := sums.setdefault(name, part)) is not part:
@@ -355,6 +178,6 @@ def add_to(sums: Sums, names: list[str], parts: Any) -> None:
         tensors.add_to_each(totals, addends)
 
 
-def _lone_sum(sums: Sums, names: list[str], *shape: int) -> torch.Tensor | None:
-    """Returns the running sum of a block of one parameter, so that it can be added to in place."""
+def _running_sum(sums: Sums, names: list[str], *shape: int) -> torch.Tensor | None:
+    """Returns the sum so far, to be added to in place, if the block has just one parameter."""
     return sums[names[0]].view(shape) if len(names) == 1 and names[0] in sums else None

@@ -1,21 +1,23 @@
 """The norms and weighted sums of some examples' gradients, for clipping and for `FactoredGrads`."""
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from jaxattn._core.clipping import IEEE, SquaredNorms
 from torch_bridge._factors import arithmetic, norms
-from torch_bridge._factors.arithmetic import sent_to, wide
-from torch_bridge._factors.blocks import Block, Sums, make_blocks
+from torch_bridge._factors.arithmetic import Factors, sent_to, wide
+from torch_bridge._factors.blocks import Block, DenseBlock, FactorBlock, Sums
 from torch_bridge._factors.gradients import Gradients
+from torch_bridge._factors.special_blocks import EmbeddingBlock, Experts, HeadBlock, NormalisedBlock
 
 ParameterGroups = Mapping[str, int]  # From each parameter's name to the number of its group.
 
 
 class Parameters(NamedTuple):
-    """The trained parameters, and where and in which precision their gradients are measured."""
+    """The trained parameters, with the device and the precision of their gradients' norms."""
 
     by_name: Mapping[str, torch.Tensor]
     device: torch.device
@@ -46,22 +48,22 @@ class Parameters(NamedTuple):
 
 
 class Factored:
-    """The gradients of `count` examples, in blocks.
+    """The gradients of `count` examples for all parameters, arranged in blocks.
 
-    With `groups`, a method treats each group of parameters by itself, along a first axis.
+    A method that is given `groups` has one row of norms or weights for each group of parameters.
     """
 
     def __init__(
         self,
-        found: dict[str, Gradients],
+        grads: dict[str, Gradients],
         count: int,
         device: torch.device,
         parts: Sequence[Sequence[str]] | None = None,
     ) -> None:
-        """Empties `found`. No block mixes the parameters of two `parts`."""
+        """Empties `grads`. `parts` partitions the names, and no block spans two parts."""
         self.count, self._device = count, device
-        by_part = [found] if parts is None else ({x: found.pop(x) for x in part} for part in parts)
-        self.parts = list(map(make_blocks, by_part))
+        by_part = [grads] if parts is None else ({x: grads.pop(x) for x in part} for part in parts)
+        self.parts = list(map(_make_blocks, by_part))
 
     @property
     def blocks(self) -> list[Block]:
@@ -104,15 +106,44 @@ class Factored:
         self, blocks: list[Block], weights: torch.Tensor, groups: ParameterGroups | None = None
     ) -> Iterator[torch.Tensor]:
         """Yields `weights` for each block: on its device, and in the dtype of its sums."""
-        places = [(block.like.device, wide(block.like.dtype)) for block in blocks]
+        targets = [(block.like.device, wide(block.like.dtype)) for block in blocks]
         if groups is None:
-            copies = {place: weights.to(*place) for place in set(places)}
-            return (copies[place] for place in places)
+            copies = {target: weights.to(*target) for target in set(targets)}
+            return (copies[target] for target in targets)
         index = [groups[name] for block in blocks for name in block.names]
         rows = weights[sent_to(index, self._device, torch.long)]
         sizes = [len(block.names) for block in blocks]
-        split = {place: rows.to(*place).split(sizes) for place in set(places)}
-        return (split[place][i] for i, place in enumerate(places))
+        split = {target: rows.to(*target).split(sizes) for target in set(targets)}
+        return (split[target][i] for i, target in enumerate(targets))
+
+
+def _make_blocks(gradients_by_name: dict[str, Gradients]) -> list[Block]:
+    """Empties its argument, so that each factor is freed as soon as it has been stacked."""
+    blocks: list[Block] = []
+    dense: dict[Any, dict[str, list[torch.Tensor]]] = collections.defaultdict(dict)
+    factored: dict[Any, dict[str, Factors]] = collections.defaultdict(dict)
+    routed: dict[str, Gradients] = {}
+    for name in list(gradients_by_name):
+        (gradients := gradients_by_name.pop(name)).settle()
+        if gradients.dense:
+            dense[gradients.dense[0].device, gradients.dense[0].dtype][name] = gradients.dense
+        elif gradients.routed:
+            routed[name] = gradients
+        elif gradients.lookups:
+            blocks.append(EmbeddingBlock.of(name, gradients))
+        elif gradients.heads:
+            blocks.append(HeadBlock.of(name, gradients))
+        elif gradients.multiples is not None:
+            blocks.append(NormalisedBlock.of(name, gradients))
+        elif gradients.products:
+            left, right = gradients.products.pop()
+            factored[left.shape, right.shape, left.dtype, left.device][name] = left, right
+    blocks += Experts.all_of(routed) if routed else []
+    for pieces in dense.values():
+        blocks += DenseBlock.all_of(pieces)
+    for layers in factored.values():
+        blocks += FactorBlock.all_of(layers)
+    return blocks
 
 
 def formed(block: Block, example: int) -> Sums:

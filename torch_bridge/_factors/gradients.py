@@ -14,21 +14,24 @@ from torch_bridge._factors.routed import Routed, Segments
 # A gradient is formed once it has at most this many times the elements of its factors. That costs
 # some memory, and saves the time of the ghost norm's Gram matrices.
 _MOST_GROWTH = 1.6
-_LEAST_PIECE = 1 << 20  # In elements. Smaller pieces cost more in calls than they save.
+_LEAST_PIECE = 1 << 20  # In elements. See `in_pieces`: smaller pieces take too many calls.
 
 
 def keeps_factors(rows: float, p: int, q: int, experts: int = 1) -> bool:
-    """Whether one example's gradient is too large to form, beside `rows` rows of its factors."""
+    """Whether a gradient is too large to form, compared with its factors of `rows` rows."""
     return experts * p * q > _MOST_GROWTH * rows * (p + q)
 
 
 def matrix_shape(parameter: torch.Tensor) -> tuple[int, int]:
-    """For factors and lookups a parameter counts as a matrix: its first axis by all the others."""
+    """Returns the parameter's shape as a matrix: its first axis by all the others."""
     return math.prod(parameter.shape[:1]), math.prod(parameter.shape[1:])
 
 
 class Lookups(NamedTuple):
-    """Entry i adds `values[i]` to one example's gradient, at index `at[i]` along `axis`."""
+    """A sparse gradient, as an embedding has.
+
+    Entry i adds `values[i]` to the gradient of `example[i]`, at index `at[i]` along `axis`.
+    """
 
     axis: int
     example: torch.Tensor
@@ -45,7 +48,10 @@ class Lookups(NamedTuple):
 
 
 class Gradients:
-    """The sum of a dense part, looked-up rows, and the factors of layers, experts and heads.
+    """Collects one parameter's gradients for `count` examples, during the backward pass.
+
+    Each use of the parameter adds a term in the form that suits it: dense, a pair of factors,
+    lookups, or the factors of experts or of a large head. The gradient is the sum of all terms.
 
     With `in_pieces`, a CPU forms a product a few examples at a time, so that malloc reuses the
     freed activations. One large allocation would be slow, because all its pages would be new.
@@ -58,7 +64,7 @@ class Gradients:
         self.lookups: list[Lookups] = []
         self.routed: list[Routed] = []
         self.heads: list[HeadFactors] = []
-        self.multiples: torch.Tensor | None = None  # Of the parameter's own rows or columns.
+        self.multiples: torch.Tensor | None = None  # For a normalised weight: see multiples.py.
         self.has_unrecognised_use = False
 
     @property
@@ -93,25 +99,26 @@ class Gradients:
 
     def form_multiples(self) -> None:
         if self.multiples is not None:
-            each, self.multiples = self.multiples, None
+            multiples, self.multiples = self.multiples, None
             matrix = self.parameter.detach().reshape(self.matrix_shape)
             if self.dense:
                 formed = joined(self.dense).unflatten(1, matrix.shape)
-                self.dense = [torch.addcmul(formed, each, matrix).flatten(1)]
+                self.dense = [torch.addcmul(formed, multiples, matrix).flatten(1)]
             else:
-                self.add_dense(each * matrix)
+                self.add_dense(multiples * matrix)
 
     def add_routed(self, routed: Routed) -> None:
         experts, p, q = self.parameter.shape
         if len(routed.segment):
             self.routed.append(routed)
-            if not keeps_factors(sum(len(x.left) for x in self.routed) / self.count, p, q, experts):
-                self._form_routed()
+            rows = sum(len(x.left) for x in self.routed) / self.count
+            if not keeps_factors(rows, p, q, experts):
+                self._form_experts()
 
     def formed(self) -> torch.Tensor:
         """Returns the gradients as one tensor, `[examples, *shape]`."""
         self._form_products()
-        self._form_routed()
+        self._form_experts()
         self.form_multiples()
         if self.lookups or self.heads or not self.dense:
             dtype = wide(self.parameter.dtype)
@@ -128,17 +135,19 @@ class Gradients:
         return self.dense[0].reshape(self.count, *self.parameter.shape)
 
     def settle(self) -> None:
-        """Merges all uses into the forms that a block can hold.
+        """Merges all terms into one of the combinations that a block can hold.
 
-        Those are a dense part alone, one `Routed` alone, one pair of factors beside `multiples`, or
-        at most one pair of factors, a layer's or a head's, beside lookups along one axis.
+        - Only a dense term.
+        - Only one `Routed`.
+        - One pair of factors, and `multiples`.
+        - Lookups along one axis, one pair of factors (a layer's or a head's), or both.
         """
         if self.dense or self.lookups or self.routed or self.heads or not self.products:
             self.form_multiples()
         if self.heads:
             self._settle_heads()
         if self.dense or self.products:
-            self._form_routed()
+            self._form_experts()
         if len(self.routed) > 1:
             self.routed = [Routed.merged(self.routed)]
         if self.dense:
@@ -149,19 +158,19 @@ class Gradients:
             self.products = [self._joined_products()]
 
     def copy_shared_factors(self) -> None:
-        """Copies the factors that may be views of a parameter or a constant, which can change."""
+        """Copies the factors that may be views of a parameter or a buffer, which could change."""
 
-        def own(x: torch.Tensor) -> torch.Tensor:
+        def copied(x: torch.Tensor) -> torch.Tensor:
             return x[:1].clone().expand(x.shape) if len(x) == 1 or not x.stride(0) else x
 
         self.form_multiples()
-        self.products = [(own(left), own(right)) for left, right in self.products]
-        self.dense = list(map(own, self.dense))
+        self.products = [(copied(left), copied(right)) for left, right in self.products]
+        self.dense = list(map(copied, self.dense))
         self.settle()
         self.heads = [x.with_own_head() for x in self.heads]
 
     def expand_heads(self) -> None:
-        """Gives up a head's saving, and holds its factors as any layer's."""
+        """Turns the heads' terms into ordinary factors, which are as large as the logits."""
         while self.heads:
             self.add_product(*self.heads.pop().expanded())
 
@@ -191,7 +200,7 @@ class Gradients:
             formed_product(a, b).flatten(1).to(wide(self.parameter.dtype)) for a, b in pairs
         ]
 
-    def _form_routed(self) -> None:
+    def _form_experts(self) -> None:
         if self.routed:
             routed, self.routed = Routed.merged(self.routed), []
             (segments,) = Segments.all_of([(routed, len(self.parameter))], self.count)

@@ -1,6 +1,6 @@
 """Each example's squared gradient norm, with a bound on its error. See docs/clipping.md.
 
-The private functions return `[3, parameters, examples]`: the fields of `SquaredNorms`, stacked.
+Most functions here return `[3, parameters, examples]`: the fields of `SquaredNorms`, stacked.
 """
 
 import collections
@@ -14,12 +14,13 @@ import torch
 from jaxattn._core.clipping import SUM_ERROR, SquaredNorms
 from torch_bridge._factors import arithmetic, multiples
 from torch_bridge._factors.arithmetic import Item, as_factor, hardware_of, joined, sent_to
-from torch_bridge._factors.blocks import Block, Dense, Experts, Normalised, Stack, Table, Tiled
+from torch_bridge._factors.blocks import Block, DenseBlock, FactorBlock
 from torch_bridge._factors.head import reductions
 from torch_bridge._factors.routed import Segments
+from torch_bridge._factors.special_blocks import EmbeddingBlock, Experts, HeadBlock, NormalisedBlock
 
 _GRAM_COPIES = 4  # About how many tensors of a Gram matrix's size a ghost norm needs at once.
-_LEAST_UNIT = 8  # The fewest rows to which an expert's segment is padded.
+_MIN_PADDED_ROWS = 8  # The fewest rows to which an expert's segment is padded.
 
 
 def squared_norms(
@@ -29,39 +30,41 @@ def squared_norms(
 
     Without `by_parameter`, several parameters may share a row, and only the rows' sum is of use.
     """
-    alike: dict[Any, list[Any]] = collections.defaultdict(list)
+    by_kind: dict[Any, list[Any]] = collections.defaultdict(list)
     for block in blocks:
-        rows = block.like.shape[1] if isinstance(block, Stack | Normalised) else None
-        alike[type(block), block.like.device, block.like.dtype, rows].append(block)
-    found: list[torch.Tensor] = []
-    for (kind, *_), some in alike.items():
-        if kind is Dense:
-            found += map(_of_each_dense, some) if by_parameter else [_of_all_dense(some)]
-        elif kind is Stack:
-            found += _of_all_stacks(some)
-        elif kind is Normalised:
-            found.append(_of_normalised(some))
-        elif kind is Tiled:
-            found += (reductions.squared_norms(x.factors, x.chunks)[:3, None] for x in some)
+        rows = block.like.shape[1] if isinstance(block, FactorBlock | NormalisedBlock) else None
+        by_kind[type(block), block.like.device, block.like.dtype, rows].append(block)
+    results: list[torch.Tensor] = []
+    for (kind, *_), similar in by_kind.items():
+        if kind is DenseBlock:
+            results += map(_of_each_dense, similar) if by_parameter else [_of_all_dense(similar)]
+        elif kind is FactorBlock:
+            results += _of_all_stacks(similar)
+        elif kind is NormalisedBlock:
+            results.append(_of_normalised(similar))
+        elif kind is HeadBlock:
+            results += (reductions.squared_norms(x.factors, x.chunks)[:3, None] for x in similar)
+        elif kind is EmbeddingBlock:
+            results += map(_of_embedding, similar)
         else:
-            found += map(_of_table, some) if kind is Table else [_of_experts(some)]
-    names = [name for some in alike.values() for block in some for name in block.names]
-    return names, joined([x.to(device) for x in found], 1)
+            results.append(_of_experts(similar))
+    names = [name for similar in by_kind.values() for block in similar for name in block.names]
+    return names, joined([x.to(device) for x in results], 1)
 
 
-def _of_all_dense(blocks: list[Dense]) -> torch.Tensor:
+def _of_all_dense(blocks: list[DenseBlock]) -> torch.Tensor:
     norms = joined([joined(list(map(arithmetic.chunk_norms, x.pieces))) for x in blocks], 1)
     elements = sum(sum(block.widths) for block in blocks)
-    return _of_plain_sum(arithmetic.sum_of_squares(norms)[None], elements, norms.dtype)
+    return _with_error_bounds(arithmetic.sum_of_squares(norms)[None], elements, norms.dtype)
 
 
-def _of_each_dense(block: Dense) -> torch.Tensor:
+def _of_each_dense(block: DenseBlock) -> torch.Tensor:
     def squares(piece: torch.Tensor) -> torch.Tensor:
         norms = map(arithmetic.chunk_norms, block.by_width(piece))
         return joined(list(map(arithmetic.sum_of_squares, norms)))
 
     by_piece = list(map(squares, block.pieces))
-    return _of_plain_sum(joined(by_piece, 1), max(block.widths), block.like.dtype)
+    return _with_error_bounds(joined(by_piece, 1), max(block.widths), block.like.dtype)
 
 
 def _in_batches(
@@ -71,17 +74,17 @@ def _in_batches(
     batch: list[Item] = []
     size = 0
     for item in items:
-        own = size_of(item)
-        if batch and size + own > most:
+        item_size = size_of(item)
+        if batch and size + item_size > most:
             yield batch
             batch, size = [], 0
         batch.append(item)
-        size += own
+        size += item_size
     yield batch
 
 
-def _working_size(stack: Stack) -> int:
-    """The elements of the Gram matrices, and of the widened factors, that its norms need."""
+def _working_size(stack: FactorBlock) -> int:
+    """Returns how many elements its ghost norms allocate, for Gram matrices and for casts."""
     _, left, right = stack
     count, rows, _ = left.shape
     size = count * min(rows, hardware_of(left).strip) * rows * _GRAM_COPIES
@@ -89,24 +92,25 @@ def _working_size(stack: Stack) -> int:
     return size + is_widened * (left.numel() + right.numel())
 
 
-def _of_all_stacks(stacks: list[Stack]) -> list[torch.Tensor]:
+def _of_all_stacks(stacks: list[FactorBlock]) -> list[torch.Tensor]:
     most = hardware_of(stacks[0].like).stack
     return list(map(_of_stacks, _in_batches(stacks, _working_size, most)))
 
 
-def _of_normalised(blocks: list[Normalised]) -> torch.Tensor:
+def _of_normalised(blocks: list[NormalisedBlock]) -> torch.Tensor:
     added = [
-        multiples.squared_norms(x.stack.left, x.stack.right, x.multiples, x.matrix) for x in blocks
+        multiples.squared_norms(x.factors.left, x.factors.right, x.multiples, x.matrix)
+        for x in blocks
     ]
-    return joined(_of_all_stacks([x.stack for x in blocks]), 1) + torch.stack(added, 1)
+    return joined(_of_all_stacks([x.factors for x in blocks]), 1) + torch.stack(added, 1)
 
 
-def _of_stacks(stacks: list[Stack]) -> torch.Tensor:
+def _of_stacks(stacks: list[FactorBlock]) -> torch.Tensor:
     squares = arithmetic.ghost_norms([(as_factor(x), as_factor(y)) for _, x, y in stacks])
     return torch.stack(squares).view(3, sum(len(stack.names) for stack in stacks), -1)
 
 
-class _Alike(NamedTuple):
+class _PaddedSegments(NamedTuple):
     """Some segments of one parameter's experts, which are padded to the same number of rows."""
 
     parameter: int
@@ -115,18 +119,19 @@ class _Alike(NamedTuple):
 
 
 def _of_experts(blocks: list[Experts]) -> torch.Tensor:
-    """Only the tokens of one example and one expert meet in a Gram matrix, so those are small."""
+    """Only tokens of the same example and expert are paired, so the Gram matrices are small."""
     like, examples = blocks[0].like, blocks[0].segments.lengths.shape[1]
     hardware, by_rows = hardware_of(like), collections.defaultdict(list)
     for parameter, (_, segments) in enumerate(blocks):
-        lengths = _padded_lengths(segments.lengths.ravel(), _unit(segments, hardware.segment))
+        unit = _padding_multiple(segments, hardware.segment)
+        lengths = _padded_lengths(segments.lengths.ravel(), unit)
         width = sum(x.shape[1] for x in segments.routed[:2])
         for rows in np.unique(lengths[lengths > 0]).tolist():
             numbers = np.flatnonzero(lengths == rows).tolist()
             is_gathered_whole = hardware.is_gpu or rows > hardware.strip
             size = rows * (_GRAM_COPIES * min(rows, hardware.strip) + is_gathered_whole * width)
-            for some in arithmetic.batches(numbers, hardware.slab // size):
-                by_rows[rows].append(_Alike(parameter, segments, np.array(some)))
+            for selection in arithmetic.batches(numbers, hardware.slab // size):
+                by_rows[rows].append(_PaddedSegments(parameter, segments, np.array(selection)))
     totals = like.new_zeros((len(blocks) * examples, 3), dtype=torch.float64)
     for rows, items in sorted(by_rows.items()):
         most = hardware.stack // (_GRAM_COPIES * rows * rows) if rows <= hardware.strip else 0
@@ -137,7 +142,7 @@ def _of_experts(blocks: list[Experts]) -> torch.Tensor:
     return totals.T.unflatten(1, (len(blocks), examples))
 
 
-def _of_segments(batch: list[_Alike], rows: int) -> SquaredNorms:
+def _of_segments(batch: list[_PaddedSegments], rows: int) -> SquaredNorms:
     like = batch[0].segments.routed.left
     if rows > hardware_of(like).strip:
         pairs = (x.segments.padded(x.numbers, rows) for x in batch)
@@ -147,51 +152,51 @@ def _of_segments(batch: list[_Alike], rows: int) -> SquaredNorms:
     return arithmetic.ghost_norms_of_grams((left, right), (p, q), arithmetic.arithmetic_of(like))
 
 
-def _unit(segments: Segments, most: int) -> int:
-    """Short segments get less padding, so that the work grows with the tokens alone."""
-    enough_for_most = max(int(4 * segments.lengths.mean()), _LEAST_UNIT)
-    return min(1 << (enough_for_most - 1).bit_length(), most)
+def _padding_multiple(segments: Segments, most: int) -> int:
+    """Returns a power of two that suits the mean length, so short segments get little padding."""
+    ample = max(int(4 * segments.lengths.mean()), _MIN_PADDED_ROWS)
+    return min(1 << (ample - 1).bit_length(), most)
 
 
 def _padded_lengths(lengths: np.ndarray, unit: int) -> np.ndarray:
-    """Rounds up to 1, 2, 3, 4, 6, 8, 12, 16, ... times `unit`, so that few lengths occur."""
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12, 16, ... times `unit`, so that few shapes occur."""
     step = unit * 2 ** (np.frexp(np.maximum(lengths - 1, 0) // unit)[1] - 2).clip(min=0)
     return -(-lengths // step) * step
 
 
-def _of_table(table: Table) -> torch.Tensor:
+def _of_embedding(table: EmbeddingBlock) -> torch.Tensor:
     _, example, _, values, _ = table.lookups
     by_entry = arithmetic.sum_of_squares(arithmetic.chunk_norms(values))
     squares = arithmetic.add_rows(by_entry.new_zeros(table.examples), example, by_entry)[None]
     elements = math.prod(table.shape)
     if not table.head:
-        return _of_plain_sum(squares, elements, values.dtype)
-    if isinstance(table.head, Tiled):
-        found = reductions.squared_norms(
+        return _with_error_bounds(squares, elements, values.dtype)
+    if isinstance(table.head, HeadBlock):
+        results = reductions.squared_norms(
             table.head.factors, table.head.chunks, _rows_by_example(table)
         )
-        of_head, cross = found[:3, None], 2 * found[3]
+        of_head, cross = results[:3, None], 2 * results[3]
     else:
         of_head, cross = _of_stacks([table.head]), 2 * _cross_terms(table, table.head)
-    # The looked-up rows round like more rows of the product, with one-hot left factors.
+    # The error bound treats the lookups as further rows of the factors, one-hot in `left`.
     error = arithmetic.arithmetic_of(table.like).gram_error(values.shape[1])
     underflow = torch.full_like(squares, torch.finfo(values.dtype).tiny * elements)
     rows = torch.stack([squares + cross, error * (squares + cross.abs()), underflow])
     return of_head + rows
 
 
-def _rows_by_example(table: Table) -> reductions.TiedRows:
+def _rows_by_example(table: EmbeddingBlock) -> reductions.TiedRows:
     _, example, at, values, is_even = table.lookups
     if is_even:
         at, values = (x.unflatten(0, (table.examples, -1)) for x in (at, values))
-    else:  # Only sparse inputs are uneven, and slicing those has already waited for the GPU.
+    else:  # Only sparse inputs are uneven, and slicing those has already cost a GPU sync.
         counts = torch.bincount(example, minlength=table.examples).tolist()
         pad = torch.nn.utils.rnn.pad_sequence
         at, values = (pad(list(x.split(counts)), batch_first=True) for x in (at, values))
     return at, values
 
 
-def _cross_terms(table: Table, head: Stack) -> torch.Tensor:
+def _cross_terms(table: EmbeddingBlock, head: FactorBlock) -> torch.Tensor:
     """Returns the inner product of each example's looked-up rows with the tied layer's gradient."""
     at, values = _rows_by_example(table)
     indexed, other = (head.right, head.left) if table.lookups.axis else (head.left, head.right)
@@ -200,6 +205,7 @@ def _cross_terms(table: Table, head: Stack) -> torch.Tensor:
     return terms.sum(2).double().sum(1)
 
 
-def _of_plain_sum(squares: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
+def _with_error_bounds(squares: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
+    """Stacks the squared norms of formed gradients with their error and underflow bounds."""
     underflow = torch.full_like(squares, torch.finfo(dtype).tiny * elements)
     return torch.stack([squares, SUM_ERROR * squares, underflow])
