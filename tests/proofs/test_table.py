@@ -161,6 +161,7 @@ def test_ties_share_the_gradient_of_an_extremum(func, tie):
 SCALINGS = {
     "product": lambda x: x / 100 * 1e5,
     "quotient": lambda x: x * 1e4 / 100_000,
+    "reciprocal": lambda x: 1e5 / (x * 10),
     "in place": lambda x: x.mul(1e4).div_(1e5).mul_(1e5),
 }
 

@@ -81,6 +81,12 @@ def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
 
 
 @runs_users_code
+def number_over_tensor(func: Any, x: torch.Tensor, other: Any) -> Any:
+    """torch computes `other / x` as `x.reciprocal() * other`, so it promotes only afterwards."""
+    return scaled(torch.mul, x.reciprocal(), other)
+
+
+@runs_users_code
 def extremum(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """torch splits the gradient of `x.max()` evenly among ties, but vmap gives it all to one."""
     if args or kwargs or not x.is_floating_point() or not x.numel():

@@ -165,7 +165,7 @@ _add(
     __and__ __or__ __xor__ __rsub__ __pow__ __rpow__ __mod__""",
     rule=rewrites.promoted,
 )
-_add("__rtruediv__", rule=only_if(have_one_dtype))  # It takes a reciprocal before it promotes.
+_add("__rtruediv__", rule=only_if(have_one_dtype, rewrites.number_over_tensor))
 _add("mul multiply div true_divide floor_divide __floordiv__", rule=rewrites.scaled)
 _add("clamp clip clamp_min clamp_max lerp addcmul polar", rule=only_if(have_one_dtype))
 _add("where", rule=rewrites.where)
