@@ -99,8 +99,8 @@ UNVECTORISABLE = {
         lambda m, x: m.first.weight.as_strided((2,), (1,)).sum() * x
     ),
     "it computes where Python cannot see it": lambda: two_layers(unseen),
-    "under a further": lambda: two_layers(lambda m, x: torch.vmap(m.first)(x)),
-    "a further torch.func transform": lambda: two_layers(
+    "under a nested": lambda: two_layers(lambda m, x: torch.vmap(m.first)(x)),
+    "a nested torch.func transform": lambda: two_layers(
         lambda m, x: torch.func.jvp(m.first, (x,), (x,))[1]
     ),
     "where Python cannot see it, as in TorchScript": lambda: changed(

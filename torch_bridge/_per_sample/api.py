@@ -34,7 +34,7 @@ class ClippedSum(NamedTuple):
 
 
 class ClippedBatch(NamedTuple):
-    """A `ClippedSum`, with what the privacy engine needs besides."""
+    """A `ClippedSum`, with the aux and the sensitivity that the privacy engine also needs."""
 
     grads: Tensors
     norms: torch.Tensor
@@ -62,9 +62,9 @@ def per_sample_grads(
     objective, examples = Objective(loss_fn, model), Examples(batch)
     grads: Tensors = {}
 
-    def store(rows: Rows, losses: torch.Tensor, found: dict[str, Gradients], _: Aux) -> None:
+    def store(rows: Rows, losses: torch.Tensor, gradients: dict[str, Gradients], _: Aux) -> None:
         for name, p in objective.parameters.items():
-            part = found.pop(name).formed().to(p.dtype)
+            part = gradients.pop(name).formed().to(p.dtype)
             if len(part) == examples.count:
                 grads[name] = part
                 continue
@@ -77,7 +77,7 @@ def per_sample_grads(
     routes.warn("per_sample_grads")
     if not examples.count:
         return {name: p.new_zeros((0, *p.shape)) for name, p in objective.parameters.items()}
-    return _with_memory_of_their_own(grads)
+    return _unshared(grads)
 
 
 def factored_grads(
@@ -102,9 +102,11 @@ def factored_grads(
     losses = torch.zeros(examples.count, dtype=parameters.norm_dtype, device=parameters.device)
     microbatches, auxes = [], []
 
-    def keep(rows: Rows, found_losses: torch.Tensor, found: dict[str, Gradients], aux: Aux) -> None:
-        losses[rows] = found_losses.to(losses)
-        microbatches.append((indices_of(rows), found))
+    def keep(
+        rows: Rows, part_losses: torch.Tensor, gradients: dict[str, Gradients], aux: Aux
+    ) -> None:
+        losses[rows] = part_losses.to(losses)
+        microbatches.append((indices_of(rows), gradients))
         auxes.append((rows, aux))
 
     routes = Routes(objective, examples, microbatch_size, in_pieces=True)
@@ -155,11 +157,11 @@ def clipped_grad_sum(
 
     Args:
         max_grad_norm: The bound C. With "per_layer", a list of one bound per trainable parameter,
-            a mapping from name prefixes to bounds, or one number that is shared out evenly.
+            a mapping from name prefixes to bounds, or one total bound that is split evenly.
         has_aux: Whether `loss_fn` returns `(loss, aux)`. The result is then `(ClippedSum, aux)`,
             with each leaf of `aux` stacked on a new first axis.
         clipping: "flat" adds `g * min(1, C / |g|)`, and "automatic" adds `g * C / (|g| + 0.01)`.
-            "per_layer" clips each parameter, or each prefix's parameters, flatly to its own bound.
+            "per_layer" applies "flat" to each parameter, or each prefix, with its own bound.
 
     Returns:
         `grads`, keyed like the trainable parameters and in float32 or better; `norms` of the whole
@@ -212,11 +214,11 @@ def clip_and_sum(
         raise ValueError("groups of examples cannot be clipped on a sharded model")
     routes = Routes(objective, examples, microbatch_size, in_pieces=group_sizes is None)
     total = Total(objective.parameters, rule, sink, saturates_norms=loss_scale is not None)
-    found = _add_up(routes, total, examples.count, group_sizes, 1 / (loss_scale or 1))
-    # A step may follow, so this look is worth a wait for the GPU.
-    zero_norms.look(objective, examples, microbatch_size, found[1], may_wait=True)
+    results = _add_up(routes, total, examples.count, group_sizes, 1 / (loss_scale or 1))
+    # An optimizer step may follow, so this check is worth synchronising with the GPU.
+    zero_norms.look(objective, examples, microbatch_size, results[1], may_wait=True)
     routes.warn("clipped_grad_sum")
-    return ClippedBatch(*found, rule.sensitivity)
+    return ClippedBatch(*results, rule.sensitivity)
 
 
 def _add_up(
@@ -235,20 +237,22 @@ def _add_up(
     )
     auxes = []
 
-    def add(rows: Rows, found_losses: torch.Tensor, found: dict[str, Gradients], aux: Aux) -> None:
-        losses[rows] = found_losses.to(losses)
+    def add(
+        rows: Rows, part_losses: torch.Tensor, gradients: dict[str, Gradients], aux: Aux
+    ) -> None:
+        losses[rows] = part_losses.to(losses)
         auxes.append((rows, aux))
         if not sizes:
-            norms[rows] = total.add(found, len(found_losses), scale).to(norms)
+            norms[rows] = total.add(gradients, len(part_losses), scale).to(norms)
             return
-        for groups, sums in in_full_precision(lambda: group_sums.take(indices_of(rows), found)):
+        for groups, sums in in_full_precision(lambda: group_sums.take(indices_of(rows), gradients)):
             norms[groups] = total.add(sums, len(groups), scale / sizes[groups[0]]).to(norms)
 
     routes.visit(add, keeps_gradients=bool(sizes))
     return total.result(), norms, losses, join_aux(auxes)
 
 
-def _with_memory_of_their_own(grads: Tensors) -> Tensors:
+def _unshared(grads: Tensors) -> Tensors:
     """Copies each gradient that autograd left expanded, or shared between two parameters."""
     storages = set()
     for name, grad in grads.items():

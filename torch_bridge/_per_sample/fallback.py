@@ -1,4 +1,4 @@
-"""Decides whether a failure under vmap is one that a loop avoids, and says why in users' terms."""
+"""Decides whether an error under vmap means falling back to the loop, and explains it to users."""
 
 import inspect
 import linecache
@@ -18,9 +18,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OURS = ("jaxattn.", *(f"torch_bridge.{x}." for x in ("_per_sample", "_factors", "_attention")))
 _RUNNING_USERS_CODE: set[CodeType] = set()
-# Only a GPU's allocator has an exception class for this.
+# Only a GPU's allocator raises `torch.OutOfMemoryError`, so we also match these messages.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
 
+# A reason for the loop follows the word "because" in a warning. Its "it" is the loss.
 DATA_DEPENDENT_BRANCH = (
     "it has data-dependent control flow, on which examples differ; use torch.where"
 )
@@ -35,8 +36,8 @@ DATA_DEPENDENT_SHAPE = (
 ESCAPED = (
     "this tensor was computed within a per-sample loss, and kept by a side effect such as "
     "self.log, a metric's update, a list or a cache. The loss runs once for many examples, so its "
-    "tensors have no meaning outside. Return (loss, value) from it with has_aux=True, and fill a "
-    "cache from torch's factory functions alone"
+    "tensors have no meaning outside. Return (loss, value) from it with has_aux=True, and cache "
+    "only tensors that depend on neither the batch nor the parameters"
 )
 SHARED_WRITE = (
     "it writes an example's values into a tensor that all examples share; use the out-of-place "
@@ -45,19 +46,19 @@ SHARED_WRITE = (
 
 
 class NeedsLoopError(NotImplementedError):
-    """The vectorised route cannot give this loss's gradients. The message has cause and cure."""
+    """The loss cannot be vectorised. The message gives the cause and how to avoid it."""
 
 
 class DisagreementError(NeedsLoopError):
-    """The examples take different paths through the loss. Each of `groups` may agree."""
+    """The examples take different paths through the loss, so each of `groups` must be rerun."""
 
     def __init__(self, reason: str, groups: list[list[int]]) -> None:
         super().__init__(reason)
-        self.groups = groups  # Of positions in the microbatch.
+        self.groups = groups  # Each lists positions in the microbatch.
 
 
 class Refusals:
-    """Remembers why a microbatch was given up, because the loss may catch the error."""
+    """Remembers the first error that aborts a microbatch, because the loss may swallow it."""
 
     def __init__(self) -> None:
         self.first: Exception | None = None
@@ -71,6 +72,8 @@ class Refusals:
 
 
 class ParameterWriteError(ValueError):
+    """The loss modifies a parameter. This is always raised, since the loop would not help."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"the loss changes the parameter {name} in place, so the data would reach it without "
@@ -79,7 +82,11 @@ class ParameterWriteError(ValueError):
 
 
 def runs_users_code(function: Function) -> Function:
-    """Marks a function of ours that only passes a call on, so an error below it is not our bug."""
+    """Marks a function of ours that forwards the user's call, so its errors are not our bugs.
+
+    `reason_for_loop` looks at our innermost frame in a traceback. If that function has this mark,
+    the loop takes over. Otherwise the error is raised.
+    """
     _RUNNING_USERS_CODE.add(function.__code__)
     return function
 
@@ -87,8 +94,8 @@ def runs_users_code(function: Function) -> Function:
 def reason_for_loop(error: Exception, outer: BaseException | None) -> str | None:
     """Returns why the loop must take over after `error`, or None if `error` must be raised.
 
-    Our own bugs, refused writes, interrupts and lack of memory are raised.
-    `outer` is the error that our caller is handling, as when it tries again with less memory.
+    Our own bugs, writes to parameters, interrupts and out-of-memory errors are raised. `outer` is
+    the error that our caller is already handling, such as an earlier out-of-memory error.
     """
     if any(map(is_fatal, _chain(error, outer))):
         return None
@@ -107,7 +114,7 @@ def reason_for_loop(error: Exception, outer: BaseException | None) -> str | None
         return None
     # If the loss itself is at fault, the loop raises the error again and this is never shown.
     return (
-        f"one of its operations fails among several examples ({type(error).__name__}: "
+        f"one of its operations fails under vmap ({type(error).__name__}: "
         f"{message[:300]}); write that step in another way{_place(frames)}"
     )
 

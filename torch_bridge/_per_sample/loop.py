@@ -1,4 +1,4 @@
-"""The loop: one example's gradients by an ordinary backward pass, for any loss that torch runs."""
+"""The fallback route: an ordinary backward pass for each example, which works for any loss."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +22,8 @@ _Grads = Sequence[torch.Tensor | None]
 def run(
     objective: Objective, examples: Examples, row: int, reads: Reads
 ) -> tuple[torch.Tensor, dict[str, Gradients], Aux]:
+    """Returns the loss, gradients and aux of the example at `row`, as a microbatch of one."""
+
     def passes(keeps_reentrant: bool) -> tuple[torch.Tensor, dict[str, torch.Tensor | None], Aux]:
         parts = examples.tensors(slice(row, row + 1))
         tensors = [x if isinstance(x, torch.Tensor) else x.as_given() for x in parts]
@@ -29,7 +31,7 @@ def run(
         reads.expect(tensors)
         batch = examples.one_example(tensors, row)
         objective.guard.on_operands = reads.note  # Only the guard sees into TorchScript.
-        # Here any code can hold the data, hooks and TorchScript too, so both passes are guarded.
+        # Hooks and TorchScript may write here too, so the guard stays on in both passes.
         enter_mode(objective.guard)
         enter_mode(Watch(objective.guard, reads, objective.remarks, keeps_reentrant))
         loss, aux = objective.loss(batch)
@@ -45,18 +47,19 @@ def run(
         loss, grads, aux = objective.borrow(lambda: passes(keeps_reentrant=False))
     except CheckpointError:  # Only the reentrant kind lets a recomputation run other operations.
         loss, grads, aux = objective.borrow(lambda: passes(keeps_reentrant=True))
-    found = {name: Gradients(p, 1) for name, p in objective.parameters.items()}
+    gradients = {name: Gradients(p, 1) for name, p in objective.parameters.items()}
     for name, grad in grads.items():
         if grad is not None:
-            found[name].add_dense(grad.to_dense().reshape(1, grad.numel()))
-    return loss.detach()[None], found, aux
+            gradients[name].add_dense(grad.to_dense().reshape(1, grad.numel()))
+    return loss.detach()[None], gradients, aux
 
 
 def _differentiate(
     loss: torch.Tensor, parameters: Sequence[torch.Tensor], model: torch.nn.Module
 ) -> _Grads:
     """Returns the gradients. It leaves every `.grad` as it was, because they have no noise yet."""
-    # Given tensors, torch would hand the call to the modes, which are off while they handle one.
+    # If autograd got tensors, it would dispatch to our modes, which would then be off during the
+    # backward pass. Gradient edges avoid that.
     with modes.no_function_handlers():
         output, *inputs = map(get_gradient_edge, (loss, *parameters))
         ones = [torch.ones_like(loss)]

@@ -1,4 +1,4 @@
-"""Warnings that a model gets only once, among them the one for a use of torch.compile."""
+"""Issues each warning only once per model, including the one about torch.compile."""
 
 import warnings
 import weakref

@@ -1,4 +1,4 @@
-"""Checks a model and its loss, and runs them so that both are left as they were found."""
+"""Validates a model and its loss, and runs them without leaving side effects."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -32,9 +32,10 @@ _EAGER = dynamo.eager_while(current_watch)
 
 
 class Objective:
-    """A loss function with its model, whose modules and parameters are listed only once.
+    """A loss function and its model, for the length of one call.
 
-    For a deep model, listing them takes as long as running several layers.
+    It lists the modules and parameters once, because for a deep model that takes as long as running
+    several layers.
     """
 
     def __init__(
@@ -50,20 +51,20 @@ class Objective:
             raise TypeError(f"loss_fn must be callable, got {type(loss_fn).__name__}")
         self.loss_fn, self.model, self._mode = loss_fn, model, mode
         self.has_aux, self._scale = has_aux, scale
-        self.variant = has_aux, scale, type(mode)  # What makes a run differ, for the same loss.
+        self.variant = has_aux, scale, type(mode)  # Part of a compiled trace's cache key.
         self.compile_settings = compiled_loss.settings_of(loss_fn)
-        self.modules, everything = check_model(model)
-        self._everything = everything
-        self.parameters = {name: p for name, p in everything.items() if p.requires_grad}
-        self.names_by_id = {id(p): name for name, p in everything.items()}
+        self.modules, all_parameters = check_model(model)
+        self._all_parameters = all_parameters
+        self.parameters = {name: p for name, p in all_parameters.items() if p.requires_grad}
+        self.names_by_id = {id(p): name for name, p in all_parameters.items()}
         self.devices = {p.device for p in self.parameters.values()}
         self.thread = ThreadState(x.type for x in self.devices)
-        # The calls that vmap was not trusted with, and that ran once for each example, by name.
+        # The names of the calls that ran once for each example, outside vmap.
         self.slow_calls: dict[str, None] = {}
-        self.remarks: dict[str, None] = {}  # What the user should know about the loss.
-        self.shares_computed_weights = True  # Until the loss writes into one that cannot move.
+        self.remarks: dict[str, None] = {}  # Warnings about the loss, as an ordered set.
+        self.shares_computed_weights = True  # Until the loss raises `SharedWeightError`.
 
-    # A replay runs none of the loss's code, and so needs neither of these two.
+    # These two are lazy, because replaying a compiled loss needs neither.
     @functools.cached_property
     def _state(self) -> ModelState:
         return ModelState(list(self.modules.values()))
@@ -71,7 +72,7 @@ class Objective:
     @functools.cached_property
     def guard(self) -> WriteGuard:
         others = [x for x in self._state.all_tensors() if id(x) not in self.names_by_id]
-        return WriteGuard(self._everything, others)
+        return WriteGuard(self._all_parameters, others)
 
     @runs_users_code
     def loss(self, batch: Any) -> tuple[torch.Tensor, Any]:
@@ -99,15 +100,15 @@ class Objective:
         return self._state.attributes_of_type(torch.Generator) + named
 
     def variables(self) -> dict[str, Any]:
-        """Returns what the loss function names, and what any function that it wraps does."""
-        found: dict[str, Any] = {}
+        """Returns the variables that the loss function, or a function that it wraps, refers to."""
+        variables: dict[str, Any] = {}
         for function in compiled_loss.wrapping_chain(self.loss_fn):
             for name, x in generators.variables_of(function).items():
-                found[name if found.get(name, x) is x else f"{name} (within a wrapper)"] = x
-        return found
+                variables[name if variables.get(name, x) is x else f"{name} (within a wrapper)"] = x
+        return variables
 
     def borrow(self, passes: Callable[[], Result]) -> Result:
-        """Runs a forward and a backward pass, and leaves the model and torch as they were."""
+        """Runs a forward and a backward pass, then restores the model and torch's state."""
 
         def with_the_model() -> Result:
             torch.set_grad_enabled(True)
@@ -159,7 +160,7 @@ def _as_scalar(loss: Any) -> torch.Tensor:
 
 
 def check_model(model: nn.Module) -> tuple[Mapping[str, nn.Module], Mapping[str, nn.Parameter]]:
-    """Refuses a model that cannot be clipped, or returns its modules and parameters by name."""
+    """Returns a model's modules and parameters by name, or raises if it cannot be clipped."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     modules = modules_by_name(model)
@@ -212,7 +213,7 @@ def _reason_to_refuse(module: nn.Module) -> str | None:
     if isinstance(module, NormWithStatistics) and module.training and module.track_running_stats:
         return "whose running statistics would hold the data; set track_running_stats=False"
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
-        return "with max_norm, which rewrites the rows that the data names; set max_norm=None"
+        return "with max_norm, which rewrites the rows that the data looks up; set max_norm=None"
     if type(module).__name__ == "FullyShardedDataParallel":
         return (
             "which sums gradients over ranks before they can be clipped; shard it with "

@@ -1,4 +1,4 @@
-"""Calls whose gradient torch itself gets wrong for a batch of one, repaired on both routes."""
+"""Works around a bug of torch's for a batch of one, both under vmap and in the loop."""
 
 import functools
 from typing import Any

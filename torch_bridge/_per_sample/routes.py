@@ -1,4 +1,8 @@
-"""Takes a batch through the compiled or the vectorised route, in groups if need be, or the loop."""
+"""Runs a batch microbatch by microbatch, each by the fastest route that is correct for it.
+
+The routes are, in order: replaying a compiled trace, vmap (`vectorised`), and one example at a time
+(`loop`). A microbatch whose examples take different branches is split into groups first.
+"""
 
 import gc
 import sys
@@ -25,7 +29,7 @@ _Result = tuple[torch.Tensor, dict[str, Gradients], Aux]
 
 # How often a group of examples may be split again. Each split wastes part of a forward pass.
 _MOST_SPLITS = 4
-# A step holds some thousand small objects, and frees them itself. At Python's usual threshold the
+# A step holds thousands of small objects, and frees them itself. At Python's usual threshold the
 # garbage collector would search them for cycles several times. A threshold of 0 means never.
 _FEWER_COLLECTIONS = SharedOverride(
     gc.get_threshold,
@@ -35,7 +39,7 @@ _FEWER_COLLECTIONS = SharedOverride(
 
 
 class Routes:
-    """Computes the gradients of one batch, each microbatch by the fastest route that is right."""
+    """Computes the per-sample gradients of one batch, and passes them on a microbatch at a time."""
 
     def __init__(
         self,
@@ -45,9 +49,10 @@ class Routes:
         in_pieces: bool,
         least_compiled_size: int | None = 1,
     ) -> None:
-        """`in_pieces` is passed on to `Gradients`.
+        """`in_pieces` lets a CPU form dense gradients a few examples at a time: see `Gradients`.
 
-        A check sets `least_compiled_size` to run the graph that training will, or None to run none.
+        A compiled microbatch is padded to at least `least_compiled_size`, so that `verify` can run
+        the same graph as training. With None, nothing is compiled.
         """
         self._objective, self._examples, self._in_pieces = objective, examples, in_pieces
         self._size = (size := check_microbatch_size(microbatch_size)) or examples.count
@@ -61,7 +66,7 @@ class Routes:
 
     @property
     def why_not_compiled(self) -> str | None:
-        """None also for a loss that was not meant to be."""
+        """Why a loss from `compile` ran uncompiled. For any other loss, this is None."""
         return (self.reason_for_loop or self._compiled.refusal) if self._compiled else None
 
     @property
@@ -69,7 +74,7 @@ class Routes:
         return self._compiled is not None and self._compiled.has_replayed
 
     def visit(self, take: Take, keeps_gradients: bool = True) -> None:
-        """Gives `take` the rows, losses, gradients and aux of each microbatch.
+        """Calls `take` with the rows, losses, gradients and aux of each microbatch.
 
         Every example comes once, but not always in the batch's order. Without `keeps_gradients`,
         the next microbatch may overwrite the losses and the gradients.
@@ -160,7 +165,7 @@ class Routes:
         self._objective.thread.restore()
 
     def _try_vectorised(self, rows: Rows, may_split: bool) -> _Result | list[list[int]]:
-        """Returns the result, or else the groups to run instead. For the loop there are none."""
+        """Returns the result, or the groups to rerun instead. An empty list means the loop."""
         compiled = self._compiled
         if compiled and (replayed := compiled.replay(rows)):
             return replayed
@@ -175,13 +180,13 @@ class Routes:
                 )
         except Exception as error:
             if (reason := fallback.reason_for_loop(error, outer)) is None:
-                self._explain(error, indices_of(rows)[0])  # A layer's rule may have met the fault.
+                self._explain(error, indices_of(rows)[0])  # The loss may fail on one example.
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the activations.
             if isinstance(error, SharedWeightError):
                 self._objective.shares_computed_weights = False
                 groups = [list(range(len(indices_of(rows))))]
-            elif (  # A draw that all examples have shared may have decided the groups.
+            elif (  # If all examples shared a random number, that may have decided the groups.
                 may_split
                 and isinstance(error, fallback.DisagreementError)
                 and not generators.used()
@@ -196,6 +201,6 @@ class Routes:
                 f"it, or another thread, draws from {used[0]}, and under vmap all "
                 "examples would share the draw; draw with torch, or put the numbers in the batch"
             )
-        if threading.active_count() == 1:  # Or another thread could get its draws twice.
+        if threading.active_count() == 1:  # Rewinding could make another thread repeat its numbers.
             generators.rewind()
         return groups

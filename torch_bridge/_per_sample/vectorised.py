@@ -1,7 +1,7 @@
-"""Many examples at once: vmap over the forward pass alone, and then one ordinary backward pass.
+"""The vectorised route: vmap over the forward pass only, then one ordinary backward pass.
 
 Every use of a parameter gets a stride-0 copy per example, so its gradient is per example by
-construction. `layers` only replaces some uses by ones whose gradients are cheaper to store.
+construction. The rules in `layers` only replace some uses by ones that store factors instead.
 """
 
 import itertools
@@ -41,18 +41,19 @@ from torch_bridge._per_sample.vmap.scratch import ScratchTensors
 def run(
     objective: Objective, examples: Examples, rows: Rows, reads: Reads, in_pieces: bool
 ) -> tuple[torch.Tensor, dict[str, Gradients], Aux]:
+    """Returns the losses, gradients and aux of one microbatch, or raises if vmap cannot run it."""
     parts: list[tuple[str, Any]] = [*objective.parameters.items(), *objective.modules.items()]
     for name, part in parts:
         if backward_hooks(part):
             raise NeedsLoopError(f"{name or 'the model'} has a gradient hook; remove it")
     count = len(indices_of(rows))
-    found = {name: Gradients(p, count, in_pieces) for name, p in objective.parameters.items()}
+    gradients = {name: Gradients(p, count, in_pieces) for name, p in objective.parameters.items()}
     scratch, refusals = ScratchTensors(count), Refusals()
     made: list[list[weakref.ref[torch.Tensor]]] = []
 
     def passes() -> tuple[torch.Tensor, Aux]:
         inputs, depth = examples.tensors(rows), functorch.transform_depth()
-        layers = Layers(objective.guard.values, objective.names_by_id, found, count)
+        layers = Layers(objective.guard.values, objective.names_by_id, gradients, count)
         layers.uniform.is_enabled = objective.shares_computed_weights
         experts.avoid_loops_over_experts(objective.modules.values())
         level = layers.start_vmap()
@@ -63,7 +64,8 @@ def run(
             for x in inputs
         ]
         reads.expect(tensors)
-        batch, draws = examples.mapped(tensors, refusals.refuse), Draws(tensors, objective.devices)
+        batch = examples.mapped(tensors, refusals.refuse)
+        draws = Draws(tensors, objective.devices)
         agreement = Agreement(layers, draws, count, refusals)
         notes = objective.remarks, objective.slow_calls
         enter_mode(mode := MappedMode(objective.guard, reads, *notes, agreement, scratch))
@@ -82,7 +84,7 @@ def run(
         functorch.unwind_to(depth)
         if losses.requires_grad:
             objective.thread.disable_autocast()
-            _backward(objective, layers, found, losses, mode.recomputation.is_needed)
+            _backward(objective, layers, gradients, losses, mode.recomputation.is_needed)
         if not objective.guard.flags_are_as_found():
             raise NeedsLoopError("it leaves a parameter's requires_grad changed; set that before")
         return losses.detach(), aux
@@ -95,17 +97,17 @@ def run(
     losses, aux = with_cleanup(lambda: objective.borrow(passes), clean_up)
     if scratch.any_outlives_the_loss():
         raise NeedsLoopError(SHARED_WRITE)
-    return losses, found, aux
+    return losses, gradients, aux
 
 
 def _backward(
     objective: Objective,
     layers: Layers,
-    found: dict[str, Gradients],
+    gradients: dict[str, Gradients],
     losses: torch.Tensor,
     recomputes: bool,
 ) -> None:
-    """The taps fill `found` on the way. The other uses' gradients arrive at the copies."""
+    """Fills `gradients`: layers record their factors, and other uses reach the stride-0 copies."""
     copies = dict(layers.copies)
     shared = {name: p for name, p in objective.parameters.items() if p.requires_grad}
     leaves = [*copies.values(), *shared.values(), layers.taps.anchor]
@@ -120,8 +122,8 @@ def _backward(
             )
     for name, grad in zip(copies, grads, strict=False):
         if grad is not None:
-            found[name].add_dense(grad)
-            found[name].has_unrecognised_use = True
+            gradients[name].add_dense(grad)
+            gradients[name].has_unrecognised_use = True
 
 
 @runs_users_code
@@ -132,6 +134,7 @@ def _differentiate(
     if not recomputes:
         inputs: list[Any] = [*leaves, *edges]
         return torch.autograd.grad([losses], inputs, ones, allow_unused=True)
-    # Given tensors, torch would hand this call to the modes, which are off while they handle one.
+    # If autograd got tensors, it would dispatch to our modes, which would then be off during the
+    # backward pass. Gradient edges avoid that.
     output, *inputs = map(get_gradient_edge, (losses, *leaves))
     return torch.autograd.grad([output], inputs + edges, ones, allow_unused=True)

@@ -1,1 +1,1 @@
-"""Cuts a batch into examples, and joins what the loss returns beside itself."""
+"""Splits a batch into examples, and joins the auxiliary outputs of their losses."""

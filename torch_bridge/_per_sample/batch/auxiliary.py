@@ -1,4 +1,4 @@
-"""What a loss returns beside itself with `has_aux`, stacked over the examples."""
+"""Stacks the auxiliary outputs of a loss with `has_aux` over the examples."""
 
 import numbers
 import sys
@@ -23,9 +23,9 @@ class Aux(NamedTuple):
 
 def stack_aux(aux: Any, count: int, stack: Callable[[torch.Tensor], torch.Tensor]) -> Aux:
     """`stack` returns a tensor's values for all `count` examples, along a new first axis."""
-    found, structure = pytree.tree_flatten_with_path(nests.opened(aux))
-    names, leaves = [f"aux{pytree.keystr(path)}" for path, _ in found], list[Any]()
-    for name, (_, x) in zip(names, found, strict=True):
+    flat, structure = pytree.tree_flatten_with_path(nests.opened(aux))
+    names, leaves = [f"aux{pytree.keystr(path)}" for path, _ in flat], list[Any]()
+    for name, (_, x) in zip(names, flat, strict=True):
         if type(x) is Placeholder:  # Returning the batch's host data counts as reading it.
             x.read()
         elif x is None or _is_generation_cache(x):

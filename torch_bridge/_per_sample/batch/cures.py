@@ -1,7 +1,7 @@
-"""Says how to mend a batch that cannot be cut into examples.
+"""Writes the advice in the error for a batch that cannot be split into examples.
 
-A value that the loss closes over reaches every example whole. So that is advised only for what
-holds nothing of the examples.
+Every example would see all of a value that the loss closes over. So closing over a value is advised
+only if it holds none of the examples' data.
 """
 
 import collections
@@ -27,17 +27,20 @@ def for_an_object(x: Any) -> str:
 
 
 def for_shapes(shapes: Shapes, lists: set[str]) -> str:
-    """`shapes` has the batch's tensors, arrays and `lists`, whose first axes do not agree."""
+    """Returns advice for a batch whose first axes disagree.
+
+    `shapes` has every tensor, array and list, by name. `lists` has the names of the lists.
+    """
     if not shapes:
         return "pass the examples as tensors, or as lists with one item for each"
     if edges := [name for name, x in shapes.items() if "edge" in name and 2 in x]:
         return f"{edges[0]} joins graphs into one; {_GRAPHS}"
     count = _likeliest_count(shapes)
     odd = {name: x for name, x in shapes.items() if x[:1] != (count,)} or shapes
-    by_cure = collections.defaultdict(list)
+    by_advice = collections.defaultdict(list)
     for name, shape in odd.items():
-        by_cure[_cure_of(name, shape, name in lists, shapes)].append(name)
-    cures = [cure.format(" and ".join(names)) for cure, names in by_cure.items()]
+        by_advice[_advice_for(name, shape, name in lists, shapes)].append(name)
+    cures = [cure.format(" and ".join(names)) for cure, names in by_advice.items()]
     if _may_be_sequence_first(shapes) and not any(_is_mask(x, shapes) for x in odd.values()):
         cures.append(
             "if the examples lie along a second axis, as in a sequence-first batch, move that axis "
@@ -46,8 +49,8 @@ def for_shapes(shapes: Shapes, lists: set[str]) -> str:
     return ". Also, ".join(cures)
 
 
-def _cure_of(name: str, shape: tuple[int, ...], is_list: bool, shapes: Shapes) -> str:
-    """Returns a sentence with a gap for the name."""
+def _advice_for(name: str, shape: tuple[int, ...], is_list: bool, shapes: Shapes) -> str:
+    """Returns the advice for one field, as a format string that takes its name."""
     if not shape:
         return (
             "{} has no axes. If it is computed from the examples, as a count of tokens is, compute "

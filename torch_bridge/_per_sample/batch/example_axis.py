@@ -76,14 +76,14 @@ def _counts_as_fields(node: Any) -> list[int] | None:
     """The numbers of examples on which the children of `node` agree."""
     if _is_list(node) and _holds_records(node):
         return []
-    found = [_possible_counts(child) for _, child in _children(node)]
+    by_child = [_possible_counts(child) for _, child in _children(node)]
     # A tensor's size is certain, so it comes before the guesses at a list's meaning.
-    limits = sorted((counts for counts in found if counts is not None), key=len)
+    limits = sorted((counts for counts in by_child if counts is not None), key=len)
     return [n for n in limits[0] if all(n in x for x in limits)] if limits else None
 
 
 def _holds_records(items: Any) -> bool:
-    """Whether all items have the same keys, and a lone string or number, as examples do."""
+    """Whether the items look like uncollated examples: like-keyed dicts with a scalar or string."""
     if len(items) < 2 or not all(
         isinstance(x, dict) and x.keys() == items[0].keys() for x in items
     ):
@@ -92,7 +92,7 @@ def _holds_records(items: Any) -> bool:
 
 
 def check_leaf(x: Any, name: str) -> None:
-    """Refuses what is neither cut into examples nor plainly a constant."""
+    """Raises for a leaf that can neither be split into examples nor be taken for a constant."""
     is_nested = isinstance(x, torch.Tensor) and x.is_nested
     if is_nested or not (_is_array(x) or isinstance(x, _CONSTANTS)):
         kind = "a nested tensor" if is_nested else type(x).__name__
@@ -124,8 +124,8 @@ def _refusal(batch: Any) -> ValueError:
 def _children(node: Any) -> list[tuple[str, Any]]:
     if _is_array(node) or isinstance(node, _CONSTANTS):
         return []
-    found = pytree.tree_leaves_with_path(node, is_leaf=lambda x: x is not node)
-    return [(pytree.keystr(path), x) for path, x in found if path]
+    children = pytree.tree_leaves_with_path(node, is_leaf=lambda x: x is not node)
+    return [(pytree.keystr(path), x) for path, x in children if path]
 
 
 def _is_array(x: Any) -> bool:

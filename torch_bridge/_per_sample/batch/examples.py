@@ -21,7 +21,11 @@ def indices_of(rows: Rows) -> list[int]:
 
 
 class Examples:
-    """Tensors are mapped by vmap. Per-example lists and NumPy arrays are called host data."""
+    """A flattened batch, from which any examples can be taken in the batch's own structure.
+
+    vmap maps its tensors. It cannot map per-example lists and NumPy arrays, which we call host
+    data, so a loss that reads those falls back to the loop.
+    """
 
     def __init__(self, batch: Any) -> None:
         batch = nests.opened(batch)
@@ -58,7 +62,7 @@ class Examples:
         return [x for x in leaves if not isinstance(x, torch.Tensor)]
 
     def form(self) -> tuple[Any, ...]:
-        """Returns what is equal for batches with the same keys, and the same types within."""
+        """Returns a key that is equal for batches with the same structure and leaf types."""
         return str(self._structure), *map(type, self._leaves)
 
     def with_tensors(self, tensors: list[torch.Tensor]) -> "Examples":
@@ -96,7 +100,7 @@ class Examples:
 
 
 class Selection(Examples):
-    """Some examples of a batch. Each of `groups` counts as one, so the loss gets it whole."""
+    """A view of a batch in which each of `groups` counts as one example, and is passed whole."""
 
     def __init__(self, examples: Examples, groups: list[list[int]]) -> None:
         vars(self).update(vars(examples))

@@ -8,7 +8,7 @@ from torch_bridge._compat import pytree
 
 
 class _Opened(dict[Any, Any]):
-    """The items of a container that torch takes for a leaf, such as a tokenizer's output."""
+    """The items of a container that pytree treats as a leaf, such as a tokenizer's output."""
 
     kind: type
 

@@ -52,7 +52,7 @@ class Source:
 
 
 class StandIn(torch.Tensor):
-    """What the loss sees under vmap for one example. Only a linear layer can read it."""
+    """One example's sparse input as the loss sees it under vmap. Only a linear layer can use it."""
 
     part: Part
     __torch_function__ = modes.NO_HANDLER
@@ -70,7 +70,7 @@ class StandIn(torch.Tensor):
 
 
 def _coalesced(indices: torch.Tensor, values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    # Checked, because torch's sparse kernels trust the indices and users' are often unchecked.
+    # torch's sparse kernels do not validate indices, and users often do not either.
     return torch.sparse_coo_tensor(
         indices, values, shape, device=values.device, is_coalesced=True, check_invariants=True
     )

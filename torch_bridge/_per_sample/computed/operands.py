@@ -1,4 +1,4 @@
-"""An operand of a call that computes a weight, and how its axes lie in the weight's matrix."""
+"""The operands of the calls that compute a weight, each seen as a matrix."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,8 @@ from torch_bridge._per_sample.layers.standard import Layers
 from torch_bridge._per_sample.layers.uniform import Matrix, Uniform
 
 _Tensors = Sequence[torch.Tensor | None]
-# Takes a result's gradients, adds to its sources' own, and returns those that autograd must carry.
+# Takes a result's per-sample gradients, and adds to those of the matrices that it came from. It
+# returns the gradients of its other sources, such as a scale, for autograd to propagate.
 Pullback = Callable[[Gradients], _Tensors]
 
 
@@ -33,8 +34,10 @@ def uniform_of(layers: Layers, x: Any) -> Uniform | None:
 
 
 class Operand(NamedTuple):
+    """A tensor that is equal for all examples, with the mapping from its axes to its matrix."""
+
     layers: Layers
-    seen: torch.Tensor  # As the loss passed it.
+    given: torch.Tensor  # As the loss passed it.
     uniform: Uniform
 
     @property
@@ -48,13 +51,13 @@ class Operand(NamedTuple):
 
     @property
     def is_trained(self) -> bool:
-        return bool(self.seen.requires_grad or torch.func.debug_unwrap(self.seen).requires_grad)
+        return bool(self.given.requires_grad or torch.func.debug_unwrap(self.given).requires_grad)
 
     def examples(self) -> torch.Tensor:
-        """Returns it in autograd's graph, with a first axis for the examples, or of size 1."""
+        """Returns the tensor in autograd's graph, with an example axis (of size 1 if frozen)."""
         if not self.is_trained:
             return self.value[None]
-        return self.layers.of_all_examples(self.layers.per_example(self.seen))
+        return self.layers.of_all_examples(self.layers.per_example(self.given))
 
     def shape_in_matrix(self, shape: Sequence[int]) -> tuple[int, int]:
         """Returns the shape in which a tensor of `shape` broadcasts over the matrix."""
@@ -78,12 +81,12 @@ class Operand(NamedTuple):
         return x.expand(len(x), *sizes).reshape(len(x), *shape)
 
     def _axes_of_rows(self) -> int | None:
-        """Returns how many of its first axes make up the matrix's first."""
+        """Returns how many leading axes are flattened into the matrix's rows."""
         shape, rows = self.value.shape, self.matrix.shape[0]
         return next((n for n in range(len(shape)) if math.prod(shape[:n]) == rows), None)
 
     def result(self, value: torch.Tensor, pull: Pullback, sources: _Tensors) -> torch.Tensor:
-        """Returns the loss's tensor for `value`, which has the shape and layout of this operand."""
+        """`new_matrix`, for a `value` with the shape and layout of this operand."""
         transposed = self.uniform.transposed
         return new_matrix(self.layers, value, self.matrix.shape, transposed, pull, sources)
 
@@ -96,7 +99,7 @@ def new_matrix(
     pull: Pullback,
     sources: _Tensors,
 ) -> torch.Tensor:
-    """Returns the loss's tensor for `value`. `pull` returns one gradient for each of `sources`."""
+    """Wraps a computed weight for the loss. `pull` returns a gradient for each of `sources`."""
     whole = value.T if transposed else value
     gradients = Gradients(whole.reshape(shape), layers.count)
     nothing = [None] * len(sources)
@@ -109,20 +112,20 @@ def new_matrix(
         if gradients.lookups:  # From a sparse input.
             gradients.formed()
         is_used = gradients.dense or gradients.products or gradients.multiples is not None
-        found = pull(gradients) if is_used else nothing
+        source_grads = pull(gradients) if is_used else nothing
         gradients.dense, gradients.products, gradients.multiples = [], [], None
-        return found
+        return source_grads
 
     layers.uniform.note_shared_memory(value)
-    uniform = Uniform(value, Matrix(whole, shape, gradients), transposed, may_move=True)
+    uniform = Uniform(value, Matrix(whole, shape, gradients), transposed, may_unshare=True)
     return layers.uniform.note(layers.mapped(for_each(layers, value, backward, sources)), uniform)
 
 
 def for_each(layers: Layers, value: torch.Tensor, backward: Any, sources: _Tensors) -> torch.Tensor:
-    """Returns `value` for each example, without copying it.
+    """Expands `value` along a new example axis, with a custom backward pass.
 
-    `backward` runs after the backward passes of all that use the result, and before those of
-    `sources`. It gets the result's gradient, or None if all uses have recorded theirs.
+    `backward` runs after the backward passes of all the result's uses, and before those of
+    `sources`. It gets the result's gradient, or None if all uses have recorded factors instead.
     """
     return functorch.outside_vmap(_apply, value, layers.count, backward, *sources)
 

@@ -1,4 +1,4 @@
-"""What calls without a rule do to computed weights, and to the tensors that scale those."""
+"""Keeps computed weights correct when a call without a rule uses them or their scales."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +14,15 @@ from torch_bridge._per_sample.layers.uniform import Uniform
 def give_own_memory(layers: Layers, operands: Sequence[Any]) -> None:
     """Copies computed weights for each example, before a call that may view or change them.
 
-    The Python object gets the copy as its contents, so every variable that refers to it sees that.
-    A weight that cannot move stays shared, and a write into it raises `SharedWeightError`.
+    The copy is swapped into the same Python object, so every variable that refers to it sees it. A
+    weight that is already viewed, or used in a checkpoint, stays shared, and a write into it raises
+    `SharedWeightError`.
     """
     for x in operands:
         uniform = layers.uniform.find(x)
-        if not uniform or not uniform.may_move:
+        if not uniform or not uniform.may_unshare:
             continue
-        uniform.may_move = False
+        uniform.may_unshare = False
         if not uniform.is_in_a_checkpoint and uniform.hooks == graph.saved_tensor_hooks():
             with torch.enable_grad():
                 tensors.swap_contents(x, layers.mapped(layers.of_all_examples(x).clone()))
@@ -29,13 +30,16 @@ def give_own_memory(layers: Layers, operands: Sequence[Any]) -> None:
 
 
 def note_result(layers: Layers, operands: Sequence[Any], result: Any, is_pure: bool) -> None:
-    """`is_pure` says that the call gives equal results for equal operands."""
+    """Notes whether `result` views a computed weight, and whether it is equal for all examples.
+
+    `is_pure` says that the call gives equal results for equal operands.
+    """
     if type(result) is not torch.Tensor or not functorch.is_mapped(result):
         return
     for x in operands:
         uniform = layers.uniform.find(x)
-        if uniform and uniform.may_move and result is not x:
-            uniform.may_move = tensors.storage_of(result) != tensors.storage_of(x)
+        if uniform and uniform.may_unshare and result is not x:
+            uniform.may_unshare = tensors.storage_of(result) != tensors.storage_of(x)
     if not is_pure or not result.is_floating_point() or functorch.transform_depth() != 1:
         return
     given = [x for x in operands if isinstance(x, torch.Tensor)]

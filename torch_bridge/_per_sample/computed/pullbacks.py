@@ -1,9 +1,9 @@
-"""Carries examples' gradients from a computed matrix back to the matrices that it came from.
+"""Backpropagates per-sample gradients from a computed matrix to the matrices that it came from.
 
 Factors stay factors, as long as the computation scales and shifts whole rows or whole columns. Such
-a scale or shift is `[examples or 1, p, 1]` or `[examples or 1, 1, q]`. One that is `[..., p, q]` is
-right too, but the gradients are then formed. Autograd's graph holds a pullback, which therefore
-must not refer to `Layers`.
+a scale or shift is `[examples or 1, p, 1]` or `[examples or 1, 1, q]`. One that is `[..., p, q]`
+works too, but the gradients are then formed. Autograd's graph holds each pullback, so a pullback
+that referred to `Layers` would make a reference cycle.
 """
 
 from collections.abc import Callable
@@ -22,23 +22,23 @@ _Optional = torch.Tensor | None
 def of_affine(source: Matrix, scale: _Optional, shift: _Optional) -> Pullback:
     """For `scale * source + shift`. The sources are those three, in this order."""
     is_scale_trained, is_shift_trained = (x is not None and x.requires_grad for x in (scale, shift))
-    # All examples have the same. They are copied, because the loss may change them later.
+    # Both are equal for all examples. They are copied, because the loss may change them later.
     scale, shift = (None if x is None else x[:1].detach().clone() for x in (scale, shift))
 
-    def pull(own: Gradients) -> list[_Optional]:
-        has_multiples = own.multiples is not None
+    def pull(grads: Gradients) -> list[_Optional]:
+        has_multiples = grads.multiples is not None
         if (
             multiples.vary_both_ways(scale)
             or (is_shift_trained and multiples.vary_both_ways(shift))
-            or (has_multiples and multiples.vary_both_ways(own.multiples, scale, shift))
+            or (has_multiples and multiples.vary_both_ways(grads.multiples, scale, shift))
         ):
-            own.formed()
-        of_scale = _sums(own, scale, source.values()) if is_scale_trained else None
-        of_shift = _sums(own, shift, None) if is_shift_trained else None
+            grads.formed()
+        of_scale = _sums(grads, scale, source.values()) if is_scale_trained else None
+        of_shift = _sums(grads, shift, None) if is_shift_trained else None
         if source.gradients:
-            _add_scaled(source.gradients, own, scale)
-            if own.multiples is not None:  # Those of the result are the source's, and a constant.
-                each = _times(own.multiples, scale)
+            _add_scaled(source.gradients, grads, scale)
+            if grads.multiples is not None:  # m * result = m * scale * source + m * shift.
+                each = _times(grads.multiples, scale)
                 source.gradients.add_multiples(_times(each, scale))
                 if shift is not None:
                     add_constant(source.gradients, each * shift)
@@ -48,27 +48,27 @@ def of_affine(source: Matrix, scale: _Optional, shift: _Optional) -> Pullback:
 
 
 def of_sum(first: Matrix, second: Matrix) -> Pullback:
-    def pull(own: Gradients) -> list[_Optional]:
-        if own.multiples is not None:
-            own.formed()
+    def pull(grads: Gradients) -> list[_Optional]:
+        if grads.multiples is not None:
+            grads.formed()
         for source in (first, second):
             if source.gradients:
-                _add_scaled(source.gradients, own, None)
+                _add_scaled(source.gradients, grads, None)
         return [None, None]
 
     return pull
 
 
 def of_elementwise(source: Matrix, function: Callable[[torch.Tensor], torch.Tensor]) -> Pullback:
-    """Each element has a slope of its own, so the gradients are formed."""
+    """For an elementwise function. Its derivative varies by element, so gradients are formed."""
 
-    def pull(own: Gradients) -> list[_Optional]:
+    def pull(grads: Gradients) -> list[_Optional]:
         if source.gradients:
             x = source.values().to(wide(source.value.dtype)).detach().requires_grad_()
             with torch.enable_grad():
                 (slopes,) = torch.autograd.grad(function(x).sum(), x)
-            source.gradients.add_dense(own.formed() * slopes)
-            source.gradients.has_unrecognised_use |= own.has_unrecognised_use
+            source.gradients.add_dense(grads.formed() * slopes)
+            source.gradients.has_unrecognised_use |= grads.has_unrecognised_use
         return [None]
 
     return pull
@@ -77,15 +77,15 @@ def of_elementwise(source: Matrix, function: Callable[[torch.Tensor], torch.Tens
 def of_product(first: Matrix, second: Matrix) -> Pullback:
     """For `first @ second`, such as a low-rank update."""
 
-    def pull(own: Gradients) -> list[_Optional]:
-        if own.dense or own.multiples is not None:
-            grads = own.formed()
+    def pull(grads: Gradients) -> list[_Optional]:
+        if grads.dense or grads.multiples is not None:
+            formed = grads.formed()
             if first.gradients:
-                first.gradients.add_dense(grads @ second.values().to(grads).T)
+                first.gradients.add_dense(formed @ second.values().to(formed).T)
             if second.gradients:
-                left = first.values().to(grads, copy=True).expand(own.count, -1, -1)
-                _add_product(second.gradients, left, grads)
-        for left, right in map(multiples.in_full_range, own.products):
+                left = first.values().to(formed, copy=True).expand(grads.count, -1, -1)
+                _add_product(second.gradients, left, formed)
+        for left, right in map(multiples.in_full_range, grads.products):
             if first.gradients:
                 _add_product(first.gradients, left, right @ second.values().to(right).T)
             if second.gradients:
@@ -115,12 +115,12 @@ def _add_product(target: Gradients, left: torch.Tensor, right: torch.Tensor) -> 
     target.add_product(left.to(dtype), right.to(dtype))
 
 
-def _add_scaled(target: Gradients, own: Gradients, scale: _Optional) -> None:
-    """Adds `scale` times the dense part and the factors of `own`."""
-    target.has_unrecognised_use |= own.has_unrecognised_use
-    for x in own.dense:
-        target.add_dense(_times(x.view(own.count, *own.matrix_shape), scale))
-    for left, right in own.products:
+def _add_scaled(target: Gradients, grads: Gradients, scale: _Optional) -> None:
+    """Adds `scale` times the dense part and the factors of `grads`."""
+    target.has_unrecognised_use |= grads.has_unrecognised_use
+    for x in grads.dense:
+        target.add_dense(_times(x.view(grads.count, *grads.matrix_shape), scale))
+    for left, right in grads.products:
         if scale is not None:
             left, right = multiples.in_full_range((left, right))
             if scale.shape[2] == 1:
@@ -130,30 +130,30 @@ def _add_scaled(target: Gradients, own: Gradients, scale: _Optional) -> None:
         _add_product(target, left, right)
 
 
-def _sums(own: Gradients, like: _Optional, matrix: _Optional) -> torch.Tensor:
+def _sums(grads: Gradients, like: _Optional, matrix: _Optional) -> torch.Tensor:
     """Returns the gradients, times `matrix` if given, summed to the shape of a scale or a shift."""
     assert like is not None
-    shape = own.count, *like.shape[1:]
+    shape = grads.count, *like.shape[1:]
     if multiples.vary_both_ways(like):
-        return _times(own.formed(), matrix).to(like.dtype)
-    by_rows = all(x is None or x.shape[2] == 1 for x in (like, own.multiples))
+        return _times(grads.formed(), matrix).to(like.dtype)
+    by_rows = all(x is None or x.shape[2] == 1 for x in (like, grads.multiples))
 
     def oriented(x: torch.Tensor) -> torch.Tensor:
         return (x if by_rows else x.mT).to(like.dtype)
 
     weights, parts = None if matrix is None else oriented(matrix), []
-    for x in own.dense:
-        grads = oriented(x.view(own.count, *own.matrix_shape))
+    for x in grads.dense:
+        dense = oriented(x.view(grads.count, *grads.matrix_shape))
         if weights is None:
-            parts.append(grads.sum(2))
+            parts.append(dense.sum(2))
         else:
-            parts.append(torch.bmm(weights[:, None], grads.permute(1, 2, 0))[:, 0].T)
-    for pair in map(multiples.in_full_range, own.products):
+            parts.append(torch.bmm(weights[:, None], dense.permute(1, 2, 0))[:, 0].T)
+    for pair in map(multiples.in_full_range, grads.products):
         left, right = pair if by_rows else pair[::-1]
         parts.append(multiples.row_sums(left, right, weights).to(like.dtype))
-    if own.multiples is not None:
-        by_row = _times(oriented(own.parameter), weights).sum(1)
-        parts.append(oriented(own.multiples)[..., 0] * by_row)
+    if grads.multiples is not None:
+        by_row = _times(oriented(grads.parameter), weights).sum(1)
+        parts.append(oriented(grads.multiples)[..., 0] * by_row)
     return oriented(sum(parts[1:], parts[0])[..., None]).sum_to_size(shape)
 
 

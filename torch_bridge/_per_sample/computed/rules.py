@@ -1,7 +1,8 @@
-"""Rules for the calls that compute a weight from a parameter's matrix, without any data.
+"""Rules for the calls that compute a weight from parameters, without any data.
 
-The result always comes from the function itself, called once for all examples. A rule only says how
-gradients flow back. It takes that result, and the arguments with an `Operand` for each tensor.
+The result always comes from the torch function itself, called once for all examples. A rule only
+defines how gradients flow back. It takes that result, and then the function's arguments with an
+`Operand` for each tensor.
 """
 
 import functools
@@ -39,8 +40,8 @@ def _examples(x: Operand | float, like: Operand) -> torch.Tensor:
     return torch.full((1,), x, dtype=dtype, device=device)
 
 
-def _fills(x: Any, value: torch.Tensor) -> bool:
-    """Whether `x` is a matrix with the shape of the result, whose gradient is as precise."""
+def _is_full_matrix(x: Any, value: torch.Tensor) -> bool:
+    """Whether `x` is a matrix with the result's shape, and the same dtype once widened."""
     if not isinstance(x, Operand) or not x.uniform.matrix:
         return False
     return (x.value.shape, wide(x.value.dtype)) == (value.shape, wide(value.dtype))
@@ -48,38 +49,49 @@ def _fills(x: Any, value: torch.Tensor) -> bool:
 
 def _in_order(value: torch.Tensor, a: Any, b: Any) -> tuple[Any, Any] | None:
     """Puts the matrix first, and of two matrices a trained one."""
-    if _fills(a, value) and (a.is_trained or not _fills(b, value)):
+    if _is_full_matrix(a, value) and (a.is_trained or not _is_full_matrix(b, value)):
         return a, b
-    return (b, a) if _fills(b, value) else None
+    return (b, a) if _is_full_matrix(b, value) else None
 
 
 def _multiply(value: torch.Tensor, a: Any, b: Any) -> Any:
     if not (pair := _in_order(value, a, b)):
         return NotImplemented
-    if isinstance(pair[1], Operand) and a.seen is b.seen:
+    if isinstance(pair[1], Operand) and a.given is b.given:
         return _power(value, a)
     return _affine(pair[0], value, scale=_examples(pair[1], pair[0]))
 
 
 def _divide(value: torch.Tensor, a: Any, b: Any) -> Any:
-    return _affine(a, value, scale=_examples(b, a) ** -1) if _fills(a, value) else NotImplemented
+    return (
+        _affine(a, value, scale=_examples(b, a) ** -1)
+        if _is_full_matrix(a, value)
+        else NotImplemented
+    )
 
 
 def _add(value: torch.Tensor, a: Any, b: Any) -> Any:
     if not (pair := _in_order(value, a, b)):
         return NotImplemented
     a, b = pair
-    if _fills(b, value) and len({(x.matrix.shape, x.uniform.transposed) for x in pair}) == 1:
+    if (
+        _is_full_matrix(b, value)
+        and len({(x.matrix.shape, x.uniform.transposed) for x in pair}) == 1
+    ):
         return a.result(value, pullbacks.of_sum(a.matrix, b.matrix), (a.examples(), b.examples()))
     return _affine(a, value, shift=_examples(b, a))
 
 
 def _subtract(value: torch.Tensor, a: Any, b: Any) -> Any:
-    return _affine(a, value, shift=-_examples(b, a)) if _fills(a, value) else NotImplemented
+    return (
+        _affine(a, value, shift=-_examples(b, a)) if _is_full_matrix(a, value) else NotImplemented
+    )
 
 
 def _elementwise(func: Any, value: torch.Tensor, x: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _fills(x, value) or any(isinstance(y, Operand) for y in (*args, *kwargs.values())):
+    if not _is_full_matrix(x, value) or any(
+        isinstance(y, Operand) for y in (*args, *kwargs.values())
+    ):
         return NotImplemented
     pull = pullbacks.of_elementwise(x.matrix, lambda values: func(values, *args, **kwargs))
     return x.result(value, pull, (x.examples(),))
@@ -97,7 +109,7 @@ def _convert(value: torch.Tensor, x: Any, *_: Any, **__: Any) -> Any:
     """For a cast, or a copy."""
     if not x.uniform.matrix or value.device != x.value.device:
         return NotImplemented
-    return x.seen if value is x.value else _affine(x, value)
+    return x.given if value is x.value else _affine(x, value)
 
 
 def _reshape(value: torch.Tensor, x: Operand, *_: Any, **__: Any) -> Any:
@@ -109,15 +121,15 @@ def _reshape(value: torch.Tensor, x: Operand, *_: Any, **__: Any) -> Any:
     if (
         value is not x.value
         and value.shape == x.value.shape
-        and (weight := x.layers.weight(x.seen))
+        and (weight := x.layers.weight(x.given))
     ):
-        return x.layers.view(_T.view, x.seen, (value.shape,), weight)  # It is still a parameter.
+        return x.layers.view(_T.view, x.given, (value.shape,), weight)  # It is still a parameter.
     return _view(x, value, lambda examples: examples.view(len(examples), *value.shape), False)
 
 
 def _transpose(value: torch.Tensor, x: Operand, *_: Any, **__: Any) -> Any:
-    if not x.layers.uniform.find(x.seen) or not x.uniform.matrix:
-        return NotImplemented  # A parameter's transpose has a layer's rule.
+    if not x.layers.uniform.find(x.given) or not x.uniform.matrix:
+        return NotImplemented  # `Layers.transpose` handles a parameter.
     is_whole = x.uniform.transposed or x.value.shape == x.matrix.shape
     if not is_whole or value.stride() != x.value.stride()[::-1]:
         return NotImplemented
@@ -126,8 +138,8 @@ def _transpose(value: torch.Tensor, x: Operand, *_: Any, **__: Any) -> Any:
 
 def _view(x: Operand, value: torch.Tensor, view: Rule, transposed: bool) -> torch.Tensor:
     if value is x.value:
-        return x.seen
-    x.uniform.may_move = False
+        return x.given
+    x.uniform.may_unshare = False
     result = x.layers.mapped(view(x.examples())) if x.is_trained else value.detach()
     return x.layers.uniform.note(result, Uniform(value, x.matrix, transposed))
 
@@ -148,7 +160,7 @@ def _product(value: torch.Tensor, a: Any, b: Any) -> Any:
 def _normalise(
     value: torch.Tensor, x: Any, p: Any = 2, dim: Any = 1, eps: Any = 1e-12, out: None = None
 ) -> Any:
-    if not _fills(x, value) or p != 2 or not (axes := statistics.axes_of(x, dim)):
+    if not _is_full_matrix(x, value) or p != 2 or not (axes := statistics.axes_of(x, dim)):
         return NotImplemented
     return _affine(x, value, scale=statistics.norms(x, axes).clamp_min(eps) ** -1)
 
@@ -156,7 +168,11 @@ def _normalise(
 def _weight_norm(value: torch.Tensor, v: Any, g: Any, dim: int = 0) -> Any:
     rank = v.value.ndim
     shape = tuple(size if axis == dim else 1 for axis, size in enumerate(v.value.shape))
-    if not _fills(v, value) or not -1 <= dim < rank or g.value.shape != (shape if dim >= 0 else ()):
+    if (
+        not _is_full_matrix(v, value)
+        or not -1 <= dim < rank
+        or g.value.shape != (shape if dim >= 0 else ())
+    ):
         return NotImplemented
     if not (axes := statistics.axes_of(v, [axis for axis in range(rank) if axis != dim])):
         return NotImplemented
@@ -167,7 +183,7 @@ def _standardised(
     value: torch.Tensor, x: Any, dims: Sequence[int], eps: float, gain: Any = None, bias: Any = None
 ) -> Any:
     """A gain or a bias has one number for each slice that is standardised."""
-    if not _fills(x, value) or not (axes := statistics.axes_of(x, dims)):
+    if not _is_full_matrix(x, value) or not (axes := statistics.axes_of(x, dims)):
         return NotImplemented
     variances, means = statistics.variances_and_means(x, axes)
     scale = (variances + eps).rsqrt()
@@ -180,7 +196,7 @@ def _standardised(
 
 
 def _batch_norm(value: torch.Tensor, x: Operand, *_: None, **options: Any) -> Any:
-    """timm standardises a kernel by taking its output channels for the channels of one image."""
+    """timm standardises a kernel by batch norm, treating its output channels as an image's."""
     dims = [axis for axis in range(value.ndim) if axis != 1]
     return _standardised(value, x, dims, options["eps"], options["weight"], options["bias"])
 
@@ -192,14 +208,16 @@ def _layer_norm(value: torch.Tensor, x: Operand, shape: Sequence[int], **options
 
 
 def _named(names: str) -> list[Any]:
-    found: list[Any] = [
+    candidates: list[Any] = [
         getattr(place, name, None) for name in names.split() for place in (torch, _T)
     ]
-    return [x if callable(x) else x.__get__ for x in found if callable(x) or hasattr(x, "__get__")]
+    return [
+        x if callable(x) else x.__get__ for x in candidates if callable(x) or hasattr(x, "__get__")
+    ]
 
 
 # These read only the dtype or the shape of their further operands, which may be an example's.
-_LIKE_ANOTHER = {_T.to, _T.type_as, _T.reshape_as, _T.view_as}
+_READING_ONLY_THE_FIRST = {_T.to, _T.type_as, _T.reshape_as, _T.view_as}
 _TRANSPOSES = _named("t T mT H transpose permute")
 _PRODUCTS = _named("matmul __matmul__ mm mv")
 _ELEMENTWISE = [*_named("abs exp tanh sigmoid relu clamp"), F.softplus]
@@ -235,19 +253,21 @@ def _run(layers: Layers, func: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
     def call(function: Rule, replace: Rule, *first: Any) -> Any:
-        def own(x: Any) -> Any:
+        def argument(x: Any) -> Any:
             return replace(operands[id(x)]) if id(x) in operands else x
 
-        return function(*first, *map(own, args), **{name: own(x) for name, x in kwargs.items()})
+        return function(
+            *first, *map(argument, args), **{name: argument(x) for name, x in kwargs.items()}
+        )
 
     try:
         value = call(func, lambda x: x.value)
     except (RuntimeError, LookupError, TypeError, ValueError) as error:
         if is_fatal(error):
             raise
-        return NotImplemented  # The call raises it again on its usual way.
+        return NotImplemented  # If the call is at fault, it raises again without this rule.
     if not has_grad:
-        operands[id(args[0])].uniform.may_move = False
+        operands[id(args[0])].uniform.may_unshare = False
         return value
     first = value[0] if isinstance(value, tuple) else value
     if functorch.is_mapped(first) or first.requires_grad or not first.is_floating_point():
@@ -264,33 +284,33 @@ def _operands(layers: Layers, func: Any, args: Any, kwargs: Any) -> dict[int, Op
     if func is F.batch_norm and any(x is not None for x in args[1:]):
         return None
     operands = {}
-    for x in args[:1] if func in _LIKE_ANOTHER else (*args, *kwargs.values()):
+    for x in args[:1] if func in _READING_ONLY_THE_FIRST else (*args, *kwargs.values()):
         if isinstance(x, torch.Tensor):
             if functorch.is_mapped(x) and id(x) not in layers.known:  # The usual case, made short.
                 return None
             operands[id(x)] = x
-    found = {}
+    uniform_operands = {}
     for key, x in operands.items():
         if not (uniform := uniform_of(layers, x)) or uniform.value.is_complex():
             return None
-        found[key] = Operand(layers, x, uniform)
-    return found if any(x.uniform.matrix for x in found.values()) else None
+        uniform_operands[key] = Operand(layers, x, uniform)
+    return uniform_operands if any(x.uniform.matrix for x in uniform_operands.values()) else None
 
 
 @runs_users_code
 def _layer(layers: Layers, func: Any, *args: Any, **kwargs: Any) -> Any:
-    """A weight that was computed in another way is shared too, but its gradients are formed."""
-    seen: Any = args[1] if len(args) > 1 else None
-    if not (uniform := layers.uniform.find(seen)) or seen.ndim < 2 or not seen.numel():
+    """Runs a layer once on a weight that no rule here computed. Its gradients are then formed."""
+    given: Any = args[1] if len(args) > 1 else None
+    if not (uniform := layers.uniform.find(given)) or given.ndim < 2 or not given.numel():
         return NotImplemented
-    if layers.matrix(seen, seen.ndim):
+    if layers.matrix(given, given.ndim):
         return NotImplemented
-    dtype, shape = seen.dtype, seen.shape
+    dtype, shape = given.dtype, given.shape
 
-    def pull(own: Gradients) -> list[torch.Tensor]:
-        return [own.formed().view(-1, *shape).to(dtype)]
+    def pull(grads: Gradients) -> list[torch.Tensor]:
+        return [grads.formed().view(-1, *shape).to(dtype)]
 
-    value, sources = uniform.value.clone(), [layers.of_all_examples(seen)]
+    value, sources = uniform.value.clone(), [layers.of_all_examples(given)]
     weight = new_matrix(layers, value, matrix_shape(value), False, pull, sources)
     return LAYER_RULES[func](layers, func, args[0], weight, *args[2:], **kwargs)
 

@@ -21,7 +21,7 @@ _Slope = torch.Tensor | float | None
 
 
 def axes_of(x: Any, dims: Any) -> Axes | None:
-    """Returns the axes of a reduction, unless it leaves both of the matrix's."""
+    """Returns a reduction's axes, or None unless it removes the matrix's rows or its columns."""
     if not isinstance(x, Operand) or not x.uniform.matrix:
         return None
     rank = x.value.ndim
@@ -51,7 +51,7 @@ def _statistic(
     target, shape = x.matrix.gradients, _kept_shape(x, axes)
     if x.matrix.square_of and multiple is None and constant is not None:
         target, multiple, constant = x.matrix.square_of.gradients, 2 * constant, None
-    layout, dtype = x._replace(layers=None, seen=None), wide(x.value.dtype)  # type: ignore[arg-type]
+    layout, dtype = x._replace(layers=None, given=None), wide(x.value.dtype)  # type: ignore[arg-type]
 
     def backward(grad: torch.Tensor | None) -> list[None]:
         if grad is not None and target:
@@ -86,7 +86,7 @@ def variances_and_means(x: Operand, axes: Axes) -> tuple[torch.Tensor, torch.Ten
 
 
 def _for_the_loss(x: Operand, examples: torch.Tensor) -> torch.Tensor:
-    """Each example gets its own memory, into which the loss may write."""
+    """Copies a statistic for each example and maps it, because the loss may write into it."""
     own = examples.clone(memory_format=torch.contiguous_format)
     return x.layers.uniform.note(x.layers.mapped(own), Uniform(own.detach()[0]))
 
@@ -115,13 +115,13 @@ def _norm(
 def _linalg_norm(
     value: torch.Tensor, x: Any, ord: Any = None, dim: Any = None, *args: Any, **rest: Any
 ) -> Any:
-    """Over two axes, its order 2 is the largest singular value."""
+    """Over two axes, `ord=2` means the largest singular value, which has no rule."""
     is_euclidean = ord in (None, "fro") or (ord == 2 and isinstance(dim, int))
     return _norm(value, x, 2, dim, *args, **rest) if is_euclidean else NotImplemented
 
 
 def _spread(is_root: bool) -> Callable[..., Any]:
-    """For `var` and `std`, and for their twins that also return the mean."""
+    """For `var` and `std`, and for `var_mean` and `std_mean`."""
 
     def rule(
         value: Any,

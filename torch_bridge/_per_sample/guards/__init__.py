@@ -1,1 +1,1 @@
-"""Watches a loss while it runs: what it changes, what it reads, and what it keeps."""
+"""Checks what a running loss modifies, which data it reads, and which tensors it keeps."""

@@ -1,7 +1,7 @@
-"""Gives a clear error for a tensor that a loss has stored somewhere, when it is used later.
+"""Gives a clear error when a tensor that a loss has stored somewhere is used later.
 
-Under vmap, one tensor stands for all the examples of a microbatch. Outside of it, that means
-nothing, and within the next microbatch it would pass for the values of other examples.
+Under vmap, one tensor stands for all the examples of a microbatch. Outside vmap it is meaningless,
+and in the next microbatch it would be mistaken for the values of other examples.
 """
 
 import operator
@@ -17,6 +17,8 @@ from torch_bridge._per_sample.guards.watch import DESCRIBING
 
 
 class Escaped(torch.Tensor):
+    """A mapped tensor that has outlived its microbatch. Using its values raises."""
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__repr__:

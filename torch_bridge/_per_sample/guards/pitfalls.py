@@ -1,4 +1,4 @@
-"""Finds calls that run, but do not do for a single example what their author meant."""
+"""Detects calls that run without error, but do not do what their author meant in this loss."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch_bridge._per_sample.fallback import runs_users_code
 _POSITION_OF_TARGET = {"cross_entropy": 1, "nll_loss": 1, "linear_cross_entropy": 2}
 _WEIGHTS_CANCEL = (
     "the loss has class weights and reduction='mean', which divides by the weights of the labels. "
-    "It is shown one example at a time, so the weights cancel and have no effect. Use "
+    "It sees one example at a time, so the weights cancel and have no effect. Use "
     "reduction='sum', which multiplies each example's loss by its weight"
 )
 
@@ -27,9 +27,10 @@ def note_class_weights(func: Any, args: Any, kwargs: Any, remarks: dict[str, Non
 
 
 def refusing_captures(operator: Any, function: Any) -> Any:
-    """Returns `function`, which raises if it captures a tensor that needs a gradient.
+    """Wraps a higher-order operator's `function`, to raise if it captures a trained tensor.
 
-    torch.compile turns such a tensor into an operand of the operator, but it is off within a loss.
+    torch.compile would make such a tensor an operand of the operator. It is off within a loss, so
+    the tensor's gradient would be lost.
     """
     unchecked = [_RefusingGradients(operator.__name__)]
 

@@ -1,6 +1,6 @@
-"""Drops what a forward pass stores in a model's buffers and attributes.
+"""Discards what a forward pass stores in a model's buffers and attributes.
 
-It would reach later examples, and be released with the weights, without noise.
+Otherwise it would reach later examples, and be released with the weights, without noise.
 """
 
 import collections
@@ -16,7 +16,7 @@ from torch_bridge._compat.modules import own_buffers
 
 
 class ModelState:
-    """The modules' attributes, and the contents of the dicts, lists, sets and deques among them.
+    """A snapshot of the modules' attributes, and of the dicts, lists, sets and deques among them.
 
     A model has thousands of these, so they are walked by built-in iterators and compared at once.
     """

@@ -1,4 +1,4 @@
-"""The mode under which a loss runs: it guards the parameters, and sees which data is read."""
+"""The base `TorchFunctionMode` of a running loss. It guards parameters, and notes data reads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from torch_bridge._per_sample.guards.writes import WriteGuard, same_bits
 
 _T: Any = torch.Tensor
 
-# These describe a tensor, and say the same of a parameter as of its per-example copy.
+# These read only metadata, which is the same for a parameter and its per-example copy.
 DESCRIBING = frozenset(
     {
         *(getattr(_T, x).__get__ for x in ("shape", "dtype", "device", "ndim", "is_nested")),
@@ -27,7 +27,7 @@ _EXPOSING = frozenset(
     {_T.numpy, _T.__array__, _T.__dlpack__, _T.untyped_storage, _T.storage}
     | {_T.apply_, _T.map_, _T.map2_}
 )
-# These read the values of only so many operands, and take the dtype or the device from the rest.
+# How many leading operands' values each of these reads. The others give only a dtype or device.
 _OPERANDS_READ = {_T.to: 1, _T.type_as: 1} | dict.fromkeys(
     (_T.new_ones, _T.new_zeros, _T.new_full, _T.new_empty), 0
 )
@@ -36,7 +36,10 @@ BYPASSING_THE_GUARD = _EXPOSING | {_ASSIGN_DATA}
 
 
 class Reads:
-    """Notices a loss that reads the caller's whole batch, or nothing of the example it is given."""
+    """Detects a loss that reads the caller's whole batch, or never reads the example it is given.
+
+    Either happens if `loss_fn` closes over the batch, and then clipping bounds nothing.
+    """
 
     def __init__(self, batch: list[torch.Tensor]) -> None:
         self._batch, self._example = set(map(id, batch)), set[int]()
@@ -44,12 +47,12 @@ class Reads:
         self.of_batch = self.of_example = False
 
     def add(self, of_batch: bool, of_example: bool) -> None:
-        """Takes over what another run of the same loss has noticed."""
+        """Merges in what another run of the same loss has detected."""
         self.of_batch |= of_batch
         self.of_example |= of_example
 
     def expect(self, example: list[torch.Tensor]) -> None:
-        """Names the tensors that the loss is about to get."""
+        """Registers the example's tensors, which the loss is about to get."""
         self._example = set() if self.of_example else set(map(id, example))
         self.awaited = self._batch | self._example
 
@@ -64,7 +67,10 @@ class Reads:
 
 
 class Watch(TorchFunctionMode):
-    """The loop's mode. It also sees the writes that run no operator, and so pass the guard."""
+    """The mode of the loop, and the base class of the vectorised route's mode.
+
+    It also catches the writes that dispatch no operator, which `WriteGuard` therefore misses.
+    """
 
     recomputation: Any = None  # Under vmap, the microbatch's `checkpoints.Recomputation`.
 
@@ -75,9 +81,9 @@ class Watch(TorchFunctionMode):
         remarks: dict[str, None],
         keeps_reentrant: bool = False,
     ) -> None:
-        """`remarks` gains the warnings about the loss.
+        """Warnings about the loss are added to `remarks`.
 
-        With `keeps_reentrant`, a reentrant checkpoint is not run as the other kind.
+        With `keeps_reentrant`, reentrant checkpoints are not turned into non-reentrant ones.
         """
         super().__init__()
         self.guard, self.reads, self.keeps_reentrant = guard, reads, keeps_reentrant
@@ -100,7 +106,7 @@ class Watch(TorchFunctionMode):
 
     @runs_users_code
     def run_in_parts(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Runs a function that is made of other calls, so that this mode sees each of those."""
+        """Runs a composite function's body under this mode, which then sees each inner call."""
         modes.enter_mode(self)
         try:
             if func is composites.COND:
@@ -111,13 +117,13 @@ class Watch(TorchFunctionMode):
             modes.remove_mode(self)
 
     def skips(self, func: Any, args: Any) -> bool:
-        """Guards a call in `BYPASSING_THE_GUARD`, and tells whether it can be left out."""
+        """Checks a call in `BYPASSING_THE_GUARD`, and returns True if it is a no-op to skip."""
         if func in _EXPOSING:
             self.guard.back_up(args[0])
             return False
         name = self.guard.owner_of(args[0])
         if name is None or not isinstance(args[0], torch.nn.Parameter):
-            return False  # Only a view or a buffer's copy gets other memory.
+            return False  # Reassigning a view or a buffer's copy leaves the model unchanged.
         if functorch.is_mapped(args[1]):
             raise NeedsLoopError(f"it assigns to {name}.data; do that outside the forward pass")
         if args[1] is not args[0] and not same_bits(*args):

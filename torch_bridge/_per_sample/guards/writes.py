@@ -1,7 +1,7 @@
-"""Refuses a write to a parameter before it lands, by the storage that it would land in.
+"""Refuses a write to a parameter before it happens, by looking at the target's storage.
 
-The data would otherwise stand in the released weights without noise. A write that changes nothing
-is skipped.
+Such a write would put data into the released weights without noise. A write that changes nothing is
+skipped.
 """
 
 import functools
@@ -17,10 +17,10 @@ from torch_bridge._per_sample.fallback import ParameterWriteError, runs_users_co
 
 
 class WriteGuard(modes.DispatchMode):
-    """A dispatch mode, which sees every operator below vmap, and what its schema says it writes."""
+    """A dispatch mode that sees every operator below vmap, and reads its schema for writes."""
 
     def __init__(self, parameters: Mapping[str, torch.Tensor], others: list[torch.Tensor]) -> None:
-        """A write to one of the model's `others` is not refused, but undone by `restore`."""
+        """`others` are the model's other tensors. Writes to them are allowed, and later undone."""
         super().__init__()
         self._parameters = parameters
         self.values = {name: p.detach() for name, p in parameters.items()}
@@ -71,7 +71,7 @@ class WriteGuard(modes.DispatchMode):
         return [p.requires_grad for p in self._parameters.values()] == self._trained
 
     def restore(self) -> None:
-        """Undoes the writes that no mode could see coming, and notes one in `changed`."""
+        """Undoes the writes that no mode could intercept. `changed` names an affected parameter."""
         if not self.flags_are_as_found():
             for p, trained in zip(self._parameters.values(), self._trained, strict=True):
                 p.requires_grad = trained
@@ -101,8 +101,8 @@ class WriteGuard(modes.DispatchMode):
                 elif self.covers(x):
                     self.back_up(x)
         if not targets or torch.Tag.inplace_view in func.tags:  # `restore` checks the latter.
-            # An operator on lists raises their versions in its kernel, which has no effect below a
-            # mode. Autograd would then miss a write into a view.
+            # A foreach operator bumps version counters in its kernel, which has no effect below a
+            # dispatch mode. Autograd would then miss a write into a view.
             torch.autograd.graph.increment_version([x for x in listed if x is not None])
             return func(*args, **kwargs)
         return self._try_on_copies(func, args, kwargs, targets)

@@ -1,4 +1,4 @@
-"""A tensor that is not computed until something other than a layer rule needs its values."""
+"""A lazy tensor, which is materialised only when a call without a rule needs its values."""
 
 import weakref
 from collections.abc import Callable
@@ -20,7 +20,8 @@ _UNSEEN = (
 class Deferred(torch.Tensor):
     """Stands for `compute()`, which would take much memory: logits, or each example's experts.
 
-    A rule reads `recipe` instead. That is None once the tensor exists, because it may then change.
+    Rules read `recipe` instead of the values. It becomes None once the tensor is materialised,
+    because the loss may then write into the tensor.
     """
 
     recipe: Any
@@ -39,9 +40,10 @@ class Deferred(torch.Tensor):
         anchor: torch.Tensor,
         source: torch.Tensor,
     ) -> Self:
-        """`compute` makes the tensor from `source`, which may be deferred too.
+        """Returns a stand-in for `compute()`, which makes it from `source`, perhaps also deferred.
 
-        `anchor` is a leaf that the backward pass reaches, so that no gradient is lost unseen.
+        The stand-in depends on the leaf `anchor`, so that a gradient which reaches it raises an
+        error instead of being lost.
         """
         form = cls, shape, like.dtype, like.device
         self = functorch.outside_vmap(_Placeholder.apply, anchor, form)
@@ -53,13 +55,13 @@ class Deferred(torch.Tensor):
 
     @runs_users_code
     def computed(self) -> torch.Tensor:
-        """Also computes its sources and all that derives from them, since any may now change."""
+        """Materialises it and all related deferred tensors, which a write could now outdate."""
         if self.recipe is not None:
             pending = [self]
             while pending[0]._source is not None and pending[0]._source.recipe is not None:
                 pending[0] = pending[0]._source
-            # This use may be without gradients, and a later one with them. Where the tensor was
-            # made without gradients, `compute` sees to that.
+            # This use may be under `no_grad`, but a later one may need gradients. `compute` turns
+            # them off again if the tensor was made without them.
             with torch.inference_mode(False), torch.enable_grad():
                 while pending:
                     pending += pending.pop()._compute_once()

@@ -14,7 +14,7 @@ _Use = tuple[Gradients, torch.Tensor, torch.Tensor | None]
 
 
 class RowSums:
-    """Small layers wait until `finish`, so that all of one shape are summed at once."""
+    """Sums rows into dense gradients. Small layers wait for `finish`, which batches them."""
 
     def __init__(self) -> None:
         self._waiting: dict[Any, list[_Use]] = collections.defaultdict(list)

@@ -42,12 +42,12 @@ class Layers:
         self,
         values: dict[str, torch.Tensor],
         names_by_id: dict[int, str],
-        found: dict[str, Gradients],
+        gradients_by_name: dict[str, Gradients],
         count: int,
     ) -> None:
-        """`values` has every parameter, detached, and `found` an entry for each trained one."""
-        self._values, self._found, self.count = values, found, count
-        self.trained = [x.parameter for x in found.values()]
+        """`values` has every parameter, detached. `gradients_by_name` has the trained ones."""
+        self._values, self._gradients, self.count = values, gradients_by_name, count
+        self.trained = [x.parameter for x in gradients_by_name.values()]
         self.row_sums = RowSums()
         self.taps = taps.Taps(self.trained[0])
         self._names = names_by_id
@@ -65,7 +65,7 @@ class Layers:
         if type(x) is Deferred:
             return x.computed()
         name = self._names.get(id(x))
-        if name not in self._found or not x.requires_grad:
+        if name not in self._gradients or not x.requires_grad:
             return x
         if name not in self.copies:
             level, expand = self._own_level(), self._values[name].expand
@@ -94,7 +94,7 @@ class Layers:
         return functorch.wrap(examples, self._level)
 
     def is_mapped_within(self, x: Any) -> bool:
-        """Whether `x` differs by example, also if further transforms have wrapped it."""
+        """Whether `x` differs by example, even if nested transforms have wrapped it again."""
         while isinstance(x, torch.Tensor) and functorch.unwrap(x, self._level) is None:
             if (inner := torch.func.debug_unwrap(x, recurse=False)) is x:
                 return False
@@ -107,7 +107,7 @@ class Layers:
         weakref.finalize(x, self.known.discard, id(x))
 
     def before_a_write(self, x: torch.Tensor) -> None:
-        """Forgets what a change to the values, the layout or the memory of `x` could outdate."""
+        """Forgets what is known about `x`, whose values, strides or storage are about to change."""
         self.uniform.before_a_write(x)
         self._last_flattened = None
         if self._views.pop(id(x), None):
@@ -116,41 +116,41 @@ class Layers:
     def _own_level(self) -> int:
         if functorch.transform_depth() != 1:
             raise NeedsLoopError(
-                "a layer runs under a further torch.func transform; call it outside of that"
+                "a layer runs under a nested torch.func transform; call it outside of that"
             )
         return self._level
 
-    def weight(self, seen: Any, rank: int | None = None) -> Weight | None:
-        """Returns None unless `seen` is a parameter with `rank` axes, or a known view of one."""
-        if seen is None:
+    def weight(self, given: Any, rank: int | None = None) -> Weight | None:
+        """Returns None unless `given` is a parameter with `rank` axes, or a known view of one."""
+        if given is None:
             return ABSENT if rank is None else None
-        if (name := self._names.get(id(seen))) is None:
-            if not (view := self._views.get(id(seen))):
+        if (name := self._names.get(id(given))) is None:
+            if not (view := self._views.get(id(given))):
                 return None
-            rank = rank or (2 if view[1].transposed else seen.ndim)
-            return view[1] if seen.ndim == rank else None
+            rank = rank or (2 if view[1].transposed else given.ndim)
+            return view[1] if given.ndim == rank else None
         value = self._values[name]
         if rank is not None and value.ndim != rank:
             return None
         if not value.is_floating_point() or value.layout != torch.strided or not value.numel():
             return None
-        gradients = self._found.get(name) if seen.requires_grad else None
-        return Weight(value, gradients, False, None if type(value) is torch.Tensor else seen)
+        gradients = self._gradients.get(name) if given.requires_grad else None
+        return Weight(value, gradients, False, None if type(value) is torch.Tensor else given)
 
-    def matrix(self, seen: Any, rank: int) -> Weight | None:
-        """Like `weight`, but also knows one that was computed from parameters alone."""
-        if weight := self.weight(seen, rank):
+    def matrix(self, given: Any, rank: int) -> Weight | None:
+        """Like `weight`, but also recognises a weight that was computed from parameters alone."""
+        if weight := self.weight(given, rank):
             return weight
-        if not (uniform := self.uniform.find(seen)) or not uniform.matrix or seen.ndim != rank:
+        if not (uniform := self.uniform.find(given)) or not uniform.matrix or given.ndim != rank:
             return None
-        if not uniform.transposed and matrix_shape(seen) != uniform.matrix.shape:
+        if not uniform.transposed and matrix_shape(given) != uniform.matrix.shape:
             return None
-        if not (result := self.of_all_examples(seen)).requires_grad:
+        if not (result := self.of_all_examples(given)).requires_grad:
             return Weight(uniform.value)
         return Weight(uniform.value, uniform.matrix.gradients, uniform.transposed, result=result)
 
-    def _bias(self, seen: Any, width: int) -> Weight | None:
-        return self.weight(seen) if seen is None or seen.shape == (width,) else None
+    def _bias(self, given: Any, width: int) -> Weight | None:
+        return self.weight(given) if given is None or given.shape == (width,) else None
 
     def transpose(self, func: Any, input: Any, *axes: Any, **rest: Any) -> Any:
         weight = self.weight(input, 2) or self.weight(input, 3)
@@ -159,7 +159,7 @@ class Layers:
         return self.view(func, input, axes, weight.flipped())
 
     def reshape(self, func: Any, input: Any, *shape: Any, **rest: Any) -> Any:
-        """Knows a reshape that changes nothing, as in `nn.LinearCrossEntropyLoss`."""
+        """Recognises a reshape that changes nothing, as in `nn.LinearCrossEntropyLoss`."""
         weight = self.weight(input) if id(input) in self._names else None
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
         if not weight or rest or any(type(x) is not int for x in sizes):
@@ -191,11 +191,11 @@ class Layers:
             self._linear(operands[1], matrix.flipped(), operands[0]) if matrix else NotImplemented
         )
 
-    def _linear(self, x: torch.Tensor, weight: Weight, seen_bias: Any) -> torch.Tensor:
-        bias = self._bias(seen_bias, weight.value.shape[0])
+    def _linear(self, x: torch.Tensor, weight: Weight, given_bias: Any) -> torch.Tensor:
+        bias = self._bias(given_bias, weight.value.shape[0])
         if not bias:
             out = self._linear(x, weight, None)
-            return out + self.per_example(seen_bias).to(out.dtype)
+            return out + self.per_example(given_bias).to(out.dtype)
         return self.product(x, weight, bias)
 
     def product(self, x: torch.Tensor, weight: Weight, bias: Weight) -> torch.Tensor:
@@ -235,7 +235,7 @@ class Layers:
 
     def _sparse_linear(self, part: sparse.Part, weight: Weight, bias: Weight) -> torch.Tensor:
         if part.entries.dense_dim() or part.entries.ndim < 2:
-            raise NeedsLoopError("a sparse input is not a batch of sparse rows; make it one")
+            raise NeedsLoopError("a sparse input lacks a sparse last axis; use sparse_dim=ndim")
         matrix, (count, *middle, _) = part.matrix(), part.entries.shape
 
         def forward(_: torch.Tensor) -> torch.Tensor:
@@ -265,7 +265,7 @@ class Layers:
             values, at = as_rows(out_grad).flatten(0, 1), index.flatten().long()
             if not len(at):
                 return
-            if padding is not None:  # Zeroed, because dropping them would wait for a GPU.
+            if padding is not None:  # Dropping these rows would synchronise with a GPU.
                 values = values.masked_fill((at == padding % len(table.value))[:, None], 0)
             example = torch.arange(len(at), device=at.device) // (len(at) // len(index))
             table.add_lookups(example, at, values, is_even=True)
@@ -291,17 +291,17 @@ class Layers:
         return self._run(forward, record, input, gain, bias)
 
     def scale(self, func: Any, *operands: Any, **rest: Any) -> Any:
-        """Knows a trained gain along an activation's last axis, as in a hand-written RMS norm."""
-        # In a checkpoint, the small sums that wait would hold the recomputed activations.
+        """The rule for a trained gain along the last axis, as in a hand-written RMS norm."""
+        # In a checkpoint, the postponed row sums would hold the recomputed activations.
         if rest or len(operands) != 2 or graph.saved_tensor_hooks():
             return NotImplemented
-        seen, x = operands if id(operands[0]) in self._names else operands[::-1]
+        given, x = operands if id(operands[0]) in self._names else operands[::-1]
         if type(x) is not torch.Tensor or id(x) in self.known or not functorch.is_mapped(x):
             return NotImplemented
-        gain = self.weight(seen, 1) if torch.is_grad_enabled() else None
+        gain = self.weight(given, 1) if torch.is_grad_enabled() else None
         if not gain or not gain.gradients or gain.subclass is not None:
             return NotImplemented
-        if x.dtype is not seen.dtype or x.shape[-1:] != seen.shape:
+        if x.dtype is not given.dtype or x.shape[-1:] != given.shape:
             return NotImplemented
         row_sums = self.row_sums
 
@@ -366,7 +366,7 @@ class Layers:
         is_trained = weight.gradients or bias.gradients
         packed = taps.pack(examples) if is_trained else None
         if weight.subclass is None:
-            out = functorch.outside_vmap(forward, examples)  # Each operator is faster there.
+            out = functorch.outside_vmap(forward, examples)  # That avoids vmap's overhead.
         else:
             out = quantised.run_on_subclass(forward, examples, weight.subclass)
         if is_trained:

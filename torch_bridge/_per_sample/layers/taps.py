@@ -1,4 +1,4 @@
-"""A tap hands a layer's input, and the gradient of its output, to a function that records them."""
+"""A tap is our backward hook: it passes a layer's input and output gradient to `record`."""
 
 import collections
 import functools
@@ -31,7 +31,7 @@ def as_rows(x: torch.Tensor) -> torch.Tensor:
 def pack(x: torch.Tensor) -> Unpack | None:
     """Hands a layer's input to the saved-tensor hooks, such as a checkpoint's, if there are any.
 
-    Called before the layer runs, this lets a recomputation stop before its last layer.
+    Call it before the layer runs, so that a recomputation can stop before its last layer.
     """
     hooks = graph.saved_tensor_hooks()
     if not hooks:
@@ -55,8 +55,9 @@ def _unpack(hook: Any, packed: Any, counter: torch.Tensor, version: int) -> torc
 
 
 class Taps:
-    """A backward pass to `anchor` and `edges`, followed by `finish`, makes all the records.
+    """The taps of one microbatch.
 
+    Run a backward pass to `anchor` and `edges`, and then `finish`, to make all the records.
     `anchor` is a dummy leaf. Asking for its gradient makes autograd run every `_Tap`.
     """
 

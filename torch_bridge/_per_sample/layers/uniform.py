@@ -1,4 +1,4 @@
-"""Keeps track of the mapped tensors that are equal for all examples, having no data in them."""
+"""Tracks the mapped tensors that depend on no data, and so are uniform: equal for all examples."""
 
 import dataclasses
 import weakref
@@ -20,7 +20,7 @@ class SharedWeightError(NeedsLoopError):
 
 @dataclasses.dataclass
 class Matrix:
-    """A parameter, or a tensor computed from one, as its first axis by all the others."""
+    """A parameter, or a tensor computed from one, with all axes but the first flattened."""
 
     value: torch.Tensor  # Detached, in any shape.
     shape: tuple[int, int]
@@ -33,21 +33,23 @@ class Matrix:
 
 @dataclasses.dataclass
 class Uniform:
-    """What is known of one tensor. Without a `matrix`, autograd alone gives its gradient."""
+    """A uniform tensor's value. Without a `matrix`, autograd alone gives its gradient."""
 
     value: torch.Tensor  # Detached, and without the examples' axis.
-    matrix: Matrix | None = None  # It has this one's elements, in their order unless `transposed`.
+    matrix: Matrix | None = None  # The same elements, in the same order unless `transposed`.
     transposed: bool = False
-    may_move: bool = False  # Whether it may be given other memory, because nothing else views it.
+    may_unshare: bool = False  # Whether nothing views it, so each example may get a copy.
     hooks: Any = None  # The saved-tensor hooks under which it was made.
-    is_in_a_checkpoint: bool = False  # If so, the recomputation must find it as it is now.
+    is_in_a_checkpoint: bool = False  # If so, it must stay unchanged until the recomputation.
 
 
 class UniformTensors:
+    """The uniform tensors of one microbatch, by identity."""
+
     def __init__(self, known: set[int]) -> None:
         """`known` gains the ids of the tensors that are noted, for as long as those exist."""
         self._known = known
-        self.is_enabled = True  # Or nothing is noted, and each example computes its own weights.
+        self.is_enabled = True  # If not, each example computes its own weights.
         self._notes: dict[int, Uniform] = {}
         self._shared_memory: set[int | None] = set()
 
@@ -60,7 +62,7 @@ class UniformTensors:
         return x
 
     def note_shared_memory(self, value: torch.Tensor) -> None:
-        """All examples will read this very memory, so none may write into it."""
+        """Notes that all examples read this storage, so that none may write into it."""
         self._shared_memory.add(key := tensors.storage_of(value))
         weakref.finalize(value.untyped_storage(), self._shared_memory.discard, key)
 
@@ -75,9 +77,10 @@ class UniformTensors:
             self._known.discard(key)
 
     def before_a_write(self, x: torch.Tensor) -> None:
-        """What is written may differ by example, so the tensors in that memory are forgotten.
+        """Forgets the tensors in the storage of `x`, because the write may differ by example.
 
-        So is `x` itself if it views a frozen parameter, since it may get another layout or memory.
+        `x` itself is forgotten even if it views a frozen parameter, since the write may change its
+        strides or its storage.
         """
         if not self._notes and not self._shared_memory:
             return

@@ -1,4 +1,4 @@
-"""A parameter as a layer rule sees it, and the questions that rules ask about a call."""
+"""A parameter as a layer rule sees it, and helpers for transposes and autocast."""
 
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ class Weight(NamedTuple):
     gradients: Gradients | None = None  # None for a frozen one.
     transposed: bool = False
     subclass: torch.Tensor | None = None  # The parameter, if it is of a tensor subclass.
-    # For a weight that was computed from parameters, its place in autograd's graph. Its gradients
-    # are passed on from there, so they must be recorded before the backward pass arrives.
+    # For a weight that was computed from parameters, its tensor in autograd's graph. That tensor's
+    # backward pass propagates the factors, so they must be recorded before it runs.
     result: torch.Tensor | None = None
 
     def flipped(self) -> "Weight":

@@ -1,8 +1,9 @@
-"""Notices when it matters whether a call returned a view or a copy.
+"""Detects when a loss depends on whether a call returned a view or a copy.
 
-`reshape` returns one or the other by its operand's strides, which under vmap need not be those of
-a loop. And a view that each example made by itself becomes a copy when the views are stacked. Both
-are exact until one side is written and the other is then used. Only that takes the loop.
+`reshape` returns either, depending on its operand's strides, which may differ between vmap and a
+loop. Also, a view that each example made by itself becomes a copy when the results are stacked.
+Neither matters until one tensor is written and the other is then used. Only that falls back to the
+loop.
 """
 
 import functools
@@ -24,7 +25,7 @@ _STALE = (
 
 
 class _Family:
-    """Tensors that are certainly views of one base, and the families that may be so too."""
+    """Tensors that certainly share one base. They may also share it with their `neighbours`."""
 
     def __init__(self) -> None:
         self.members: list[_Reference] = []
@@ -32,10 +33,14 @@ class _Family:
 
 
 class Aliases:
-    """Most losses never write, so links are only listed, and sorted into families at a write."""
+    """Tracks the tensors that may share memory, and marks them as stale when another is written.
+
+    Most losses never write, so links are only listed at first, and sorted into families at a write.
+    """
 
     def __init__(self) -> None:
-        # A source, its view, and whether it is one for certain. A tensor has one weak reference.
+        # Each has a source, a result, and whether that is certainly a view. Python reuses an
+        # object's weak reference, so the reference's id identifies the tensor.
         self.links: list[tuple[_Reference, _Reference, bool]] = []
         self.stale: dict[int, _Reference] = {}  # By id, live tensors that may have missed a write.
         self._families: list[_Family] = []

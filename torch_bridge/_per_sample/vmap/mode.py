@@ -1,4 +1,4 @@
-"""The mode under which a loss runs vectorised. It sends each torch call its way."""
+"""The `TorchFunctionMode` of the vectorised route, which decides how each torch call runs."""
 
 import weakref
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from torch_bridge._convert import band
 from torch_bridge._per_sample.batch import sparse
 from torch_bridge._per_sample.computed import other_calls
 from torch_bridge._per_sample.computed.rules import OF_FORMED_WEIGHTS
-from torch_bridge._per_sample.computed.rules import RULES as COMPUTING
+from torch_bridge._per_sample.computed.rules import RULES as COMPUTED_WEIGHT_RULES
 from torch_bridge._per_sample.fallback import NeedsLoopError, is_fatal, runs_users_code
 from torch_bridge._per_sample.guards import escapes, pitfalls
 from torch_bridge._per_sample.guards.watch import (
@@ -44,19 +44,19 @@ _NEW, _VIEW, _VIEWING = Result.NEW, Result.VIEW, (Result.VIEW, Result.VIEW_OR_CO
 _JUST_TENSORS = (torch.Tensor,)
 # None of these holds a tensor.
 _SIMPLE_KEYWORDS = frozenset({"dim", "keepdim", "dtype", "device", "p", "training", "inplace"})
-_REFUSALS_OF_VMAP = (RuntimeError, LookupError, TypeError, ValueError, AttributeError)
+_VMAP_ERRORS = (RuntimeError, LookupError, TypeError, ValueError, AttributeError)
 # vmap does not know the channels-last formats.
 _USUAL_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
 _WRITING = (Result.WRITTEN, Result.NEW_BUT_MAY_WRITE)
 _PLAIN_TYPES = frozenset({_T, torch.nn.Parameter, Deferred})  # `per_example` computes the last.
 # A lazy mask becomes dense, and calls again with the mode on. An escaped tensor raises.
 _HANDLING_FIRST = frozenset({band.LazyMask, escapes.Escaped})
-_SPARSE_FACTS = {
+_SPARSE_METADATA = {
     _T.layout.__get__: lambda layout: layout,
     _T.is_sparse.__get__: lambda layout: layout == torch.sparse_coo,
     _T.is_sparse_csr.__get__: lambda layout: layout == torch.sparse_csr,
 }
-# These mean the parameter itself, and not its per-example copy.
+# These calls get the parameter itself, and not its per-example copy.
 _ON_THE_PARAMETER = frozenset(
     {
         *(getattr(_T, x).__get__ for x in ("data", "grad", "is_leaf", "layout", "requires_grad")),
@@ -67,8 +67,10 @@ _ON_THE_PARAMETER = frozenset(
 )
 # The rules for a call on a parameter, in the order in which they are tried.
 _PARAMETER_RULES = {
-    func: tuple(x[func] for x in (COMPUTING, experts.RULES, OF_FORMED_WEIGHTS) if func in x)
-    for func in {*COMPUTING, *experts.RULES}
+    func: tuple(
+        x[func] for x in (COMPUTED_WEIGHT_RULES, experts.RULES, OF_FORMED_WEIGHTS) if func in x
+    )
+    for func in {*COMPUTED_WEIGHT_RULES, *experts.RULES}
 }
 _UNSEEN = (
     "it computes where Python cannot see it, as in TorchScript or a C++ extension; use the Python "
@@ -99,7 +101,7 @@ class MappedMode(Watch):
         self.recomputation = Recomputation(self._layers, self._heads)
         self._aliases = Aliases()
         self._slow_way = SlowWay(agreement, self._aliases, slow_calls)
-        self.results: list[weakref.ref[torch.Tensor]] = []  # Of all calls so far.
+        self.results: list[weakref.ref[torch.Tensor]] = []  # Every tensor returned so far.
         # Two sets of ids, which grow during the forward pass.
         self._parameters, self._inputs = self._layers.known, self._draws.followed
         self._inputs |= reads.awaited
@@ -134,7 +136,7 @@ class MappedMode(Watch):
                     result = rule(func, *args, **kwargs) if kwargs else rule(func, *args)
                 else:
                     result = func(*args, **kwargs) if kwargs else func(*args)
-            except _REFUSALS_OF_VMAP:
+            except _VMAP_ERRORS:
                 result = NotImplemented
             if type(result) is _T:
                 self._next_node = graph.next_node_number()
@@ -177,13 +179,13 @@ class MappedMode(Watch):
 
     @runs_users_code
     def _run_head(self, rule: Any, func: Any, args: Any, kwargs: Any) -> Any:
-        """A call that a head's rule fails on runs as usual, and raises there if it is at fault."""
+        """Runs a head's rule. If that fails, the call runs as usual, and may raise there."""
         operands = operands_of(args, kwargs)
         if functorch.transform_depth() != 1 or self._aliases.any_is_stale(operands):
             return NotImplemented
         try:
             result = rule(self._heads, func, *args, **kwargs)
-        except _REFUSALS_OF_VMAP as error:
+        except _VMAP_ERRORS as error:
             if is_fatal(error):
                 raise
             return NotImplemented
@@ -211,14 +213,18 @@ class MappedMode(Watch):
                 return self._run_on_parameters(func, args, kwargs, operands, is_plain)
             return self._run(func, args, kwargs, operands, is_plain)
         except Exception as error:
-            # One example's error must not reach the others, as it would if the loss caught it.
+            # If the loss caught one example's error, all examples would take its `except` branch.
             is_own = isinstance(error, NeedsLoopError) or any(map(differs_by_example, operands))
             if is_own and not self._layers.taps.is_recomputing:
                 self._agreement.refusals.note(error)
             raise
 
     def _require_all_seen(self) -> None:
-        """Code that no mode sees would run under vmap, unproved. Its autograd nodes show it."""
+        """Falls back to the loop if autograd nodes have appeared since the previous call.
+
+        They come from code that bypasses the mode, which would run under vmap without the table's
+        checks.
+        """
         if graph.next_node_number() == self._next_node or self._layers.taps.is_recomputing:
             return
         hooks, self._hooks = self._hooks, graph.saved_tensor_hooks()
@@ -233,8 +239,8 @@ class MappedMode(Watch):
         self.reads.note(operands, func)
         if self._draws.is_never_true(func, args):
             return torch.zeros(args[0].shape, dtype=torch.bool, device=args[0].device)
-        if func in _SPARSE_FACTS and isinstance(args[0], sparse.StandIn):
-            return _SPARSE_FACTS[func](args[0].part.layout)
+        if func in _SPARSE_METADATA and isinstance(args[0], sparse.StandIn):
+            return _SPARSE_METADATA[func](args[0].part.layout)
         follows = self._draws.follows_results_of(func, operands)
         has_parameters = not self._parameters.isdisjoint(map(id, operands))
         run = self._run_on_parameters if has_parameters else self._run
@@ -256,7 +262,7 @@ class MappedMode(Watch):
             return None
         if not _only_reads(func, kwargs):
             other_calls.give_own_memory(layers, operands)
-        if torch.is_grad_enabled() and func not in _ON_THE_PARAMETER and not _is_opened(func):
+        if torch.is_grad_enabled() and func not in _ON_THE_PARAMETER and not _runs_in_parts(func):
             args = layers.per_example(args)
             kwargs = {name: layers.per_example(x) for name, x in kwargs.items()}
             operands = operands_of(args, kwargs)
@@ -273,7 +279,7 @@ class MappedMode(Watch):
             if entry and func is _GET_ITEM and indexing.is_by_own_integers(args[1]):
                 entry = _BASIC_INDEX if indexing.is_basic(args[1]) else _OWN_INTEGERS
         if kwargs:
-            if not args and entry and entry.result in _VIEWING:  # Its source is not where we look.
+            if not args and entry and entry.result in _VIEWING:  # The viewed tensor is a keyword.
                 entry = None
             if kwargs.get("out") is not None or kwargs.get("memory_format") not in _USUAL_FORMATS:
                 entry = None
@@ -283,7 +289,7 @@ class MappedMode(Watch):
                 pitfalls.note_class_weights(func, args, kwargs, self.remarks)
         if entry is not None and entry.result not in _WRITING:
             return self._run_listed(entry, func, args, kwargs, operands)
-        if _is_opened(func):
+        if _runs_in_parts(func):
             return self.run_in_parts(func, args, kwargs)
         if func in BYPASSING_THE_GUARD and self.skips(func, args):
             return None
@@ -293,9 +299,9 @@ class MappedMode(Watch):
     def _run_writing(
         self, entry: Entry | None, func: Any, args: Any, kwargs: Any, operands: Any
     ) -> Any:
-        """Runs a call that writes into an operand, or that the table lacks, and so may."""
+        """Runs a call that writes into an operand, or that the table lacks and so may write."""
         written = calls.written_operands(func, args, kwargs)
-        for x in (*written, *_changed_unannounced(func, operands)):
+        for x in (*written, *_hidden_write_targets(func, operands)):
             self._layers.before_a_write(x)
         if written and (operators.is_random(func) or any(map(differs_by_example, operands))):
             for x in written if functorch.transform_depth() == 1 else ():
@@ -324,7 +330,7 @@ class MappedMode(Watch):
                 result = rule(self._slow_way, func, *args, **kwargs)
             else:
                 result = rule(func, *args, **kwargs)
-        except _REFUSALS_OF_VMAP as error:
+        except _VMAP_ERRORS as error:
             if isinstance(error, NeedsLoopError) or is_fatal(error):
                 raise
             result = NotImplemented  # If the call itself is at fault, it raises there too.
@@ -351,7 +357,7 @@ class MappedMode(Watch):
             return func(*args, **kwargs)
         if any(map(self._layers.is_mapped_within, operands_of(args, kwargs))):
             raise NeedsLoopError(
-                f"it calls {calls.name_of(func)} under a further torch.func transform; call it "
+                f"it calls {calls.name_of(func)} under a nested torch.func transform; call it "
                 "outside of that"
             )
         return func(*args, **kwargs)
@@ -362,10 +368,12 @@ def _only_reads(func: Any, kwargs: Any) -> bool:
     if kwargs.get("inplace") or kwargs.get("out") is not None or func is _GET_ITEM:
         return False
     entry = TABLE.get(func)
-    return _is_opened(func) if entry is None else entry.result in (_NEW, Result.NEW_BUT_MAY_WRITE)
+    return (
+        _runs_in_parts(func) if entry is None else entry.result in (_NEW, Result.NEW_BUT_MAY_WRITE)
+    )
 
 
-def _changed_unannounced(func: Any, operands: Any) -> list[torch.Tensor]:
+def _hidden_write_targets(func: Any, operands: Any) -> list[torch.Tensor]:
     """Returns the tensors that a call may change, although `written_operands` lacks them."""
     if func == _T.data.__set__:
         return [operands[0]]
@@ -373,7 +381,7 @@ def _changed_unannounced(func: Any, operands: Any) -> list[torch.Tensor]:
     return [x for x in given if x.ndim == 1 and not torch.func.debug_unwrap(x).requires_grad]
 
 
-def _is_opened(func: Any) -> bool:
+def _runs_in_parts(func: Any) -> bool:
     if func is F.multi_head_attention_forward:
         return composites.multi_head_attention_opens.holds
     return func is composites.COND

@@ -1,7 +1,7 @@
-"""The one table of the calls that may run under vmap. Any other call takes the slow way.
+"""The table of the calls that may run under vmap. Any other call takes the slow way.
 
-`tests/proofs` holds every entry against a loop over single examples, and fails for an entry that it
-has no case for. An entry with a rule holds only for the arguments that the rule accepts.
+`tests/proofs` compares every entry with a loop over single examples, and fails for an entry that it
+has no samples for. An entry with a rule covers only the arguments that the rule accepts.
 """
 
 import enum
@@ -31,12 +31,13 @@ class Result(enum.Enum):
 
 
 class Entry(NamedTuple):
-    """Without a rule, vmap runs the call as it is. A rule may return NotImplemented."""
+    """How a call runs: by plain vmap, or by a `rule`, which may decline with NotImplemented."""
 
     result: Result
     rule: Callable[..., Any] | None = None
     takes_runner: bool = False  # Whether the rule's first argument is the microbatch's `Runner`.
-    # Whether it writes nothing, takes no list of tensors, and may be given only shared ones.
+    # Whether the mode's fast path may run it: it writes nothing, takes no list of tensors, and is
+    # also correct if no operand is mapped.
     is_simple: bool = False
 
 
@@ -51,11 +52,11 @@ def _named(names: str) -> Iterator[Any]:
         module = "Tensor" if name.startswith("__") else module
         places = {"": (torch, _T, F), "Tensor": (_T,), "F": (F,)}.get(module)
         for place in places or (getattr(torch, module),):
-            found = getattr(place, name, None)
-            if callable(found):
-                yield found
-            elif place is _T and found is not None:
-                yield found.__get__
+            attribute = getattr(place, name, None)
+            if callable(attribute):
+                yield attribute
+            elif place is _T and attribute is not None:
+                yield attribute.__get__
 
 
 def _add(
@@ -97,7 +98,7 @@ def _are_two_of_one_dtype(a: Any, b: Any) -> bool:
     return isinstance(b, _T) and a.dtype == b.dtype  # Otherwise vmap writes into a promoted copy.
 
 
-def _repeats_alike(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -> bool:
+def _has_a_constant_count(input: Any, repeats: Any = None, *args: Any, **kwargs: Any) -> bool:
     return type(repeats) is int and have_axes(input)
 
 
@@ -115,7 +116,7 @@ PURE = frozenset(
     )
 ) | {operators.weight_norm}
 
-# Facts about a tensor. Those in `DESCRIBING` never reach the table.
+# Metadata. Those in `DESCRIBING` never reach the table.
 _add("Tensor.layout Tensor.is_sparse Tensor.is_sparse_csr Tensor.is_quantized Tensor.itemsize")
 _add("Tensor.is_mps Tensor.is_xpu Tensor.is_xla is_complex element_size nelement ndimension stride")
 _add("is_contiguous")
@@ -182,7 +183,7 @@ _add(
 _add("max min", rule=only_if(_reduces_an_axis_or_compares_two, rewrites.extremum))
 _add("softmax log_softmax F.glu", rule=folding.along_an_axis)
 _add("cat concat concatenate stack", is_simple=False)
-_add("repeat_interleave", rule=only_if(_repeats_alike))
+_add("repeat_interleave", rule=only_if(_has_a_constant_count))
 _add("F.pad", rule=folding.pad)
 
 # Lookups.
