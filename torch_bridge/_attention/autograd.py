@@ -1,7 +1,7 @@
-"""One set of backward, jvp and vmap rules for all passes, and the cheapest way to apply them.
+"""The backward, jvp and vmap rules of attention, and the cheapest way to apply them.
 
-An operator's own autograd rule fails under torch.func, and an autograd.Function cannot be saved or
-compiled. So both exist, with the same rules. A plain eager call skips the operator.
+A custom operator's autograd rule fails under torch.func, and an autograd.Function cannot be
+exported or compiled. So both exist, with the same rules. A plain eager call skips the operator.
 """
 
 import dataclasses
@@ -36,7 +36,7 @@ def run(step: Step, operands: Tensors) -> Sequence[torch.Tensor]:
         transform, level = functorch.innermost_transform()
         if transform == "Grad" and functorch.can_step_out_of_grad():
             results = functorch.apply_in_grad(_GradPass, (step, " ".join(operands)), tensors)
-            # The outer levels run in their own grad mode, and must not see past a `no_grad`.
+            # Outer levels use their own grad mode, so detach to make them respect `no_grad`.
             return results if torch.is_grad_enabled() else [x.detach() for x in results]
         if transform == "Vmap":
             examples = [functorch.unwrap(x, level) for x in tensors]
@@ -122,9 +122,9 @@ def _push_forward(ctx: Any, tangents: Sequence[torch.Tensor | None]) -> tuple[An
     saved = zip(ctx.names, ctx.saved_tensors, strict=True)
     operands = {name: x for name, x in saved if name not in _RECOMPUTED}
     given = zip(ctx.names, tangents, strict=False)
-    moving = {name: x for name, x in given if x is not None and name in operands}
-    derivative = ctx.step.transformed("jvp", moving)
-    operands |= {name + derivative.suffix: x for name, x in moving.items()}
+    given_tangents = {name: x for name, x in given if x is not None and name in operands}
+    derivative = ctx.step.transformed("jvp", given_tangents)
+    operands |= {name + derivative.suffix: x for name, x in given_tangents.items()}
     return tuple(
         map(_run_by_name(derivative, operands).get, steps.result_names(ctx.step, operands))
     )
@@ -156,11 +156,11 @@ class _Rules(torch.autograd.Function):
 
 
 class _PlainPass(torch.autograd.Function):
-    """A forward pass on plain tensors. setup_context and a second output would each slow it."""
+    """A forward pass on plain tensors. It avoids setup_context and a `stats` output, for speed."""
 
     @staticmethod
     def forward(ctx: Any, plan: passes.Plan, saved: Tensors, *tensors: torch.Tensor) -> Any:
-        """`saved` holds the operands by name, and gains the results."""
+        """`saved` holds the operands by name. The results are added to it."""
         saved |= passes.run(plan, saved)
         lse = saved.pop("lse", None)
         ctx.plan, ctx.step, ctx.names = plan, plan.step, tuple(saved)

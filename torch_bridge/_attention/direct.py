@@ -1,4 +1,4 @@
-"""The direct route: hands DLPack tensors to the kernels, on torch's stream or torch's threads."""
+"""The direct route: launches the kernels on torch's stream or threads, without JAX."""
 
 import abc
 import ctypes
@@ -18,7 +18,7 @@ from torch_bridge._attention import process
 from torch_bridge._attention.steps import Step, Tensors
 from torch_bridge._compat.native import current_stream, dlpack_describer, parallel_for
 
-_KEPT_SHAPES = 64  # All the layers of a step share one.
+_CACHED_SHAPES = 64  # A model's layers usually share one shape.
 
 
 class Launcher(abc.ABC):
@@ -63,9 +63,11 @@ class Launcher(abc.ABC):
     @abc.abstractmethod
     def _launch(self, inputs: Tensors, written: Tensors) -> None: ...
 
-    def _call(self, entry: Callable[..., None], tensors: Tensors, read: int, *more: Any) -> None:
+    def _call(
+        self, entry: Callable[..., None], tensors: Tensors, input_count: int, *more: Any
+    ) -> None:
         try:
-            entry(self._options, " ".join(tensors).encode(), read, _describe(tensors), *more)
+            entry(self._options, " ".join(tensors).encode(), input_count, _describe(tensors), *more)
         except MemoryError as error:
             raise torch.OutOfMemoryError(str(error)) from error
 
@@ -85,7 +87,7 @@ class CudaLauncher(Launcher):
     def __init__(self, name: str, step: Step, kernel: Specialisation, device: Device) -> None:
         super().__init__(name, step)
         self.needs_alignment, self._device = kernel.aligned, device
-        self._program_for = functools.lru_cache(_KEPT_SHAPES)(
+        self._program_for = functools.lru_cache(_CACHED_SHAPES)(
             functools.partial(program_for, device, kernel, device.spec)
         )
 

@@ -28,17 +28,18 @@ _DEFAULT_SETTINGS = {
     "local_window_size": None,
     "softcap": None,
     "return_residual": False,
-    "return_lse": False,  # Unlike the residual, this log-sum-exp has derivatives.
-    "functions": None,  # A score and a mask function's programs, in JSON.
+    "return_lse": False,  # Unlike the residual, this log-sum-exp is differentiable.
+    "functions": None,  # The programs of a score and a mask function, in JSON.
 }
-_LATER_SETTINGS = ("return_lse", "functions")  # Recorded only if they are used.
+_OPTIONAL_SETTINGS = ("return_lse", "functions")  # Traces record these only if they are used.
 
-# Traces and exports hold the whole call as this operator, so they stay right for other shapes, draw
-# new dropout masks and can be differentiated. Its schema and JSON only gain optional parts.
+# Traces and exports record the whole call as this operator, so they work for other shapes, draw new
+# dropout masks and can be differentiated. Its schema and JSON may only gain optional parts.
 _library = torch.library.Library("jaxattn", "FRAGMENT")
 _library.define(
     "attention(Tensor[] tensors, str names, str settings) -> Tensor[]",
-    alias_analysis="CONSERVATIVE",  # Or TorchScript merges two calls that differ only in dropout.
+    # Otherwise TorchScript merges calls that differ only in dropout.
+    alias_analysis="CONSERVATIVE",
     tags=(torch.Tag.nondeterministic_seeded,),
 )
 
@@ -59,7 +60,7 @@ def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **arg
 
     settings = _settings_in(arguments)
     if not _are_plain(settings):
-        settings = tuple(map(_static, _DEFAULT_SETTINGS, settings))
+        settings = tuple(map(_to_python, _DEFAULT_SETTINGS, settings))
     for name, x in tensors.items():
         check_tensor(name, x, query)
     offset = arguments.get("query_offset", 0)
@@ -67,7 +68,7 @@ def attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **arg
         tensors["query_offset"] = _offset_tensor(offset, query)
     if is_recorded:
         named = dict(zip(_DEFAULT_SETTINGS, settings, strict=True))
-        text = json.dumps({n: x for n, x in named.items() if x or n not in _LATER_SETTINGS})
+        text = json.dumps({n: x for n, x in named.items() if x or n not in _OPTIONAL_SETTINGS})
         results = torch.ops.jaxattn.attention(list(tensors.values()), " ".join(tensors), text)
     else:
         results = _attend(tensors, settings)
@@ -87,7 +88,9 @@ def _settings_in(arguments: dict[str, Any]) -> tuple[Any, ...]:
 
 
 @torch.library.impl("jaxattn::attention", "CompositeImplicitAutograd")
-def _attend_as_stored(tensors: list[torch.Tensor], names: str, settings: str) -> list[torch.Tensor]:
+def _attention_operator(
+    tensors: list[torch.Tensor], names: str, settings: str
+) -> list[torch.Tensor]:
     return _attend(
         dict(zip(names.split(), tensors, strict=True)), _settings_in(json.loads(settings))
     )
@@ -96,7 +99,7 @@ def _attend_as_stored(tensors: list[torch.Tensor], names: str, settings: str) ->
 def _attend(tensors: Tensors, settings: tuple[Any, ...]) -> list[torch.Tensor]:
     query = tensors["query"]
     step, enable_gqa, return_residual = (
-        _checked if _are_plain(settings) else _checked.__wrapped__
+        _check_settings if _are_plain(settings) else _check_settings.__wrapped__
     )(
         int(query.shape[-1]) if query.ndim else 0,
         torch.backends.cuda.matmul.fp32_precision == "tf32",
@@ -104,10 +107,11 @@ def _attend(tensors: Tensors, settings: tuple[Any, ...]) -> list[torch.Tensor]:
     )
     operands = make_operands(tensors, enable_gqa)
     if step.options.dropout_rate:
-        if type(count := operands["query"].numel()) is int:  # Refuse before drawing huge seeds.
+        # Check this before allocating the seeds.
+        if type(count := operands["query"].numel()) is int:
             check_element_count(count)
-        # Drawn by torch, so that manual_seed, vmap's randomness, checkpointing and CUDA graphs all
-        # treat it as they do torch's own dropout.
+        # torch draws the seeds, so manual_seed, vmap's randomness, checkpointing and CUDA graphs
+        # all treat our dropout as they do torch's own.
         shape, device = (*operands["query"].shape[:-2], 2), query.device
         operands["seeds"] = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device=device)
 
@@ -118,8 +122,8 @@ def _attend(tensors: Tensors, settings: tuple[Any, ...]) -> list[torch.Tensor]:
 
 
 @functools.lru_cache(256, typed=True)
-def _checked(head_dim: int, allow_tf32: bool, *given: Any) -> tuple[Step, bool, bool]:
-    """Returns the forward step, `enable_gqa` and `return_residual`."""
+def _check_settings(head_dim: int, allow_tf32: bool, *given: Any) -> tuple[Step, bool, bool]:
+    """Validates the settings, and returns the forward step, `enable_gqa` and `return_residual`."""
     settings = dict(zip(_DEFAULT_SETTINGS, given, strict=True))
     return_residual = check_flag("return_residual", settings.pop("return_residual"))
     enable_gqa = check_flag("enable_gqa", settings.pop("enable_gqa"))
@@ -136,10 +140,10 @@ def _checked(head_dim: int, allow_tf32: bool, *given: Any) -> tuple[Step, bool, 
     return Step(options, with_lse=with_lse), enable_gqa, return_residual
 
 
-def _static(name: str, value: Any) -> Any:
+def _to_python(name: str, value: Any) -> Any:
     """Returns a setting as a Python value, also if tracing has made it a tensor or a symbol."""
     if isinstance(value, tuple | list):
-        return tuple(_static(name, x) for x in value)
+        return tuple(_to_python(name, x) for x in value)
     if isinstance(value, torch.Tensor) and (
         value.requires_grad or forward_ad.unpack_dual(value).tangent is not None
     ):

@@ -23,7 +23,7 @@ _INT32 = torch.iinfo(torch.int32)
 
 
 class Plan:
-    """A pass's back end, route and launcher. They serve every length and batch size."""
+    """Caches how to run one kind of pass: its back end, route and launcher, for any shape."""
 
     def __init__(
         self, step: Step, route: str, variant: Variant, choice: Choice, gpu: Gpu | None
@@ -42,7 +42,7 @@ class Plan:
         self._has_jax: bool | None = None
 
     def falls_back_to_torch(self, device: torch.device) -> bool:
-        """Whether torch stands in for `xla`. Asking starts JAX, so only a pass on `xla` does."""
+        """Whether torch must replace `xla`. This starts JAX, so ask only if `xla` is needed."""
         if self.step.options.implementation is not None:
             return False
         if self._has_jax is None:
@@ -70,23 +70,23 @@ def _run(plan: Plan, tensors: Tensors) -> Tensors:
     if launcher and plan.is_direct:
         results = steps.allocate_results(step, tensors)
         if all(counts) and (step.full_batch or next(iter(results.values())).numel()):
-            launcher.run(_readable(tensors, launcher.needs_alignment), results)
+            launcher.run(_for_kernels(tensors, launcher.needs_alignment), results)
             return results
         if 0 in next(iter(results.values())).shape[:-1]:  # There is no query.
             return {name: x.zero_() for name, x in results.items()}
 
     like = steps.allocate_results(step, {name: in_torch.on_meta(x) for name, x in tensors.items()})
     if launcher and all(x.numel() for x in tensors.values()):
-        tensors = _readable(tensors, launcher.needs_alignment)
+        tensors = _for_kernels(tensors, launcher.needs_alignment)
         return through_jax.run(step, tensors, like, launcher.implementation)
     device = tensors["query"].device
     if plan.falls_back_to_torch(device):
-        if not launcher:  # With one, the call is only empty.
+        if not launcher:  # With a launcher, we are here only because the input is empty.
             reason = plan.choice.reason or "the kernels have no tangents or second derivatives"
             _warn_once_of_torch(reason, device.type)
-        return in_torch.run(step, _readable(tensors, False), like)
+        return in_torch.run(step, _for_kernels(tensors, False), like)
     selection.warn_once_of_fallback(plan.choice)
-    return through_jax.run(step, _readable(tensors, False), like, "xla")
+    return through_jax.run(step, _for_kernels(tensors, False), like, "xla")
 
 
 @functools.cache
@@ -134,7 +134,7 @@ def plan_for(
     choose = functools.partial(selection.choose, options.implementation, variant, platform, gpu)
     try:
         choice = choose()
-    except MemoryError:  # The self-check needs a few megabytes, which torch's cache may hold.
+    except MemoryError:  # The self-check needs a few megabytes, which torch may have cached.
         if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.empty_cache()
         try:
@@ -150,8 +150,8 @@ def plan_for(
 def _gpu_of(device: torch.device) -> Gpu | None:
     if device.type != "cuda":
         return None
-    found = torch.cuda.get_device_properties(device)
-    spec = specs.GpuSpec(10 * found.major + found.minor, found.multi_processor_count)
+    properties = torch.cuda.get_device_properties(device)
+    spec = specs.GpuSpec(10 * properties.major + properties.minor, properties.multi_processor_count)
     return Gpu(spec, device.index)
 
 
@@ -159,10 +159,11 @@ def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _readable(tensors: Tensors, needs_alignment: bool) -> Tensors:
-    """Returns the operands with int32 integers, and with rows that the kernels load as vectors.
+def _for_kernels(tensors: Tensors, needs_alignment: bool) -> Tensors:
+    """Casts integer operands to int32, and copies rows that the kernels cannot load as vectors.
 
-    An unaligned tensor is copied: the CUDA kernel for it would be slower, and not yet checked.
+    An unaligned tensor is copied because its CUDA kernel would be slower, and would need its own
+    self-check.
     """
     if "key_segments" in tensors:
         tensors = tensors | _int32_segments(tensors["query_segments"], tensors["key_segments"])
@@ -173,21 +174,21 @@ def _readable(tensors: Tensors, needs_alignment: bool) -> Tensors:
                 needs_alignment and (math.gcd(*strides[:-1]) * x.itemsize | x.data_ptr()) % 16
             ):
                 tensors = tensors | {name: x.clone(memory_format=torch.contiguous_format)}
-        elif name == "lse_grad":  # A sum's cotangent is expanded.
+        elif name == "lse_grad":  # The gradient of a sum has stride 0.
             tensors = tensors | {name: x.contiguous()}
-        elif x.dtype is torch.int64:  # A clamped length or offset hides the same keys.
+        elif x.dtype is torch.int64:  # Clamping a length or an offset leaves the mask unchanged.
             tensors = tensors | {name: x.clamp(_INT32.min, _INT32.max).int()}
     return tensors
 
 
 def _int32_segments(query_ids: torch.Tensor, key_ids: torch.Tensor) -> Tensors:
-    """Narrows int64 ids to their ranks among the keys' ids, which keeps distinct ids distinct."""
+    """Replaces int64 ids with their int32 ranks among the keys' ids, so no two ids collide."""
     if query_ids.dtype == key_ids.dtype == torch.int32 or not key_ids.numel():
         return {}
     query_ids, key_ids = query_ids.long().contiguous(), key_ids.long().contiguous()
-    known = key_ids.flatten().sort().values
-    first, end = (torch.searchsorted(known, query_ids, right=right) for right in (False, True))
+    sorted_ids = key_ids.flatten().sort().values
+    first, end = (torch.searchsorted(sorted_ids, query_ids, right=right) for right in (False, True))
     return {
         "query_segments": first.where(first < end, -1).int(),
-        "key_segments": torch.searchsorted(known, key_ids).int(),
+        "key_segments": torch.searchsorted(sorted_ids, key_ids).int(),
     }

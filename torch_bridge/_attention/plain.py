@@ -1,6 +1,6 @@
 """Attention for a block of queries, with every option, in torch's own functions.
 
-It computes in float32 or better, and gives what the `xla` back end gives.
+It computes in at least float32, and its results match those of the `xla` back end.
 """
 
 import functools
@@ -17,10 +17,10 @@ from torch_bridge._attention.steps import Tensors, accumulator_dtype
 
 
 def attend_fused(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
-    """`attend`, by torch's scaled_dot_product_attention if that can honour the options.
+    """Like `attend`, but uses torch's scaled_dot_product_attention where the options allow.
 
-    It has no softcap, sinks or functions, and draws dropout masks of its own. Its fused kernels
-    also lose a row's sum beside a bias of `finfo.min`.
+    torch's function has no softcap, sinks or score functions, and draws its own dropout masks. Its
+    fused kernels also lose a row's softmax sum to rounding when the bias is `finfo.min`.
     """
     is_empty = not all(operands[name].numel() for name in ("query", "key", "value"))
     if (
@@ -33,15 +33,16 @@ def attend_fused(options: Options, operands: Tensors, rows: range) -> torch.Tens
     block = _block_of(operands, rows)
     query, key, value = _inputs(block, rows)
     visible = _visible(options, block, rows)
-    shape, mask, is_blind = query.shape[:-1], None, None
+    shape, mask, is_empty_row = query.shape[:-1], None, None
     if visible is not None:
-        is_blind = ~visible.any(-1, keepdim=True)  # torch's kernels differ on a row with no key.
-        mask = (visible | is_blind).expand(*shape[:-2], -1, shape[-1], key.shape[-2])
+        # torch's kernels disagree on a query that sees no key.
+        is_empty_row = ~visible.any(-1, keepdim=True)
+        mask = (visible | is_empty_row).expand(*shape[:-2], -1, shape[-1], key.shape[-2])
         mask = _with_one_batch_axis(mask)
     query, key, value = map(_with_one_batch_axis, (query, key, value))
     out = F.scaled_dot_product_attention(query, key, value, mask, scale=options.scale)
     out = out.reshape(*shape, -1)
-    return out if is_blind is None else out.masked_fill(is_blind, 0)
+    return out if is_empty_row is None else out.masked_fill(is_empty_row, 0)
 
 
 def attend(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
@@ -55,17 +56,17 @@ def attend(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
         is_kept = _is_kept(block["seeds"], *_positions(block, rows), rate)
         weights = (weights * dropout.kept_scale(rate)).where(is_kept, 0)
     out = weights @ value
-    return out.where(_live_queries(block, rows), 0) if "query_lengths" in block else out
+    return out.where(_unpadded_queries(block, rows), 0) if "query_lengths" in block else out
 
 
 def stats(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
-    """Returns each row's maximum and sum, which torch's function does not give."""
+    """Returns each row's softmax maximum and sum, which torch's function does not return."""
     block = _block_of(operands, rows)
     return torch.cat(_softmax(options, block, rows, *_inputs(block, rows)[:2])[1:], -1)
 
 
 def log_sum_exp(options: Options, operands: Tensors, rows: range) -> torch.Tensor:
-    """Returns each row's, which has derivatives of every order."""
+    """Returns each row's log-sum-exp, which has derivatives of every order."""
     maximum, total = stats(options, operands, rows).unbind(-1)
     return maximum + total.masked_fill(total == 0, 1).log()
 
@@ -80,7 +81,7 @@ def _softmax(
     visible = _visible(options, block, rows)
     if options.functions and options.functions.score:
         inputs = [logits, *_terms(options.functions, block, rows)]
-        if visible is not None:  # What a hidden score gives, even NaN, then reaches no gradient.
+        if visible is not None:  # Zero the masked inputs, so that a NaN there reaches no gradient.
             inputs = [x.where(visible, 0) if x.is_floating_point() else x for x in inputs]
         (logits,) = evaluate(options.functions.score, torch, inputs[0], inputs[1:])
         logits = logits.to(query.device).expand(*query.shape[:-1], key.shape[-2])
@@ -92,7 +93,7 @@ def _softmax(
     if "sinks" in block:
         sink = block["sinks"][..., None, None].expand(sink.shape)
     if "query_lengths" in block:
-        sink = sink.where(_live_queries(block, rows), -torch.inf)
+        sink = sink.where(_unpadded_queries(block, rows), -torch.inf)
     maximum = sink.detach()
     if logits.shape[-1]:
         maximum = maximum.maximum(logits.detach().amax(-1, keepdim=True))
@@ -107,31 +108,31 @@ def batch_shape(operands: Tensors) -> torch.Size:
 
 
 def _block_of(operands: Tensors, rows: range) -> Tensors:
-    """Cuts the queries' operands to `rows`, and makes all broadcast against the scores."""
-    block, own = dict(operands), slice(rows.start, rows.stop)
-    if "mask" in block:  # An expanded mask gets its sizes of 1 back, which show that it is padding.
-        kept = [slice(None if stride else 1) for stride in block["mask"].stride()[-3:]]
-        block["mask"] = block["mask"][..., *kept]
+    """Slices the per-query operands to `rows`, and shapes all to broadcast against the scores."""
+    block, row_slice = dict(operands), slice(rows.start, rows.stop)
+    if "mask" in block:  # Undo `expand`, because a padding mask is recognised by its shape.
+        unexpanded = [slice(None if stride else 1) for stride in block["mask"].stride()[-3:]]
+        block["mask"] = block["mask"][..., *unexpanded]
     for name, x in block.items():
         if not AXES[name]:
             block[name] = x[..., None, None, None]
         elif name in ("query_segments", "key_segments"):
             block[name] = x[..., None, :, None] if AXES[name] == "t" else x[..., None, None, :]
         if name in ("query", "bias", "mask", "query_segments") and block[name].shape[-2] > 1:
-            block[name] = block[name][..., own, :]
+            block[name] = block[name][..., row_slice, :]
     return block
 
 
 def _inputs(block: Tensors, rows: range) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Returns query, key and value with all batch axes and heads. Padding, even NaN, is zeroed."""
-    wide, batch = accumulator_dtype(block["query"].dtype), batch_shape(block)
+    accumulator, batch = accumulator_dtype(block["query"].dtype), batch_shape(block)
     query, key, value = (
-        block[name].to(wide).expand(*batch, -1, -1, -1) for name in ("query", "key", "value")
+        block[name].to(accumulator).expand(*batch, -1, -1, -1) for name in ("query", "key", "value")
     )
     if (group := query.shape[-3] // max(key.shape[-3], 1)) != 1:
         key, value = (x.repeat_interleave(group, -3) for x in (key, value))
     if "query_lengths" in block:
-        query = query.where(_live_queries(block, rows), 0)
+        query = query.where(_unpadded_queries(block, rows), 0)
     if "key_lengths" in block:
         is_real = _positions(block, rows)[1][:, None] < block["key_lengths"]
         key, value = key.where(is_real, 0), value.where(is_real, 0)
@@ -141,13 +142,13 @@ def _inputs(block: Tensors, rows: range) -> tuple[torch.Tensor, torch.Tensor, to
 
 
 def _positions(block: Tensors, rows: range) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the queries' as `[rows, 1]`, and the keys' as `[keys]`."""
+    """Returns the queries' positions as `[rows, 1]`, and the keys' as `[keys]`."""
     device, keys = block["key"].device, block["key"].shape[-2]
     queries = torch.arange(rows.start, rows.stop, device=device)
     return queries[:, None], torch.arange(keys, device=device)
 
 
-def _live_queries(block: Tensors, rows: range) -> torch.Tensor:
+def _unpadded_queries(block: Tensors, rows: range) -> torch.Tensor:
     return _positions(block, rows)[0] < block["query_lengths"]
 
 
@@ -156,7 +157,7 @@ def _visible(options: Options, block: Tensors, rows: range) -> torch.Tensor | No
     queries, keys = _positions(block, rows)
     masks = [block["mask"]] if "mask" in block else []
     if "query_lengths" in block:
-        masks.append(_live_queries(block, rows))
+        masks.append(_unpadded_queries(block, rows))
     if "key_lengths" in block:
         masks.append(keys < block["key_lengths"])
     if "query_segments" in block:
@@ -168,11 +169,11 @@ def _visible(options: Options, block: Tensors, rows: range) -> torch.Tensor | No
         masks.append(keys <= diagonal + right)
     if options.functions and options.functions.mask:
         states = block["blocks"]
-        for axis, places in ((-2, queries[:, 0]), (-1, keys)):
-            states = states.index_select(axis, (places // BLOCK).clamp(max=states.shape[axis] - 1))
+        for axis, index in ((-2, queries[:, 0]), (-1, keys)):
+            states = states.index_select(axis, (index // BLOCK).clamp(max=states.shape[axis] - 1))
         terms = _terms(options.functions, block, rows)
-        (shown,) = evaluate(options.functions.mask, torch, None, terms)
-        masks.append(torch.where(states == PARTIAL, shown != 0, states == VISIBLE))
+        (mask,) = evaluate(options.functions.mask, torch, None, terms)
+        masks.append(torch.where(states == PARTIAL, mask != 0, states == VISIBLE))
     if not masks:
         return None
     visible = functools.reduce(torch.logical_and, masks)
@@ -201,7 +202,7 @@ def _with_one_batch_axis(x: torch.Tensor) -> torch.Tensor:
 def _is_kept(
     seeds: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor, rate: float
 ) -> torch.Tensor:
-    """The bits of `dropout.is_kept`, in int32, because torch has little arithmetic for uint32."""
+    """Computes `dropout.is_kept` in int32, because torch has little arithmetic for uint32."""
 
     def shifted(x: torch.Tensor, bits: int) -> torch.Tensor:
         return (x >> bits) & ((1 << (32 - bits)) - 1)

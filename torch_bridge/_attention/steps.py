@@ -1,6 +1,7 @@
 """The operands and results of the forward pass, the backward pass, and their derivatives.
 
-Operands have jaxattn's names and axes, except that heads come before rows, as in torch.
+Operands have jaxattn's names and axes, except that the heads axis comes before the sequence axis
+(the rows), as in torch.
 """
 
 import dataclasses
@@ -34,17 +35,20 @@ class Transform(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Step(Pass):
-    """A pass, as the bridge runs it. The fused kernels serve only those without transforms."""
+    """Describes one attention pass: forward or backward, with any jvp, vjp and vmap around it.
+
+    The fused kernels run only steps without transforms. The `xla` back end runs the others.
+    """
 
     order: int = 0  # 0 for the forward pass, and 1 for the backward pass.
     heads_first: bool = True  # Exports of the first release have rows before heads.
-    # Whether query, key and value have every batch axis in full. Under vmap they may share one.
+    # Whether query, key and value all have the full batch shape. Under vmap, one may broadcast.
     full_batch: bool = True
     transforms: tuple[Transform, ...] = ()  # From the innermost to the outermost.
     with_lse: bool = False  # Whether a forward pass also gives a differentiable log-sum-exp.
 
     def backward(self, wanted: Collection[str]) -> "Step":
-        """Returns the backward pass of this forward pass, in which these operands get gradients."""
+        """Returns the backward pass of this forward pass, with gradients for `wanted`."""
         terms = tuple(name for name in wanted if "_term" in name)
         return dataclasses.replace(
             self, order=1, bias_grad="bias" in wanted, term_grads=terms, mapped_axes=0
@@ -60,7 +64,7 @@ class Step(Pass):
 
     @property
     def suffix(self) -> str:
-        """Ends the names of the tangents or cotangents that the outermost transform takes."""
+        """The suffix of the names of the outermost transform's tangents or cotangents."""
         depth = len(self.transforms)
         word = "_tangent" if self.transforms[-1].kind == "jvp" else "_cotangent"
         return word if depth == 1 else f"{word}{depth}"
@@ -81,7 +85,7 @@ def encode(step: Step) -> str:
 
 @functools.lru_cache(256)
 def decode(text: str, names: str) -> Step:
-    """Also reads the JSON of earlier releases, which has fewer fields."""
+    """The inverse of `encode`. It also reads the JSON of earlier releases, with fewer fields."""
     given = names.split()
     fields = {"heads_first": False, "full_batch": False} | json.loads(text)
     fields["order"] = int("out_grad" in given)
@@ -150,17 +154,18 @@ def allocate_results(step: Step, operands: Tensors) -> Tensors:
         "value_grad": _laid_out_as(value, batch),
     }
     if step.bias_grad or step.term_grads or "sinks" in operands:
-        pairs, wide = results["query_grad"].shape[:-2], accumulator_dtype(query.dtype)
+        leading = results["query_grad"].shape[:-2]  # The batch axes and the heads.
+        accumulator = accumulator_dtype(query.dtype)
         if step.bias_grad:
-            shape = (*pairs[: step.mapped_axes], *operands["bias"].shape[step.mapped_axes :])
-            results["bias_grad"] = query.new_empty(shape, dtype=wide)
+            shape = (*leading[: step.mapped_axes], *operands["bias"].shape[step.mapped_axes :])
+            results["bias_grad"] = query.new_empty(shape, dtype=accumulator)
         if "sinks" in operands:
-            results["sinks_grad"] = query.new_empty(pairs, dtype=wide)
+            results["sinks_grad"] = query.new_empty(leading, dtype=accumulator)
         extents = {"t": query.shape[-2], "s": key.shape[-2]}
         extents["r"] = torch.sym_max(extents["t"] + extents["s"] - 1, 0)
-        for name in step.term_grads:  # Autograd sums each over the axes that its term lacks.
-            own = [extents[axis] for axis in AXES[name][1:]]
-            results[f"{name}_grad"] = query.new_empty(*pairs, *own, dtype=wide)
+        for name in step.term_grads:  # Autograd sums each over its term's broadcast axes.
+            term_shape = [extents[axis] for axis in AXES[name][1:]]
+            results[f"{name}_grad"] = query.new_empty(*leading, *term_shape, dtype=accumulator)
     return results
 
 
@@ -184,9 +189,9 @@ def _batch_shape(operands: Tensors) -> list[Any]:
 
 
 def _laid_out_as(x: torch.Tensor, batch: list[Any] | None, dim: Any = None) -> torch.Tensor:
-    """Returns an empty tensor like `x`, but for the batch shape and the dim that are given.
+    """Returns an empty tensor like `x`, with the given batch shape and last dim, if any.
 
-    As with torch's own attention, its heads and rows lie in the same order as those of `x`.
+    As with torch's own attention, its heads and rows are in the same memory order as those of `x`.
     """
     if batch is None and x.is_contiguous() and (dim is None or dim == x.shape[-1]):
         return torch.empty_like(x)

@@ -1,7 +1,8 @@
-"""functorch's private functions, which step out of a vmap and back in for about a microsecond.
+"""functorch's private functions, which leave a vmap level and re-enter it in a microsecond.
 
-The public way, an autograd.Function with a vmap rule, takes over a hundred. If a probe fails, no
-transform seems to be running: attention then takes the public way, and a loss takes the loop.
+The public way, an autograd.Function with a vmap rule, takes over a hundred. If a probe fails, these
+functions report that no transform is running. Attention then uses the public way, and a per-sample
+loss runs one example at a time.
 """
 
 import functools
@@ -35,7 +36,7 @@ _END_TRANSFORM = {
 def _vmap() -> None:
     x = sample(3, 2)
 
-    def within_torchs(column: torch.Tensor) -> torch.Tensor:
+    def inside_torch_vmap(column: torch.Tensor) -> torch.Tensor:
         name, level = innermost_transform()
         expect((name, level, transform_depth()) == ("Vmap", lone_vmap_level(), 1), "its stack")
         expect(is_mapped(column) and not is_mapped(x) and unwrap(x, level) is None, "its wrappers")
@@ -43,7 +44,7 @@ def _vmap() -> None:
         expect(outside_vmap(transform_depth) == 0, "stepping out of it")
         return wrap(outside_vmap(torch.cumsum, examples, 0), level)
 
-    expect(torch.vmap(within_torchs, 1, 1)(x).equal(x.cumsum(1)), "stepping back into it")
+    expect(torch.vmap(inside_torch_vmap, 1, 1)(x).equal(x.cumsum(1)), "stepping back into it")
     level = _start_vmap(3)
     sums = unwrap(wrap_innermost(x).sum(), level)
     randomness = _functorch.CVmapInterpreterPtr(transform := _innermost()).randomness()
@@ -57,7 +58,7 @@ def _vmap() -> None:
 
 @probe("the internals of torch.func.grad")
 def _grad() -> None:
-    """The level sees a rule of our own, and the level outside it sees the operation within."""
+    """The inner grad must use our backward rule, and the outer one that of the real operation."""
 
     class Square(SingleLevelFunction):  # type: ignore[misc]
         @staticmethod
@@ -177,7 +178,7 @@ def outside_grad(
 def reason_against_vmap() -> str | None:
     """Returns why the vectorised route cannot run on this torch, or None.
 
-    Its probes run here, before the loss does, because a loss may catch their errors.
+    Its probes run here, before the loss does, because the loss might catch their errors.
     """
     of_autograd = graph.HOOKS, graph.NODE_NUMBERS, modules.HOOKS
     return first_failure(_vmap, *of_autograd, operators.CALLED_BY_MODELS, VIEWS, WITHOUT_DATA)
@@ -212,7 +213,7 @@ def _end_transform() -> None:
 @probe("its dispatch keys")
 def _keys() -> None:
     def within_vmap(y: torch.Tensor) -> torch.Tensor:
-        expect(not _are_plain([x]), "a transform has none")
+        expect(not _are_plain([x]), "vmap sets no dispatch key")
         return y
 
     x = sample(2)

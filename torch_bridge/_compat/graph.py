@@ -23,7 +23,7 @@ def HOOKS() -> None:
     hooks = (lambda x: x), (lambda x: x)
     with torch.autograd.graph.saved_tensors_hooks(*hooks):
         expect(saved_tensor_hooks() == hooks, "they cannot be read")
-    expect(saved_tensor_hooks() is None, "some seem to stay")
+    expect(saved_tensor_hooks() is None, "they remain after their context")
 
 
 _autograd = HOOKS.names("torch._C._autograd")
@@ -62,7 +62,7 @@ function_of: Callable[[Any], type | None] = _functions.function(
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its support for torch.func, which is slower than a small layer."""
+    """Returns `function.apply` without its torch.func support, which is slow."""
     bare = getattr(super(torch.autograd.Function, function), "apply", function.apply)
     return _functions.function(bare, function.apply)
 
@@ -84,7 +84,7 @@ is_forward_grad_enabled: Callable[[], bool] = FORWARD_MODE.function("torch._C._i
 
 
 def nodes_up_to(last: Any) -> set[Any]:
-    """Returns a node of autograd's graph and all that it was computed from. None has none."""
+    """Returns a node of autograd's graph and all its ancestors. For None, the set is empty."""
     nodes, pending = set(), [last]
     while pending:
         if (node := pending.pop()) is not None and node not in nodes:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch_bridge._compat import functorch
 from torch_bridge._compat.probes import expect, find, probe, sample
 
-# A subclass's `__torch_function__`, to have none.
+# Assign this to a subclass's `__torch_function__` to disable it.
 NO_HANDLER = find("torch._C._disabled_torch_function_impl")
 
 
@@ -68,7 +68,7 @@ _functions, _dispatch = FUNCTION_MODES.names("torch._C"), _dispatch_modes.names(
 function_modes: Callable[[], list[Any]] = FUNCTION_MODES.function(
     "torch.overrides._get_current_function_mode_stack"
 )
-# A context without modes and subclasses' handlers, and one without the latter.
+# The first context disables modes and subclasses' handlers, and the second only the latter.
 no_function_handlers = FUNCTION_MODES.function("torch._C.DisableTorchFunction")
 no_subclass_handlers = FUNCTION_MODES.function("torch._C.DisableTorchFunctionSubclass")
 
@@ -88,7 +88,7 @@ class ThreadState:
 
     def __init__(self, device_types: Iterable[str]) -> None:
         self._function_modes = _functions._len_torch_function_stack()
-        # A recomputation enters the default device's mode again, which loses the earlier one.
+        # A checkpoint's recomputation re-enters the default device's mode, overwriting its state.
         on_the_stack = function_modes() if self._function_modes else []
         self._devices = [(x, dict(vars(x))) for x in on_the_stack if hasattr(x, "old_device")]
         self._dispatch_modes = _dispatch._len_torch_dispatch_stack()

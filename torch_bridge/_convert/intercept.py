@@ -9,7 +9,7 @@ from torch_bridge._convert.mode import run_fused
 
 _STORED_MODULE = "torch_bridge._intercept"  # The name that pickled models hold.
 
-# In inference these skip their attention modules, unless a mode is on.
+# In inference these bypass their attention modules, unless a torch function mode is on.
 WITH_FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 
 
@@ -27,7 +27,7 @@ def original_class(module: nn.Module) -> type:
 
 @functools.cache
 def _converted_class(original: Any, implementation: str | None) -> Any:
-    """Makes the subclass. With a patched `forward`, a copy would call the first instance's."""
+    """Makes the subclass. A `forward` patched on the instance would break deepcopy."""
     only_for_inference = original in WITH_FAST_PATHS
 
     @functools.wraps(original.forward)

@@ -1,9 +1,9 @@
-"""The torch function mode that replaces torch's attention with ours, also in recomputations.
+"""The torch function mode that replaces torch's attention with ours, including in recomputation.
 
-A checkpoint runs part of a forward pass again during the backward pass, when the forward's mode is
-off. Whatever its name, it shows itself by turning gradients off, as an `autograd.Function` does,
-or by installing saved-tensor hooks. If attention runs in such a state, every autograd node that
-the forward pass created gets a hook that turns the mode back on while that node runs.
+A checkpoint reruns part of the forward pass during the backward pass, when our mode is off. Any
+implementation of checkpointing either turns gradients off, as an `autograd.Function` does, or
+installs saved-tensor hooks. If attention runs in such a state, every autograd node that the forward
+pass created gets a hook, which turns the mode back on while that node runs.
 """
 
 import functools
@@ -39,7 +39,7 @@ def run_fused(implementation: Any, forward: Callable[..., Any], args: Any, kwarg
             return forward(*args, **kwargs)
     outer = _eager_modes()
     if outer and outer[-1].implementation == implementation and outer[-1].is_on:
-        return forward(*args, **kwargs)  # Each further mode would slow every operation.
+        return forward(*args, **kwargs)  # A second mode would slow every operation.
     mode = _EagerMode(implementation)
     if (hooks := graph.saved_tensor_hooks()) is not None:
         forward = _within_outer_checkpoint(hooks, forward, mode)
@@ -57,8 +57,8 @@ class _EagerMode(TorchFunctionMode):
         self.implementation, self.is_on = implementation, True
         self.state = _autograd_state()
         self._first_node = graph.next_node_number()
-        # After an attention that may be recomputed, we track every tensor that is computed. The
-        # module's return value is not enough: it may pass tensors on in attributes or objects.
+        # After an attention call that may be recomputed, we track every tensor that is computed.
+        # The module's return value is not enough: it may pass tensors on in attributes or objects.
         self._results: list[weakref.ref[torch.Tensor]] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,7 +68,7 @@ class _EagerMode(TorchFunctionMode):
         elif self._results is None:
             return func(*args, **kwargs) if kwargs else func(*args)
         else:
-            if func in _BACKWARD:  # A reentrant checkpoint, which may hold further ones.
+            if func in _BACKWARD:  # A reentrant checkpoint's backward, perhaps with nested ones.
                 self.resume_in_backward(args)
             result = func(*args, **(kwargs or {}))
         if self._results is not None:
@@ -79,6 +79,7 @@ class _EagerMode(TorchFunctionMode):
         return self.is_on
 
     def note_attention(self) -> None:
+        """Starts tracking results if this attention call may be inside a checkpoint."""
         if self._results is None and _autograd_state() != self.state:
             self._results = []
 
@@ -100,10 +101,10 @@ class _EagerMode(TorchFunctionMode):
 
 
 class _CompiledMode(TorchFunctionMode):
-    """torch.compile traces a checkpoint once, under this mode, and recomputes from the trace.
+    """Redirects attention under torch.compile, which recomputes a checkpoint from its trace.
 
     After a graph break a checkpoint runs untraced, and nothing turns the mode on for its
-    recomputation. Its attention is then left to torch in both passes.
+    recomputation. It then uses torch's attention in both passes.
     """
 
     def __init__(self, implementation: Any) -> None:
@@ -130,22 +131,22 @@ def _fused(implementation: Any, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def redirect_flex_attention() -> None:
-    """Makes torch's flex_attention obey these modes, in this process. Elsewhere it is unchanged."""
+    """Patches torch's flex_attention to call ours under these modes, and nowhere else."""
     FUNCTION_MODES.require()
     flex_hook.install(_flex_attention)
 
 
-def _flex_attention(torchs_own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _flex_attention(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
         for mode in reversed(function_modes()):
             if isinstance(mode, (_CompiledMode, _EagerMode)) and mode.redirects():
                 return flex_attention(*args, **kwargs, implementation=mode.implementation)
     elif (result := _flex_attention_if_on(args, kwargs)) is not None:
         return result
-    return torchs_own(*args, **kwargs)
+    return original(*args, **kwargs)
 
 
-@torch.compiler.disable  # Ours needs no compiler, and this spares it the mode.
+@torch.compiler.disable  # Ours needs no compiling, and Dynamo need not trace the mode.
 def _flex_attention_if_on(args: Any, kwargs: Any) -> Any:
     for mode in reversed(_eager_modes()):
         if mode.is_on:

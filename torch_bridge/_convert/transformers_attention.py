@@ -10,7 +10,7 @@ from torch_bridge._attention.entry import attention
 from torch_bridge._attention.packed import segment_ids
 from torch_bridge._convert.band import Band, band_of, densified
 from torch_bridge._convert.transformers_masks import expects_additive_masks, make_mask
-from torch_bridge._convert.transformers_models import BYSTANDERS, NAME, originals
+from torch_bridge._convert.transformers_models import HARMLESS_KEYWORDS, NAME, originals
 
 
 def register(implementation: str | None) -> str:
@@ -42,9 +42,9 @@ def _attend(
     band = band_of(attention_mask)
     if band and not (torch.jit.is_tracing() or band.shape[2:] == (query.shape[2], key.shape[2])):
         band = None
-    # transformers' sdpa drops the mask of a batch without padding, and goes by is_causal. In a few
-    # models, such as PaliGemma, the two disagree. The argument alone does not show that, because
-    # others pass is_causal=False whenever they have a mask.
+    # For a batch without padding, transformers' sdpa drops the mask and uses is_causal. In a few
+    # models, such as PaliGemma, the two disagree, and we follow sdpa. The module's own flag is
+    # checked too, because other models pass is_causal=False whenever they have a mask.
     disagrees = band and not band.is_additive and band.is_causal not in (is_causal, declared)
     if band and disagrees and not band.has_function and band.original_is_none():
         band = attention_mask = None
@@ -62,13 +62,13 @@ def _attend(
     else:
         # sdpa makes a boolean mask additive, to merge it with a position bias.
         is_additive = band.is_additive or (position_bias is not None and not band.is_full)
-        fills, lse = is_additive and s_aux is None, None
-        more = {**band.options, **packing, "bias": position_bias, "sinks": s_aux}
-        if fills and band.has_function:
-            out, lse = band.attend(query, key, value, **options, **more, return_residual=True)
+        fills_empty_rows, lse = is_additive and s_aux is None, None
+        masking = {**band.options, **packing, "bias": position_bias, "sinks": s_aux}
+        if fills_empty_rows and band.has_function:
+            out, lse = band.attend(query, key, value, **options, **masking, return_residual=True)
         else:
-            out = band.attend(query, key, value, **options, **more)
-        if fills and (empty_rows := band.empty_rows(lse)) is not None:
+            out = band.attend(query, key, value, **options, **masking)
+        if fills_empty_rows and (empty_rows := band.empty_rows(lse)) is not None:
             out = _fill_empty_rows(
                 out, attend, empty_rows, position_bias if band.is_additive else None
             )
@@ -82,37 +82,37 @@ def _segment_options(
     key: torch.Tensor,
     arguments: dict[str, Any],
 ) -> dict[str, torch.Tensor]:
-    """Returns the segment ids that keep packed sequences apart, if anything says that it is packed.
+    """Returns the segment ids that keep packed sequences apart, or {} if the batch is not packed.
 
     transformers puts packing into the mask only when the model runs without a cache. Its flash
     attention also reads `cu_seq_lens_q` and `position_ids`, whatever the mask.
     """
-    found = [] if band is None or band.segments is None else [band.segments]
+    all_ids = [] if band is None or band.segments is None else [band.segments]
     offsets, positions = arguments.get("cu_seq_lens_q"), arguments.get("position_ids")
     batch, _, length, _ = query.shape
     if offsets is not None and length == key.shape[2]:
         offsets = offsets.flatten().to(query.device)
         ids = segment_ids(offsets, batch * length).view(batch, length)
-        # A model hands its keywords to all its parts, also to those that attend to other tokens.
-        found.append(ids * (offsets[-1] == batch * length))
+        # A model passes its keywords to all its submodels, so ignore offsets for other tokens.
+        all_ids.append(ids * (offsets[-1] == batch * length))
     elif (
         positions is not None
         and "flash" in originals.get(id(getattr(module, "config", None)), "")
         and positions.shape == (batch, length) == (1, key.shape[2])
     ):
         ids = (positions == positions.min()).cumsum(-1)
-        found.append(ids if band is None or band.padding is None else ids * band.padding.all())
-    if not found:
+        all_ids.append(ids if band is None or band.padding is None else ids * band.padding.all())
+    if not all_ids:
         return {}
     # Both kinds of id rise along the row, so their sum changes wherever either does.
-    return dict.fromkeys(("query_segment_ids", "key_segment_ids"), sum(found[1:], found[0]))
+    return dict.fromkeys(("query_segment_ids", "key_segment_ids"), sum(all_ids[1:], all_ids[0]))
 
 
 def _applies_is_causal(module: torch.nn.Module, query: torch.Tensor) -> bool:
     """Whether the model's own attention applies `is_causal` when it is given no mask.
 
-    It does not for a single query, nor does transformers' eager attention. Eager attention from
-    another package may.
+    No implementation does for a single query, and transformers' eager attention never does. Eager
+    attention from another package may.
     """
     config = getattr(module, "config", None)
     is_builtin = type(module).__module__.startswith("transformers.")
@@ -122,10 +122,10 @@ def _applies_is_causal(module: torch.nn.Module, query: torch.Tensor) -> bool:
 def _fill_empty_rows(
     out: torch.Tensor, attend: Any, empty_rows: Any, position_bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """Gives the queries that see no key, as in left padding, what an additive mask gives them.
+    """Gives queries that see no key, as in left padding, the output that an additive mask would.
 
     Such a mask adds the lowest float to every score of the row, so the row averages all values.
-    It matters where the loss reads that row, as when the first real token has a label.
+    That matters if the loss reads the row, as when the first real token has a label.
     """
     is_empty, lengths = empty_rows
     dtype = torch.promote_types(out.dtype, torch.float32)
@@ -143,7 +143,7 @@ def _refuse_unknown(module: torch.nn.Module, others: dict[str, Any]) -> None:
             "the attention weights; call model.set_attn_implementation('eager') to get them"
         )
     for name, x in others.items():
-        if isinstance(x, torch.Tensor) and name not in BYSTANDERS:
+        if isinstance(x, torch.Tensor) and name not in HARMLESS_KEYWORDS:
             raise ValueError(
                 f"jaxattn cannot honour the argument {name!r} of {type(module).__name__}; remove "
                 "it, or if the model passes it itself, use attn_implementation='eager'"

@@ -21,7 +21,7 @@ _OLDEST, _FIRST_UNKNOWN = (5, 17), (6, 0)
 
 # Models pass their forward's keywords on to the attention function. These ones are safe to accept:
 # they do not affect attention, or are covered by the mask or the segment ids.
-BYSTANDERS = frozenset(
+HARMLESS_KEYWORDS = frozenset(
     {
         "cache_position",
         "cu_seq_lens_k",
@@ -43,7 +43,7 @@ BYSTANDERS = frozenset(
 )
 _EAGER_ONLY = {"softcap", "s_aux"}  # transformers' sdpa ignores or refuses these.
 _OPERANDS = {"query", "key", "value", "attention_mask", "position_bias"}
-_SUPPORTED = BYSTANDERS | _EAGER_ONLY | _OPERANDS | {"dropout", "scaling", "is_causal"}
+_SUPPORTED = HARMLESS_KEYWORDS | _EAGER_ONLY | _OPERANDS | {"dropout", "scaling", "is_causal"}
 
 # The attention that each converted config had before, by the config's id. An attribute would be
 # saved in config.json.
