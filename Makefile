@@ -140,8 +140,9 @@ test-newest: newest-wheel
 	cd build/newest && $(NEWEST) -m pytest -n auto --maxprocesses 8 --dist worksteal \
 		$(NEWEST_TESTS) $(ARGS)
 
+# The plugin can be published later than its jax. The one test that needs it is then skipped.
 test-newest-jax: newest-wheel
-	$(call fetch_cuda_plugin,$(NEWEST))
+	-$(call fetch_cuda_plugin,$(NEWEST))
 	cd build/newest && $(NEWEST) -m pytest -n auto --dist worksteal $(JAX_TESTS) $(ARGS)
 
 # The torch tests on the oldest torch that pyproject.toml declares.
