@@ -99,7 +99,7 @@ def lenient_promotion():
 @pytest.fixture(autouse=True)
 def unchecked_emulator(monkeypatch):
     """These tests check the emulated kernels themselves. test_self_check.py overrides this."""
-    monkeypatch.setattr(emulator, "prove", lambda variant, gpu: None)
+    monkeypatch.setattr(emulator, "run_self_check", lambda variant, gpu: None)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -40,7 +40,7 @@ def refusal(variant: Variant, gpu: object = None) -> None:
     """Returns None: the kernels support every variant within the limits of all back ends."""
 
 
-def prove(variant: Variant, gpu: object = None) -> None:
+def run_self_check(variant: Variant, gpu: object = None) -> None:
     """Does nothing: unlike the CUDA kernels, these are built and tested ahead of time."""
 
 

@@ -31,7 +31,7 @@ class FusedBackend(Protocol):
     def refusal(self, variant: Variant, gpu: Gpu | None = None) -> str | None:
         """Says why it has no kernels for this variant, or returns None if it has."""
 
-    def prove(self, variant: Variant, gpu: Gpu | None = None) -> None:
+    def run_self_check(self, variant: Variant, gpu: Gpu | None = None) -> None:
         """Raises UnavailableError if this variant's kernels fail their self-check."""
 
     def run(self, call: Call, buffers: Arrays) -> Arrays: ...
@@ -104,7 +104,7 @@ def choose(
         if spec := cuda_spec(name, device):
             specs.require_dtype(spec, variant.dtype)
         if variant.head_dim and variant.value_dim:  # An empty call runs no kernel.
-            FUSED[name].prove(variant, device)
+            FUSED[name].run_self_check(variant, device)
     except UnavailableError as error:
         if requested is not None:
             raise _unavailable(requested, error) from None

@@ -20,7 +20,7 @@ class Arithmetic(NamedTuple):
     chunk: int  # The most terms that one product may add, because it may add them serially.
     drift: float  # The error that each of those terms can add.
     scaling_error: float  # The squared norm's error from multiplying a factor by its weight.
-    most_error: float  # A squared norm with a larger relative error needs the direct path.
+    max_error: float  # A squared norm with a larger relative error needs the direct path.
 
     def gram_error(self, *widths: int) -> float:
         """The relative error of a product of Gram entries, for factors of these widths."""
@@ -29,11 +29,11 @@ class Arithmetic(NamedTuple):
 
 
 # Rounding to nearest. A clipped example's norm falls short of the clip norm by at most 5e-5 of it.
-IEEE = Arithmetic(chunk=128, drift=1 / 8, scaling_error=0, most_error=840)
+IEEE = Arithmetic(chunk=128, drift=1 / 8, scaling_error=0, max_error=840)
 # Tensor cores multiply 16-bit values exactly, but truncate each term to half an eps of the running
 # sum, and that sum to one eps after every eighth term. A weighted factor keeps 16 bits, as a high
 # and a low bfloat16 part. The shortfall is at most 1e-3, a quarter of a bfloat16 rounding.
-TENSOR_CORES = Arithmetic(chunk=512, drift=5 / 8, scaling_error=256, most_error=2**14)
+TENSOR_CORES = Arithmetic(chunk=512, drift=5 / 8, scaling_error=256, max_error=2**14)
 
 
 class SquaredNorms(NamedTuple):
@@ -112,7 +112,7 @@ def clipping_weights(
     squares: SquaredNorms,
     max_norm: Array,
     limits: Any,
-    most_error: float,
+    max_error: float,
     rule: str = "flat",
 ) -> tuple[Array, Array]:
     """Returns the rule's weights, and a mask of the examples whose norms are exact enough to use.
@@ -140,11 +140,11 @@ def clipping_weights(
     )
     if rule == "automatic":  # A weight above 1 must not make a factor overflow.
         is_trusted = is_trusted & (weights < float(limits.max) ** 0.5)
-    is_certain = error / most_error <= value
+    is_certain = error / max_error <= value
     if value.ndim == 1:
         return weights, is_trusted & is_certain
     if rule == "per_layer":  # A group that is surely within its bound needs no exact norm.
-        is_total_certain = error.sum(0) / most_error <= value.sum(0)
+        is_total_certain = error.sum(0) / max_error <= value.sum(0)
         is_certain = is_certain | ((weights == 1) & is_total_certain[None])
     return weights, (is_trusted & is_certain).all(0)
 

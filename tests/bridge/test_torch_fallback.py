@@ -43,7 +43,7 @@ def without_back_ends(monkeypatch, device):
         raise RuntimeError(f"Unknown backend {backend}")
 
     local_devices = jax.local_devices
-    monkeypatch.setattr(selection.FUSED[device], "prove", fail)
+    monkeypatch.setattr(selection.FUSED[device], "run_self_check", fail)
     monkeypatch.setattr(jax, "local_devices", no_devices)
     monkeypatch.setattr(through_jax, "run", only_if_named)
     passes._warn_once_of_torch.cache_clear()

@@ -55,7 +55,7 @@ def weights_of(norms, max_norm, rule, error=None):
     squares = SquaredNorms(value, error, np.zeros_like(value))
     with np.errstate(all="ignore"):
         limits = np.finfo(np.float32)
-        return clipping_weights(np, squares, np.float32(max_norm), limits, IEEE.most_error, rule)
+        return clipping_weights(np, squares, np.float32(max_norm), limits, IEEE.max_error, rule)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from tests.cuda.support import KERNEL_FAULT
 from tests.support import assert_close, assert_conforms, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
-PROVE = emulator.prove  # The tests' own fixture turns the self-check off.
+RUN_SELF_CHECK = emulator.run_self_check  # The tests' own fixture turns the self-check off.
 
 
 def every_kind_of_score(op, score, head, query, key, diagonal, dense, other_diagonal, *masks):
@@ -100,7 +100,7 @@ def test_this_gpu_passes_the_self_check(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_users_function_passes_the_self_check_and_conforms(monkeypatch, name):
-    monkeypatch.setattr(emulator, "prove", PROVE)
+    monkeypatch.setattr(emulator, "run_self_check", RUN_SELF_CHECK)
     assert_conforms(dataclasses.replace(CASES[name][0], dtype="bfloat16"), "cuda_emulator")
 
 

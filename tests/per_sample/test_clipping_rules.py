@@ -66,7 +66,7 @@ def assert_clipped(found, grads, groups):
 @pytest.fixture(params=["ghost norms", "direct path"])
 def path(request, monkeypatch):
     if request.param == "direct path":
-        monkeypatch.setattr("torch_bridge._factors.factored.Factored.most_error", 1e-9)
+        monkeypatch.setattr("torch_bridge._factors.factored.Factored.max_error", 1e-9)
     else:
         monkeypatch.delattr(Total, "_add_directly")
 

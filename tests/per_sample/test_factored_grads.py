@@ -206,13 +206,13 @@ def test_every_result_of_terms_that_cancel(monkeypatch, branch, length):
 
 @pytest.mark.parametrize("name", ["tied_module", "padding", "applied_twice", "conv2d"])
 def test_the_float64_route_reads_every_kind_of_layer(monkeypatch, name):
-    monkeypatch.setattr("torch_bridge._factors.factored.Factored.most_error", 0)
+    monkeypatch.setattr("torch_bridge._factors.factored.Factored.max_error", 0)
     model, batch = CASES[name][0](), {"x": CASES[name][1]()}
     assert_factored_like(factored_grads(loss, model, batch), loop_grads(loss, model, batch))
 
 
 def test_the_float64_route_reads_experts(monkeypatch):
-    monkeypatch.setattr("torch_bridge._factors.factored.Factored.most_error", 0)
+    monkeypatch.setattr("torch_bridge._factors.factored.Factored.max_error", 0)
     model = Function(lambda m, x: x[0, :, None].bmm(m.w[(x[0, :, 0] > 0).long()]), w=(3, 20, 30))
     batch = {"x": torch.randn(4, 3, 20)}
     grads = factored_grads(loss, model, batch)
@@ -222,7 +222,7 @@ def test_the_float64_route_reads_experts(monkeypatch):
 
 @pytest.mark.parametrize("name", ["tied_module", "conv2d"])
 def test_the_default_device_is_never_used(monkeypatch, name):
-    """Here it is `meta`, which has no values. A low `most_error` also runs the fallbacks."""
+    """Here it is `meta`, which has no values. A low `max_error` also runs the fallbacks."""
     model, batch = CASES[name][0](), {"x": CASES[name][1]()}
     direction = {name: torch.randn_like(p) for name, p in model.named_parameters()}
 
@@ -236,8 +236,8 @@ def test_the_default_device_is_never_used(monkeypatch, name):
         total = grads.weighted_sum([1.0, 0, 2, 3, 4])
         return *results(grads, direction), grads.norms(True), total, sums, chosen
 
-    for most_error in (1000, 1e-9):
-        monkeypatch.setattr("torch_bridge._factors.factored.Factored.most_error", most_error)
+    for max_error in (1000, 1e-9):
+        monkeypatch.setattr("torch_bridge._factors.factored.Factored.max_error", max_error)
         expected = run()
         with torch.device("meta"):
             found = run()

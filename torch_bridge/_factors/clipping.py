@@ -73,7 +73,7 @@ class Total:
         squares = factored.squared_norms(groups)
         if scale != 1:
             squares = SquaredNorms(*(x * scale**2 for x in squares))
-        weights, is_trusted = self._rule.weights(squares, limits, factored.most_error)
+        weights, is_trusted = self._rule.weights(squares, limits, factored.max_error)
         if scale != 1:  # A scaled weight near underflow would lose its precision.
             weights = weights * scale
             is_normal = (weights == 0) | (weights.abs() > limits.tiny / limits.eps)

@@ -70,10 +70,10 @@ class Factored:
         return [block for part in self.parts for block in part]
 
     @property
-    def most_error(self) -> float:
+    def max_error(self) -> float:
         """The relative error, in units of eps, up to which a squared norm can be trusted."""
         roundings = (arithmetic.arithmetic_of(block.like) for block in self.blocks)
-        return max((x.most_error for x in roundings), default=IEEE.most_error)
+        return max((x.max_error for x in roundings), default=IEEE.max_error)
 
     def squared_norms(self, groups: ParameterGroups | None = None) -> SquaredNorms:
         """Returns `[examples]` or `[groups, examples]` in float64, without forming a gradient."""

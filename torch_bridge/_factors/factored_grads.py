@@ -168,7 +168,7 @@ class FactoredGrads:
         value, error, underflow = map(torch.atleast_2d, factored.squared_norms(groups))
         is_trusted = (
             (value + error).isfinite()
-            & (error <= factored.most_error * value)
+            & (error <= factored.max_error * value)
             & (underflow <= eps * value + _NEGLIGIBLE)
         )
         return value, (~is_trusted).any(0).nonzero()[:, 0].tolist()

@@ -32,11 +32,11 @@ class ClippingRule(NamedTuple):
         return self.clipping.groups if self.clipping.rule == "per_layer" else None
 
     def weights(
-        self, squares: SquaredNorms, limits: torch.finfo, most_error: float
+        self, squares: SquaredNorms, limits: torch.finfo, max_error: float
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the weights, and a mask of the examples whose norm is certain enough for them."""
         bounds, rule = self._bounds(squares.value), self.clipping.rule
-        weights, is_trusted = clipping_weights(torch, squares, bounds, limits, most_error, rule)
+        weights, is_trusted = clipping_weights(torch, squares, bounds, limits, max_error, rule)
         if not self.weight_fn:
             return weights, is_trusted
         value, error, underflow = squares

@@ -81,7 +81,7 @@ def probe(gpu: object = None) -> str:
     )
 
 
-def prove(variant: Variant, gpu: object = None) -> None:
+def run_self_check(variant: Variant, gpu: object = None) -> None:
     self_check.require_passing(variant, EmulatedGpu(spec()))
 
 

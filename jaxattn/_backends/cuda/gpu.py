@@ -71,7 +71,7 @@ def probe(gpu: Gpu | None = None) -> str:
     return f"sm{spec.arch}, NVRTC {nvrtc.version()}, {families.requested_family()} kernels"
 
 
-def prove(variant: Variant, gpu: Gpu | None = None) -> None:
+def run_self_check(variant: Variant, gpu: Gpu | None = None) -> None:
     if gpu := gpu or _gpu_of_jax():
         self_check.require_passing(variant, gpu)
 

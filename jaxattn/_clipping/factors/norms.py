@@ -79,8 +79,8 @@ def norms_and_weights(
         *jnp.unstack(grouping.select(order).reduce(jnp.concatenate(parts)), axis=1)
     )
     limits = jnp.finfo(dtype if all(x.dtype == jnp.float64 for x in factors) else jnp.float32)
-    most_error = products.arithmetic(*factors).most_error
-    weights, is_trusted = rules.weights(rule, squares, max_norms[:, None], limits, most_error)
+    max_error = products.arithmetic(*factors).max_error
+    weights, is_trusted = rules.weights(rule, squares, max_norms[:, None], limits, max_error)
     return squares.value, weights, is_trusted
 
 

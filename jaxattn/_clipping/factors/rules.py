@@ -12,13 +12,11 @@ Rule = str | Callable[[jax.Array], jax.Array]  # A function maps each norm to it
 
 
 def weights(
-    rule: Rule, squares: clipping.SquaredNorms, max_norms: jax.Array, limits: Any, most_error: float
+    rule: Rule, squares: clipping.SquaredNorms, max_norms: jax.Array, limits: Any, max_error: float
 ) -> tuple[jax.Array, jax.Array]:
     """The weights, `[norms, b]`, and the examples whose norms are certain enough to use them."""
     name = rule if isinstance(rule, str) else "flat"
-    chosen, is_trusted = clipping.clipping_weights(
-        jnp, squares, max_norms, limits, most_error, name
-    )
+    chosen, is_trusted = clipping.clipping_weights(jnp, squares, max_norms, limits, max_error, name)
     if isinstance(rule, str):
         return chosen, is_trusted
     value, error, underflow = squares
