@@ -41,7 +41,7 @@ class Ledger:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_children": Children(), **state})
 
-    def remember(self, **fields: Any) -> None:
+    def update_mechanism(self, **fields: Any) -> None:
         """Updates fields of the mechanism's state, which checkpoints hold."""
         self.mechanism = self.mechanism._replace(**fields)
 
@@ -58,13 +58,13 @@ class Ledger:
                 f"the budget so far was spent {'without' if by_group else 'with'} group_by, so its "
                 "epsilon protects another unit. Resume with the same group_by, or use a new engine"
             )
-        self.remember(by_group=by_group)
+        self.update_mechanism(by_group=by_group)
 
     def spend(self, noise_multiplier: float, sample_rate: float) -> None:
         """Accounts for one step, and advances the noise counter so that the step's noise is new."""
         accountant = self.accountant
         if self.mechanism.segment:
-            self.remember(segment=None)
+            self.update_mechanism(segment=None)
         self._name_next_step(noise_multiplier, sample_rate)
         if not self.has_custom_accountant():
             # Opacus pops the last entry to extend it, so an interrupt could lose that entry.
@@ -104,7 +104,7 @@ class Ledger:
         else:
             self.spend(noise_multiplier, rate)
         randomness.turns = turn + 1
-        self.remember(segment=segment)
+        self.update_mechanism(segment=segment)
 
     def lower_last_multiplier(self, noise_multiplier: float) -> None:
         """Changes the last step's recorded noise multiplier to at most `noise_multiplier`."""
@@ -143,7 +143,7 @@ class Ledger:
         """Returns how many steps of the history each run took, by the run's name."""
         return histories.lengths(self._valid_lineage(), steps_in(self.accountant.history))
 
-    def counts(self, runs: Mapping[str, int]) -> bool:
+    def includes_steps(self, runs: Mapping[str, int]) -> bool:
         """Whether the history counts all these steps, given as a number for each run's name."""
         missing = collections.Counter[str]()
         for sign, counted in ((1, runs), (-1, self.runs())):
@@ -156,7 +156,7 @@ class Ledger:
 
     def require_childrens_steps(self) -> None:
         """Raises if a copy of the engine in a child process has taken steps that are missing."""
-        if not self.counts(self._children.runs()):
+        if not self.includes_steps(self._children.runs()):
             raise RuntimeError(
                 "a child process has trained with a copy of this engine, and its steps are not "
                 "counted here. Ask for epsilon in that process, or save its engine.state_dict() "
@@ -181,7 +181,7 @@ class Ledger:
         draft.load_state_dict(state[ACCOUNTANT])
         return parse_progress(draft.history, (state[COUNTS] or {}) if COUNTS in state else None)
 
-    def adopt(self, saved: Progress) -> None:
+    def merge(self, saved: Progress) -> None:
         """Adds a saved run's budget, and resumes at its position unless this run is further on."""
         own = self.progress()
         history, lineage = histories.merged(own[:2], saved[:2])
@@ -193,11 +193,11 @@ class Ledger:
         for run in (own, saved):
             if run.history == history and run.turns >= max(saved.turns, own.turns):
                 segment = run.mechanism.segment
-        self.remember(segment=None)
+        self.update_mechanism(segment=None)
         self._lineage, self.accountant.history = lineage, history
         self._steps_seen = steps_in(history)
         self.randomness.turns = max(saved.turns, own.turns)
-        self.remember(
+        self.update_mechanism(
             adaptive_bound=saved.mechanism.adaptive_bound or own.mechanism.adaptive_bound,
             loss_scale=saved.mechanism.loss_scale or own.mechanism.loss_scale,
             has_skipped=saved.mechanism.has_skipped or own.mechanism.has_skipped,

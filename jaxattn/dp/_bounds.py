@@ -86,4 +86,4 @@ class Bounds:
             count, noise, batch_size = pending
             noisy = float(np.asarray(count)) + noise
             bound = self.adaptive.next_bound(self.sensitivity, noisy, batch_size)
-            self._ledger.remember(adaptive_bound=bound)
+            self._ledger.update_mechanism(adaptive_bound=bound)

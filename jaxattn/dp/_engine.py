@@ -221,7 +221,7 @@ class PrivacyEngine:
         """Resumes from `state_dict`. Going back to an earlier state refunds no budget."""
         with self._lock:
             self._bounds.apply_pending_count()
-            self._ledger.adopt(self._ledger.parse(_options.unpacked(state)))
+            self._ledger.merge(self._ledger.parse(_options.unpacked(state)))
 
     def _release(self, sums: Sums, clipped: ClippedBatch, sensitivity: float) -> list[jax.Array]:
         """Returns the noisy gradients. It uses up the batch and the budget before drawing noise."""

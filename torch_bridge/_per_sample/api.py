@@ -177,7 +177,7 @@ def clipped_grad_sum(
     rule = ClippingRule(check_clipping(clipping, max_grad_norm, list(objective.parameters)))
     routes = Routes(objective, examples, microbatch_size, in_pieces=True)
     grads, norms, losses, aux = _add_up(routes, Total(objective.parameters, rule), examples.count)
-    zero_norms.look(objective, examples, microbatch_size, norms)
+    zero_norms.check_for_mixing(objective, examples, microbatch_size, norms)
     routes.warn("clipped_grad_sum")
     result = ClippedSum(grads, norms, losses)
     return (result, aux) if has_aux else result
@@ -216,7 +216,7 @@ def clip_and_sum(
     total = Total(objective.parameters, rule, sink, saturates_norms=loss_scale is not None)
     results = _add_up(routes, total, examples.count, group_sizes, 1 / (loss_scale or 1))
     # An optimizer step may follow, so this check is worth synchronising with the GPU.
-    zero_norms.look(objective, examples, microbatch_size, results[1], may_wait=True)
+    zero_norms.check_for_mixing(objective, examples, microbatch_size, results[1], may_wait=True)
     routes.warn("clipped_grad_sum")
     return ClippedBatch(*results, rule.sensitivity)
 

@@ -287,7 +287,7 @@ class PrivacyEngine:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resumes from `state_dict`, before or after `make_private`. It refunds no budget."""
-        self._ledger.adopt(self._ledger.parse(state))
+        self._ledger.merge(self._ledger.parse(state))
 
     def save_checkpoint(
         self,

@@ -69,7 +69,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
     @loss_scale.setter
     def loss_scale(self, scale: float | None) -> None:
         checked = None if scale is None else check_positive("loss_scale", scale)
-        self._ledger.remember(loss_scale=checked)
+        self._ledger.update_mechanism(loss_scale=checked)
 
     @overload
     def backward(
@@ -165,7 +165,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         batch = accumulator.consume_batch()
         self._noisy_step.take(pending, batch, parameters, multiplier, divisor)
         if accumulator.sampler.has_skipped and not self._ledger.mechanism.has_skipped:
-            self._ledger.remember(has_skipped=True)
+            self._ledger.update_mechanism(has_skipped=True)
             warnings.warn(_misuse.SKIPPED_BATCH, stacklevel=3)
         if self.step_hook:
             self.step_hook(self)
@@ -217,7 +217,7 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
         first, *others = map(dict, state_dict["param_groups"])
         state = {**state_dict, "param_groups": [first, *others]}
         if BUDGET in first:
-            self._ledger.adopt_from_optimizer(*first.pop(BUDGET))
+            self._ledger.merge_from_optimizer(*first.pop(BUDGET))
         elif not self._ledger.accountant.history:
             warnings.warn(
                 "this optimizer state holds no privacy budget, so epsilon counts from zero. If it "

@@ -30,7 +30,7 @@ class _History:
 _histories = weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, _History]]()
 
 
-def look(
+def check_for_mixing(
     objective: Objective,
     examples: Examples,
     microbatch_size: int | None,

@@ -60,7 +60,7 @@ def restore(contents: Any, parts: Parts, ledger: Ledger, options: dict[str, Any]
         contents = contents | {_OPTIMIZER: state}
     weights = sharded_weights(weights, parts.module)
 
-    ledger.adopt(progress)
+    ledger.merge(progress)
     for key, part in parts.optional().items():
         part.load_state_dict(contents[key])
     for name, owner in parts.scheduled().items():

@@ -42,7 +42,7 @@ class EarlierStages:
     def warn_if_uncounted(self, ledger: Ledger, stacklevel: int) -> None:
         expected, optimizer_was_used = self._expected, self._optimizer_was_used
         self._expected, self._optimizer_was_used = {}, False
-        if expected and not ledger.counts(expected):
+        if expected and not ledger.includes_steps(expected):
             warnings.warn(_OTHER_ENGINE, stacklevel=stacklevel + 1)
         elif optimizer_was_used and not ledger.accountant.history:
             warnings.warn(_USED_OPTIMIZER, stacklevel=stacklevel + 1)

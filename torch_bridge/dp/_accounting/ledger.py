@@ -40,7 +40,7 @@ class Ledger(ledger.Ledger):
             loader.batch_sampler.resume(self._resumed)
         # A new run has its own settings, and its data may put an example in another pool.
         if not self._is_just_loaded:
-            self.remember(adaptive_bound=None, loss_scale=None, segment=None)
+            self.update_mechanism(adaptive_bound=None, loss_scale=None, segment=None)
         self._loader, self._is_just_loaded = loader, False
 
     def warn_of_earlier_stages(self, stacklevel: int) -> None:
@@ -81,17 +81,17 @@ class Ledger(ledger.Ledger):
         accountant = {**state[ACCOUNTANT], "mechanism": self.accountant.mechanism()}
         return self.parse({**state, ACCOUNTANT: accountant})
 
-    def adopt_from_optimizer(self, state: Mapping[str, Any]) -> None:
-        """Like `adopt`, but starts a whole epoch, since frameworks skip finished steps anyway."""
+    def merge_from_optimizer(self, state: Mapping[str, Any]) -> None:
+        """Like `merge`, but starts a whole epoch, since frameworks skip finished steps anyway."""
         saved = self.parse_for_any_accountant(state)
         # Frameworks reload the current state, to move it between devices.
         if (saved.history, state[COUNTS]) != (self.accountant.history, self.state_dict()[COUNTS]):
-            self.adopt(saved._replace(position=Position(saved.position.next_batch, 0)))
+            self.merge(saved._replace(position=Position(saved.position.next_batch, 0)))
 
     def take_from(self, optimizer: Any) -> None:
-        """Adopts the budget that a private optimizer's state has left in a plain optimizer."""
+        """Merges the budget that a private optimizer's state has left in a plain optimizer."""
         if BUDGET in (group := optimizer.param_groups[0]):
-            self.adopt_from_optimizer(*group[BUDGET])
+            self.merge_from_optimizer(*group[BUDGET])
             del group[BUDGET]
 
     def take_from_later_loads(self, optimizer: Any) -> None:

@@ -115,7 +115,7 @@ def intercepting_grad_scalers(ledger: Ledger, passes: Callable[[float | None], R
         return context.run(passes, ledger.mechanism.loss_scale)
     except _ScalerInLoss as signal:
         _PATCH.require_complete()
-        ledger.remember(loss_scale=check_positive("loss_scale", signal.scaler.get_scale()))
+        ledger.update_mechanism(loss_scale=check_positive("loss_scale", signal.scaler.get_scale()))
     return context.run(passes, ledger.mechanism.loss_scale)
 
 

@@ -43,7 +43,7 @@ class NoisyStep:
     @bound.setter
     def bound(self, bound: Any) -> None:
         if self._adaptive:
-            self.ledger.remember(adaptive_bound=check_positive("max_grad_norm", bound))
+            self.ledger.update_mechanism(adaptive_bound=check_positive("max_grad_norm", bound))
         self._bound = bound
 
     def check(self, multiplier: float) -> None:

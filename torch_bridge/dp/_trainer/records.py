@@ -43,7 +43,7 @@ class Records:
             path = Path(folder, BUDGET_FILE).resolve()
             if path in self._warned_of or not path.is_file():
                 continue
-            if self._engine._ledger.counts(runs := self._runs_in(path)):
+            if self._engine._ledger.includes_steps(runs := self._runs_in(path)):
                 continue
             self._warned_of.add(path)
             if folder is source:
@@ -85,7 +85,7 @@ class Records:
         if not self._cached or self._cached[:2] != progress:
             self._cached = _CachedReport(*progress, self._engine.report(self._delta))
         report = self._cached.report
-        if ledger.counts(self._earlier_runs):
+        if ledger.includes_steps(self._earlier_runs):
             return report
         return dataclasses.replace(report, not_covered=(_EARLIER_STAGE, *report.not_covered))
 
