@@ -17,7 +17,7 @@ from tests.bridge.support import loop_grads
 from tests.bridge.tiny_models import EXAMPLES, TOKENS, loss, output
 from tests.support import ROOT
 from torch_bridge import clipped_grad_sum
-from torch_bridge._convert.transformers_models import parts_of
+from torch_bridge._convert.transformers_models import config_groups
 from torch_bridge._per_sample.vmap.slow_way import SlowWay
 
 dp = pytest.importorskip("torch_bridge.dp")  # It needs Opacus.
@@ -57,7 +57,7 @@ def build(kind, attention):
         if kind in SAMPLE:
             raise
         pytest.skip(f"{kind} cannot be built: {error}")
-    if attention is None and {part.original for part in parts_of(model)} == {"eager"}:
+    if attention is None and {group.original for group in config_groups(model)} == {"eager"}:
         pytest.skip(f"only eager attention computes {kind}, and the other case covers that")
     if not torch.equal(output(model, batch), output(model, batch)):
         pytest.skip(f"{kind} is random even in evaluation mode")

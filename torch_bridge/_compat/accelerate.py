@@ -72,12 +72,12 @@ def is_wrapper(x: Any) -> bool:
     return library_of(x, "accelerate") is not None
 
 
-def optimizer_within(wrapper: Any) -> Any:
+def wrapped_optimizer(wrapper: Any) -> Any:
     member("accelerate", wrapper, "scaler")  # Check now that it exists, since it is replaced later.
     return member("accelerate", wrapper, "optimizer")
 
 
-def put_within(wrapper: Any, optimizer: Any) -> None:
+def replace_wrapped_optimizer(wrapper: Any, optimizer: Any) -> None:
     """Makes the wrapper step and save `optimizer`, without a gradient scaler."""
     wrapper.optimizer, wrapper.scaler = optimizer, None
     saved, own = (x.state_dict()["param_groups"][0].keys() for x in (wrapper, optimizer))

@@ -46,7 +46,7 @@ def indexes_a_mask(func: Any, args: Any) -> bool:
 
 
 @functools.cache
-def body_of(function: Any) -> Callable[..., Any]:
+def without_mode_check(function: Any) -> Callable[..., Any]:
     """Returns a copy of a Python function of torch's that skips its `__torch_function__` check.
 
     A mode is off while it handles a call. By turning itself back on and calling this copy, it sees
@@ -59,7 +59,7 @@ def body_of(function: Any) -> Callable[..., Any]:
 
 
 @probe("how multi_head_attention_forward calls a torch function mode")
-def multi_head_attention_opens() -> None:
+def MULTI_HEAD_ATTENTION() -> None:
     class Recording(TorchFunctionMode):
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -71,7 +71,7 @@ def multi_head_attention_opens() -> None:
     x, weight = torch.ones(1, 1, 1, device="cpu"), torch.ones(3, 1, device="cpu")
     arguments = x, x, x, 1, 1, weight, None, None, None, False, 0.0, weight[:1], None
     with Recording():
-        body_of(F.multi_head_attention_forward)(*arguments)
+        without_mode_check(F.multi_head_attention_forward)(*arguments)
     expect(
         F.multi_head_attention_forward not in calls and F.linear in calls,
         "a mode cannot see the calls inside it",

@@ -40,7 +40,7 @@ def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
     return _torch._disable_current_modes()
 
 
-def past_any_modes() -> contextlib.AbstractContextManager[None]:
+def try_no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
     """Like `no_dispatch_modes`, but leaves the modes on if this torch cannot suspend them."""
     is_needed = has_dispatch_modes() and SUSPENSION.holds
     return no_dispatch_modes() if is_needed else contextlib.nullcontext()

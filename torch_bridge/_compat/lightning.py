@@ -24,7 +24,7 @@ def trains_in_child_processes(strategy: Any) -> bool:
     return member(library, strategy, "_start_method") != "popen"
 
 
-def refuse_if_driving(optimizer: Any) -> None:
+def refuse_if_run_by_trainer(optimizer: Any) -> None:
     """Raises if a Lightning Trainer that holds `optimizer` is on the call stack.
 
     Call this when Lightning has not set `STRATEGY` on a wrapper of the optimizer. The stack is then

@@ -29,7 +29,7 @@ def PACKING() -> None:
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             calls.append((func, args))
-            if func is torch.Tensor.size and is_asked_by_padding():
+            if func is torch.Tensor.size and is_called_by_pad_packed():
                 return Longest(func(*args))
             return func(*args, **kwargs or {})
 
@@ -53,7 +53,7 @@ def PACKING() -> None:
     )
 
 
-def is_asked_by_padding() -> bool:
+def is_called_by_pad_packed() -> bool:
     """Whether the call that a `__torch_function__` is handling comes from `pad_packed_sequence`."""
     frame: Any = inspect.currentframe()
     frame = frame.f_back

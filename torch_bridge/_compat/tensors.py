@@ -62,9 +62,9 @@ def VIEWS() -> None:
     swap_contents(x, y)
     expect((len(x), len(y)) == (3, 2), "a swap has no effect")
     storage = x.untyped_storage()
-    alone, view = users_of(storage), x[1:]
+    alone, view = count_tensors_in(storage), x[1:]
     expect(base_of(view) is x and base_of(x) is None, "a view does not name its base")
-    expect((alone, users_of(storage)) == (1, 2), "a storage does not count its tensors")
+    expect((alone, count_tensors_in(storage)) == (1, 2), "a storage does not count its tensors")
 
 
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = VIEWS.function(
@@ -76,7 +76,7 @@ swap_contents: Callable[[torch.Tensor, torch.Tensor], None] = VIEWS.function(
 _use_count = VIEWS.function("torch._C._storage_Use_Count")
 
 
-def users_of(storage: torch.UntypedStorage) -> int:
+def count_tensors_in(storage: torch.UntypedStorage) -> int:
     """Returns how many tensors share this storage."""
     return _use_count(storage._cdata) - 1  # `storage` itself is one.
 

@@ -55,7 +55,7 @@ def on_device(trainer: Any, inputs: Any) -> Any:
     return trainer._prepare_inputs(inputs)
 
 
-def as_the_only_part(trainer: Any) -> contextlib.AbstractContextManager[None]:
+def no_loss_rescaling(trainer: Any) -> contextlib.AbstractContextManager[None]:
     """Stops `compute_loss` from scaling for other processes and for gradient accumulation."""
     return replacing(
         "transformers",
@@ -65,8 +65,8 @@ def as_the_only_part(trainer: Any) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def before_the_first_step(trainer: Any) -> Iterator[None]:
-    """Temporarily sets an attribute that `as_the_only_part` needs, if Trainer has not yet."""
+def with_accumulation_steps_set(trainer: Any) -> Iterator[None]:
+    """Temporarily sets an attribute that `no_loss_rescaling` needs, if Trainer has not yet."""
     name = "current_gradient_accumulation_steps"
     with contextlib.ExitStack() as undo:
         if not hasattr(trainer, name):
@@ -91,7 +91,7 @@ def with_narrow_head_tiles() -> contextlib.AbstractContextManager[None]:
     return replacing("trl", *([(utils, name, 4096)] if hasattr(utils, name) else []))
 
 
-def with_own_cache(dpo_trainer: Any, tag: str) -> contextlib.AbstractContextManager[None]:
+def with_cache_key(dpo_trainer: Any, tag: str) -> contextlib.AbstractContextManager[None]:
     """Changes the key under which DPOTrainer caches the reference log-probabilities."""
     name = "_precompute_model_hash"
     return replacing("trl", (dpo_trainer, name, (member("trl", dpo_trainer, name), tag)))

@@ -20,7 +20,7 @@ from torch_bridge._convert import (
     transformers_models,
     transformers_probe,
 )
-from torch_bridge._convert.transformers_models import Part
+from torch_bridge._convert.transformers_models import ConfigGroup
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,8 +43,8 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
     check_implementation(implementation)
     _require_available(implementation)
 
-    parts, obstacles = _parts_to_switch(model)
-    converted = {module for part in parts for module in part.attention}
+    groups, obstacles = _groups_to_switch(model)
+    converted = {module for group in groups for module in group.attention}
     callers = []
     for module in model.modules():
         if module not in converted and module not in obstacles and _calls_torch(module):
@@ -72,11 +72,11 @@ def convert(model: Model, *, implementation: Implementation | None = None) -> Mo
             if isinstance(module, nn.TransformerEncoder):
                 # Its nested-tensor fast path reads the mask's values, which fails under vmap.
                 _set_attribute(undo, module, "use_nested_tensor", False)
-        for part in parts:
-            registration = _Registration(implementation, part.config, part.original)
-            undo.callback(part.select, part.current)
-            part.select(registration.name)
-            for holder in part.holders:
+        for group in groups:
+            registration = _Registration(implementation, group.config, group.original)
+            undo.callback(group.select, group.current)
+            group.select(registration.name)
+            for holder in group.holders:
                 _set_attribute(undo, holder, "_jaxattn_registration", registration)
         undo.pop_all()
     return model
@@ -106,10 +106,10 @@ def original_attention(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for module in filter(intercept.is_converted, model.modules()):
             _set_attribute(undo, module, "_jaxattn_paused", True)
-        for part in transformers_models.parts_of(model):
-            if part.is_converted:
-                undo.callback(part.select, part.current)
-                part.select(part.original)
+        for group in transformers_models.config_groups(model):
+            if group.is_converted:
+                undo.callback(group.select, group.current)
+                group.select(group.original)
         yield
 
 
@@ -164,20 +164,20 @@ def _require_available(implementation: str | None) -> None:
             raise RuntimeError(message) from None
 
 
-def _parts_to_switch(model: nn.Module) -> tuple[list[Part], dict[nn.Module, str]]:
+def _groups_to_switch(model: nn.Module) -> tuple[list[ConfigGroup], dict[nn.Module, str]]:
     """Returns the configs that can switch, and a reason for each attention module that cannot."""
-    parts = transformers_models.parts_of(model)
-    obstacles = {m: why for p in parts if (why := p.obstacle()) for m in p.attention}
-    switchable = {module for part in parts for module in part.attention} - obstacles.keys()
+    groups = transformers_models.config_groups(model)
+    obstacles = {m: why for g in groups if (why := g.obstacle()) for m in g.attention}
+    switchable = {module for group in groups for module in group.attention} - obstacles.keys()
 
-    def switches(part: Part) -> bool:
-        if part.attention:
-            return switchable.issuperset(part.attention)
+    def switches(group: ConfigGroup) -> bool:
+        if group.attention:
+            return switchable.issuperset(group.attention)
         # A composite model has no attention of its own, but may make the masks for its submodels.
-        inner = {module for holder in part.holders for module in holder.modules()}
+        inner = {module for holder in group.holders for module in holder.modules()}
         return not inner.isdisjoint(switchable) and inner.isdisjoint(obstacles)
 
-    return list(filter(switches, parts)), obstacles
+    return list(filter(switches, groups)), obstacles
 
 
 def _calls_torch(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Decides which parts of a transformers model can switch to fused attention.
+"""Decides which modules of a transformers model can switch to fused attention.
 
 transformers selects attention by a name in each config, so a config is the unit that switches.
 This module does not import transformers, which is optional.
@@ -57,7 +57,7 @@ def record_original(config: Any, name: str) -> None:
 
 
 @dataclasses.dataclass
-class Part:
+class ConfigGroup:
     """The modules of a transformers model that share one config, and so switch attention together.
 
     `holders` are all the modules that have the config. `attention` maps each attention module among
@@ -133,16 +133,16 @@ def _unsupported_version() -> str | None:
     return f"jaxattn supports transformers{wanted}, and {version} is installed"
 
 
-def parts_of(model: nn.Module) -> list[Part]:
-    parts: dict[int, Part] = {}
+def config_groups(model: nn.Module) -> list[ConfigGroup]:
+    groups: dict[int, ConfigGroup] = {}
     for module, owner in _with_owners(model, None, set()):
         config = getattr(module, "config", None)
         if _is_config(config):
-            part = parts.setdefault(id(config), Part(config))
-            part.holders.append(module)
+            group = groups.setdefault(id(config), ConfigGroup(config))
+            group.holders.append(module)
             if not is_model(module) and detection.uses_transformers_interface(module):
-                part.attention[module] = owner
-    return list(parts.values())
+                group.attention[module] = owner
+    return list(groups.values())
 
 
 def _with_owners(module: nn.Module, owner: Any, seen: set[nn.Module]) -> Iterator[Any]:

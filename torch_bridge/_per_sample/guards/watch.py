@@ -112,7 +112,7 @@ class Watch(TorchFunctionMode):
             if func is composites.COND:
                 condition, if_true, if_false, operands = args
                 return (if_true if condition else if_false)(*operands)
-            return composites.body_of(func)(*args, **kwargs)
+            return composites.without_mode_check(func)(*args, **kwargs)
         finally:
             modes.remove_mode(self)
 

@@ -19,7 +19,7 @@ _REPORT = "report this to jaxattn"
 
 
 def is_converted(model: torch.nn.Module) -> bool:
-    parts = transformers_models.parts_of(model)
+    parts = transformers_models.config_groups(model)
     return any(x.is_converted for x in parts) or any(map(intercept.is_converted, model.modules()))
 
 

@@ -47,7 +47,8 @@ class Draws:
         return [torch.get_rng_state(), *states]
 
     def has_drawn_since(self, states: list[torch.Tensor]) -> bool:
-        with dispatch.past_any_modes():  # A trace must not take the states for the loss's tensors.
+        # A trace must not take the states for the loss's tensors.
+        with dispatch.try_no_dispatch_modes():
             return not all(map(torch.equal, self.generator_states(), states))
 
     def note_uniform(self, x: torch.Tensor) -> None:

@@ -383,5 +383,5 @@ def _hidden_write_targets(func: Any, operands: Any) -> list[torch.Tensor]:
 
 def _runs_in_parts(func: Any) -> bool:
     if func is F.multi_head_attention_forward:
-        return composites.multi_head_attention_opens.holds
+        return composites.MULTI_HEAD_ATTENTION.holds
     return func is composites.COND

@@ -61,7 +61,7 @@ class Padded(Ragged):
             if func is _T.size and len(args) == 2 and args[1] in range(-rank, rank):
                 if args[1] % rank != self.axis:
                     return self.whole.shape[1 + args[1] % rank]
-                if self.lengths is not None and packing.is_asked_by_padding():
+                if self.lengths is not None and packing.is_called_by_pad_packed():
                     return _Longest(self)
         return super().__torch_function__(func, types, args, kwargs)
 

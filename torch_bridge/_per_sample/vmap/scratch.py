@@ -9,7 +9,7 @@ import weakref
 import torch
 
 from torch_bridge._compat import functorch
-from torch_bridge._compat.tensors import base_of, swap_contents, users_of
+from torch_bridge._compat.tensors import base_of, count_tensors_in, swap_contents
 from torch_bridge._per_sample.fallback import SHARED_WRITE, NeedsLoopError
 
 
@@ -53,4 +53,4 @@ def _owns_its_memory(x: torch.Tensor, expected_users: int) -> bool:
         return False
     storage = x.untyped_storage()
     # Memory that is shared with NumPy cannot be resized.
-    return users_of(storage) <= expected_users and storage.resizable()
+    return count_tensors_in(storage) <= expected_users and storage.resizable()

@@ -42,13 +42,13 @@ def unprepared_optimizer(optimizer: Any) -> Any:
         return optimizer
     if state := accelerate.state():
         refuse_other_parallelism(state)
-    return accelerate.optimizer_within(optimizer)
+    return accelerate.wrapped_optimizer(optimizer)
 
 
 def replace_within(prepared: Any, private: "AccelerateAdapter") -> None:
     """`accelerator.save_state` saves the optimizer that it prepared, which must hold the budget."""
     if accelerate.is_wrapper(prepared):
-        accelerate.put_within(prepared, private)
+        accelerate.replace_wrapped_optimizer(prepared, private)
         private._join_accelerate()
 
 

@@ -35,7 +35,7 @@ class LightningAdapter(PrivateOptimizer):
 
     def _check_frameworks(self) -> None:
         if not (optimizer := self._unwrapped())._has_checked_strategy:
-            lightning.refuse_if_driving(optimizer)
+            lightning.refuse_if_run_by_trainer(optimizer)
         super()._check_frameworks()
 
 

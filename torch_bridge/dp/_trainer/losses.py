@@ -19,7 +19,7 @@ def example_loss(trainer: Any) -> LossFn:
         inputs, device = as_inputs(example), trainer.args.device
         with (
             replacing("torch_bridge", (trainer, "_computing_losses", True)),
-            trainers.as_the_only_part(trainer),
+            trainers.no_loss_rescaling(trainer),
             reference.restoring_state(trl_losses.reference_model(trainer)),
             reference.keeping_frozen(trainer),
             trl_losses.on_one_example(trainer),

@@ -114,7 +114,7 @@ def _checked_padding(trainer: Any, optimizer: Any, collate: CollateInStacks) -> 
     padding, rows = proposal
 
     def keeps_gradients() -> bool:
-        with attempt(), trainers.before_the_first_step(trainer):
+        with attempt(), trainers.with_accumulation_steps_set(trainer):
             loss_fn = example_loss(trainer)
             is_same = SameGradient(loss_fn, trainer.model, False, optimizer.max_grad_norm)
             return all(is_same(as_batch(row), as_batch(padding(row))) for row in rows)

@@ -50,6 +50,6 @@ def precomputing_alone(trainer: Any) -> Iterator[None]:
 
     with (
         replacing("trl", (trainer, "compute_ref_log_probs", alone)),
-        trainers.with_own_cache(trainer, "each pair alone"),  # Other runs cache batched values.
+        trainers.with_cache_key(trainer, "each pair alone"),  # Other runs cache batched values.
     ):
         yield
