@@ -18,7 +18,7 @@ from tests.bridge.tiny_models import EXAMPLES, TOKENS, loss, output
 from tests.support import ROOT
 from torch_bridge import clipped_grad_sum
 from torch_bridge._convert.transformers_models import config_groups
-from torch_bridge._per_sample.vmap.slow_way import SlowWay
+from torch_bridge._per_sample.vmap.slow_path import SlowPath
 
 dp = pytest.importorskip("torch_bridge.dp")  # It needs Opacus.
 
@@ -45,8 +45,8 @@ def offline(monkeypatch):
 @pytest.fixture
 def slow_calls(monkeypatch):
     """The names of the calls that have run once for each example."""
-    names, create = {}, SlowWay.__init__
-    monkeypatch.setattr(SlowWay, "__init__", lambda *args: create(*args[:-1], names))
+    names, create = {}, SlowPath.__init__
+    monkeypatch.setattr(SlowPath, "__init__", lambda *args: create(*args[:-1], names))
     return names
 
 

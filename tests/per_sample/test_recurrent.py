@@ -225,7 +225,7 @@ def test_a_torch_that_packs_in_another_way_costs_only_speed(monkeypatch):
         assert_like_the_loop(packed, tagger(layer_of(nn.GRU)()), sentences())
 
 
-def test_weights_that_differ_by_example_take_the_slow_way():
+def test_weights_that_differ_by_example_take_the_slow_path():
     def loss_fn(model, x):
         weights = [p * x.mean() for p in model.parameters()]
         return torch.gru(x, torch.zeros(1, 1, 3).to(x), weights, True, 1, 0.0, True, False, True)[

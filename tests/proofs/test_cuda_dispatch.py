@@ -65,7 +65,7 @@ def compare_dtypes(func, rng, count):
                 fake = call.on([torch.empty(x, dtype=y, device="cuda") for x, y in forms])
                 try:
                     expected, found = fake(), by_its_entry(fake)
-                except Exception:  # It needs values, is refused, or takes the slow way.
+                except Exception:  # It needs values, is refused, or takes the slow path.
                     continue
             if found is not NotImplemented:
                 assert dtypes_of(found) == dtypes_of(expected), fake

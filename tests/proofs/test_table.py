@@ -183,7 +183,7 @@ def test_a_strided_convolution_keeps_a_nan_to_its_example(func, groups, inputs, 
         assert Trial(call, ["activation", role], autocast=torch.bfloat16).run().ran_under_vmap
 
 
-def test_a_search_for_a_python_number_takes_the_slow_way():
+def test_a_search_for_a_python_number_takes_the_slow_path():
     call = samples.Call(torch.searchsorted, (torch.linspace(-1, 1, 9), 0.3), {})
     assert Trial(call, ["data"], shuffles_integers=False).run().slow_calls
 

@@ -18,8 +18,8 @@ from tests.per_sample.support import assert_clipped_like, norms_of
 from torch_bridge import clipped_grad_sum
 from torch_bridge._per_sample.batch.auxiliary import join_aux
 from torch_bridge._per_sample.batch.examples import Examples
+from torch_bridge._per_sample.driver import BatchDriver
 from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.routes import Routes
 
 # The first three get a gradient. "data" differs by example, and the last two do not.
 ROLES = ("activation", "parameter", "from a parameter", "data", "constant", "frozen")
@@ -67,11 +67,11 @@ def by_our_routes(loss_fn, model, batch, microbatch_size=None, in_a_loop=False):
         for name, x in found.items():
             grads[name][rows] = x.formed().to(grads[name].dtype)
 
-    routes = Routes(objective, examples, microbatch_size, in_pieces=False)
-    routes.reason_for_loop = "the trial asks for it" if in_a_loop else None
-    routes.visit(store)
+    driver = BatchDriver(objective, examples, microbatch_size, in_pieces=False)
+    driver.reason_for_loop = "the trial asks for it" if in_a_loop else None
+    driver.visit(store)
     slow_calls = tuple(objective.slow_calls)
-    return Outcome(grads, join_aux(auxes), slow_calls, routes.reason_for_loop, len(auxes))
+    return Outcome(grads, join_aux(auxes), slow_calls, driver.reason_for_loop, len(auxes))
 
 
 def assert_close(found, expected, share, what):

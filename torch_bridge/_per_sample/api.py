@@ -17,9 +17,9 @@ from torch_bridge._factors.rules import ClippingRule
 from torch_bridge._per_sample.batch.auxiliary import Aux, join_aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
 from torch_bridge._per_sample.batch_of_one import zero_norms
+from torch_bridge._per_sample.driver import BatchDriver
 from torch_bridge._per_sample.notices import outside_torch_compile
 from torch_bridge._per_sample.objective import LossFn, Objective
-from torch_bridge._per_sample.routes import Routes
 
 Tensors = dict[str, torch.Tensor]
 Bounds = float | Sequence[float] | Mapping[str, Any] | torch.Tensor
@@ -72,9 +72,9 @@ def per_sample_grads(
                 grads[name] = p.new_empty((examples.count, *p.shape))
             grads[name][rows] = part
 
-    routes = Routes(objective, examples, microbatch_size, in_pieces=False)
-    routes.visit(store)
-    routes.warn("per_sample_grads")
+    driver = BatchDriver(objective, examples, microbatch_size, in_pieces=False)
+    driver.visit(store)
+    driver.warn("per_sample_grads")
     if not examples.count:
         return {name: p.new_zeros((0, *p.shape)) for name, p in objective.parameters.items()}
     return _unshared(grads)
@@ -109,9 +109,9 @@ def factored_grads(
         microbatches.append((indices_of(rows), gradients))
         auxes.append((rows, aux))
 
-    routes = Routes(objective, examples, microbatch_size, in_pieces=True)
-    routes.visit(keep)
-    routes.warn("factored_grads")
+    driver = BatchDriver(objective, examples, microbatch_size, in_pieces=True)
+    driver.visit(keep)
+    driver.warn("factored_grads")
     return FactoredGrads(microbatches, parameters, losses, join_aux(auxes))
 
 
@@ -175,10 +175,10 @@ def clipped_grad_sum(
         return outside_torch_compile(model, clipped_grad_sum, loss_fn, model, batch, **options)
     objective, examples = Objective(loss_fn, model, has_aux=has_aux), Examples(batch)
     rule = ClippingRule(check_clipping(clipping, max_grad_norm, list(objective.parameters)))
-    routes = Routes(objective, examples, microbatch_size, in_pieces=True)
-    grads, norms, losses, aux = _add_up(routes, Total(objective.parameters, rule), examples.count)
+    driver = BatchDriver(objective, examples, microbatch_size, in_pieces=True)
+    grads, norms, losses, aux = _add_up(driver, Total(objective.parameters, rule), examples.count)
     zero_norms.check_for_mixing(objective, examples, microbatch_size, norms)
-    routes.warn("clipped_grad_sum")
+    driver.warn("clipped_grad_sum")
     result = ClippedSum(grads, norms, losses)
     return (result, aux) if has_aux else result
 
@@ -212,17 +212,17 @@ def clip_and_sum(
         )
     if group_sizes is not None and sink:
         raise ValueError("groups of examples cannot be clipped on a sharded model")
-    routes = Routes(objective, examples, microbatch_size, in_pieces=group_sizes is None)
+    driver = BatchDriver(objective, examples, microbatch_size, in_pieces=group_sizes is None)
     total = Total(objective.parameters, rule, sink, saturates_norms=loss_scale is not None)
-    results = _add_up(routes, total, examples.count, group_sizes, 1 / (loss_scale or 1))
+    results = _add_up(driver, total, examples.count, group_sizes, 1 / (loss_scale or 1))
     # An optimizer step may follow, so this check is worth synchronising with the GPU.
     zero_norms.check_for_mixing(objective, examples, microbatch_size, results[1], may_wait=True)
-    routes.warn("clipped_grad_sum")
+    driver.warn("clipped_grad_sum")
     return ClippedBatch(*results, rule.sensitivity)
 
 
 def _add_up(
-    routes: Routes,
+    driver: BatchDriver,
     total: Total,
     count: int,
     group_sizes: Sequence[int] | None = None,
@@ -248,7 +248,7 @@ def _add_up(
         for groups, sums in in_full_precision(lambda: group_sums.take(indices_of(rows), gradients)):
             norms[groups] = total.add(sums, len(groups), scale / sizes[groups[0]]).to(norms)
 
-    routes.visit(add, keeps_gradients=bool(sizes))
+    driver.visit(add, keeps_gradients=bool(sizes))
     return total.result(), norms, losses, join_aux(auxes)
 
 

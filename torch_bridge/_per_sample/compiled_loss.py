@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
-from torch_bridge._per_sample.guards.watch import current_watch
+from torch_bridge._per_sample.guards.loss_mode import current_loss_mode
 
 Loss = TypeVar("Loss", bound=Callable[..., Any])
 
@@ -36,8 +36,8 @@ class CompiledLoss:
         self.__wrapped__, self.jaxattn_settings = loss_fn, settings
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (watch := current_watch()):
-            watch.remarks[NOT_RECOGNISED] = None
+        if not torch.compiler.is_compiling() and (loss_mode := current_loss_mode()):
+            loss_mode.remarks[NOT_RECOGNISED] = None
         return self.__wrapped__(*args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

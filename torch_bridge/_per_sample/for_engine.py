@@ -6,8 +6,8 @@ from torch_bridge._per_sample.batch.nests import opened
 from torch_bridge._per_sample.batch_of_one.ordinary import attempt
 from torch_bridge._per_sample.compiled_loss import compile as compile_loss
 from torch_bridge._per_sample.fallback import is_out_of_memory
+from torch_bridge._per_sample.guards.loss_mode import operands_of
 from torch_bridge._per_sample.guards.state import ModelState
-from torch_bridge._per_sample.guards.watch import operands_of
 from torch_bridge._per_sample.notices import outside_torch_compile
 from torch_bridge._per_sample.objective import LossFn, check_model
 from torch_bridge._per_sample.verify.comparison import RefusalError

@@ -13,7 +13,7 @@ from torch_bridge._compat.modes import enter_mode
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample.batch.auxiliary import Aux, stack_aux
 from torch_bridge._per_sample.batch.examples import Examples
-from torch_bridge._per_sample.guards.watch import Reads, Watch
+from torch_bridge._per_sample.guards.loss_mode import LossMode, Reads
 from torch_bridge._per_sample.objective import Objective
 
 _Grads = Sequence[torch.Tensor | None]
@@ -33,7 +33,7 @@ def run(
         objective.guard.on_operands = reads.note  # Only the guard sees into TorchScript.
         # Hooks and TorchScript may write here too, so the guard stays on in both passes.
         enter_mode(objective.guard)
-        enter_mode(Watch(objective.guard, reads, objective.remarks, keeps_reentrant))
+        enter_mode(LossMode(objective.guard, reads, objective.remarks, keeps_reentrant))
         loss, aux = objective.loss(batch)
         aux = stack_aux(aux, 1, lambda x: x[None])
         objective.thread.disable_autocast()
@@ -44,9 +44,9 @@ def run(
         return loss, dict(zip(trained, grads, strict=True)), aux
 
     try:
-        loss, grads, aux = objective.borrow(lambda: passes(keeps_reentrant=False))
+        loss, grads, aux = objective.run_and_restore(lambda: passes(keeps_reentrant=False))
     except CheckpointError:  # Only the reentrant kind lets a recomputation run other operations.
-        loss, grads, aux = objective.borrow(lambda: passes(keeps_reentrant=True))
+        loss, grads, aux = objective.run_and_restore(lambda: passes(keeps_reentrant=True))
     gradients = {name: Gradients(p, 1) for name, p in objective.parameters.items()}
     for name, grad in grads.items():
         if grad is not None:

@@ -20,15 +20,15 @@ from torch_bridge._compat.modules import (
 )
 from torch_bridge._per_sample import compiled_loss
 from torch_bridge._per_sample.fallback import ParameterWriteError, runs_users_code
+from torch_bridge._per_sample.guards.loss_mode import current_loss_mode
 from torch_bridge._per_sample.guards.state import ModelState
-from torch_bridge._per_sample.guards.watch import current_watch
 from torch_bridge._per_sample.guards.writes import WriteGuard
 from torch_bridge._per_sample.layers import quantised
 from torch_bridge._per_sample.vmap.checkpoints import CHECKPOINTS
 
 LossFn = Callable[[Any, Any], Any]  # It returns the loss, or with `has_aux` a pair (loss, aux).
 
-_EAGER = dynamo.eager_while(current_watch)
+_EAGER = dynamo.eager_while(current_loss_mode)
 
 
 class Objective:
@@ -107,7 +107,7 @@ class Objective:
                 variables[name if variables.get(name, x) is x else f"{name} (within a wrapper)"] = x
         return variables
 
-    def borrow(self, passes: Callable[[], Result]) -> Result:
+    def run_and_restore(self, passes: Callable[[], Result]) -> Result:
         """Runs a forward and a backward pass, then restores the model and torch's state."""
 
         def with_the_model() -> Result:

@@ -28,13 +28,13 @@ from torch_bridge._per_sample.fallback import (
     runs_users_code,
 )
 from torch_bridge._per_sample.guards import escapes
-from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.guards.loss_mode import Reads
 from torch_bridge._per_sample.layers import experts
 from torch_bridge._per_sample.layers.standard import Layers
 from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.vmap.agreement import Agreement
-from torch_bridge._per_sample.vmap.draws import Draws
+from torch_bridge._per_sample.vmap.branch_vote import BranchVote
 from torch_bridge._per_sample.vmap.mode import MappedMode
+from torch_bridge._per_sample.vmap.randomness import RandomnessTracker
 from torch_bridge._per_sample.vmap.scratch import ScratchTensors
 
 
@@ -65,10 +65,10 @@ def run(
         ]
         reads.expect(tensors)
         batch = examples.mapped(tensors, refusals.refuse)
-        draws = Draws(tensors, objective.devices)
-        agreement = Agreement(layers, draws, count, refusals)
+        randomness = RandomnessTracker(tensors, objective.devices)
+        vote = BranchVote(layers, randomness, count, refusals)
         notes = objective.remarks, objective.slow_calls
-        enter_mode(mode := MappedMode(objective.guard, reads, *notes, agreement, scratch))
+        enter_mode(mode := MappedMode(objective.guard, reads, *notes, vote, scratch))
         made.extend([list(map(weakref.ref, tensors)), mode.results])
         try:
             loss, aux = objective.loss(batch)
@@ -94,7 +94,7 @@ def run(
         scratch.restore()
         escapes.mark_survivors(itertools.chain(*made))
 
-    losses, aux = with_cleanup(lambda: objective.borrow(passes), clean_up)
+    losses, aux = with_cleanup(lambda: objective.run_and_restore(passes), clean_up)
     if scratch.any_outlives_the_loss():
         raise NeedsLoopError(SHARED_WRITE)
     return losses, gradients, aux

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from torch_bridge._compat import pytree
-from torch_bridge._per_sample.batch import cures
+from torch_bridge._per_sample.batch import advice
 
 _CONSTANTS = (type(None), str, bytes, numbers.Number, np.generic, torch.dtype, torch.device)
 
@@ -98,7 +98,8 @@ def check_leaf(x: Any, name: str) -> None:
         kind = "a nested tensor" if is_nested else type(x).__name__
         raise TypeError(
             f"{name} would reach every example whole; it must be a tensor, an array, a list with "
-            f"one item per example, a number, a string or None, got {kind}" + cures.for_an_object(x)
+            f"one item per example, a number, a string or None, got {kind}"
+            + advice.for_an_object(x)
         )
 
 
@@ -117,7 +118,7 @@ def _refusal(batch: Any) -> ValueError:
             lists.add(name)
     return ValueError(
         f"batch's tensors and lists must share a leading example axis, got {shapes}; "
-        + cures.for_shapes(shapes, lists)
+        + advice.for_shapes(shapes, lists)
     )
 
 

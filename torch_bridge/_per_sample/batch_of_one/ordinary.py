@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch_bridge._compat.modes import enter_mode, leave_mode
 from torch_bridge._per_sample import fallback, loop
 from torch_bridge._per_sample.batch.examples import Examples, Selection
-from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.guards.loss_mode import Reads
 from torch_bridge._per_sample.objective import Objective
 
 _MOST_IN_FLOAT64 = 2**24  # Elements of one tensor that are widened at a time.

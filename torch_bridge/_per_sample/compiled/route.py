@@ -16,7 +16,7 @@ from torch_bridge._per_sample.compiled.python import observer
 from torch_bridge._per_sample.compiled.results import Result
 from torch_bridge._per_sample.compiled.trace import Recording, Trace
 from torch_bridge._per_sample.compiled_loss import Settings
-from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.guards.loss_mode import Reads
 from torch_bridge._per_sample.objective import Objective
 
 _LOGGER = logging.getLogger("torch_bridge")

@@ -20,7 +20,7 @@ from torch_bridge._per_sample.compiled.python.guard import Guard
 from torch_bridge._per_sample.compiled.python.observer import Observer
 from torch_bridge._per_sample.compiled.python.snapshot import Snapshot
 from torch_bridge._per_sample.compiled.results import Result, Template
-from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.guards.loss_mode import Reads
 from torch_bridge._per_sample.layers import quantised
 from torch_bridge._per_sample.objective import Objective
 

@@ -13,7 +13,7 @@ import torch
 
 from torch_bridge._compat import functorch, modes
 from torch_bridge._per_sample.fallback import ESCAPED
-from torch_bridge._per_sample.guards.watch import DESCRIBING
+from torch_bridge._per_sample.guards.loss_mode import METADATA_CALLS
 
 
 class Escaped(torch.Tensor):
@@ -23,7 +23,7 @@ class Escaped(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.__repr__:
             return "<a tensor from within a per-sample loss; return it with has_aux=True>"
-        if func not in DESCRIBING:
+        if func not in METADATA_CALLS:
             raise RuntimeError(ESCAPED)
         with modes.no_subclass_handlers():
             return func(*args, **kwargs or {})

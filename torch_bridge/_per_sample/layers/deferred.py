@@ -9,7 +9,7 @@ import torch
 from torch_bridge._compat import functorch, modes, pytree, tensors
 from torch_bridge._per_sample.fallback import ESCAPED, NeedsLoopError, runs_users_code
 from torch_bridge._per_sample.guards.escapes import Escaped
-from torch_bridge._per_sample.guards.watch import DESCRIBING
+from torch_bridge._per_sample.guards.loss_mode import METADATA_CALLS
 
 _UNSEEN = (
     "a head's logits, or a tensor made from expert weights, is used where Python cannot see it; "
@@ -81,7 +81,7 @@ class Deferred(torch.Tensor):
     @classmethod
     @runs_users_code
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in DESCRIBING and args[0].recipe is not None:
+        if func in METADATA_CALLS and args[0].recipe is not None:
             with modes.no_subclass_handlers():
                 return func(*args, **kwargs or {})
         args, kwargs = pytree.tree_map_only(Deferred, Deferred.computed, (args, kwargs or {}))

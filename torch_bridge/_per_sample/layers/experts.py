@@ -14,7 +14,7 @@ from torch_bridge._compat import functorch, operators
 from torch_bridge._factors.gradients import keeps_factors
 from torch_bridge._factors.routed import Routed
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
-from torch_bridge._per_sample.layers import grouped, taps
+from torch_bridge._per_sample.layers import expert_products, taps
 from torch_bridge._per_sample.layers.deferred import Deferred
 from torch_bridge._per_sample.layers.recurrent import cells, sequences
 from torch_bridge._per_sample.layers.standard import RULES as LAYER_RULES
@@ -116,12 +116,12 @@ def _add_update(layers: Layers, func: Any, *operands: Any, alpha: Any = 1, **res
 
 
 def _grouped_mm(layers: Layers, func: Any, *args: Any, **options: Any) -> Any:
-    is_known = len(args) == 2 and grouped.is_rows_by_experts(*args, **options)
+    is_known = len(args) == 2 and expert_products.is_rows_by_experts(*args, **options)
     matrices = _matrices_of(layers, args[1]) if is_known else None
     if not matrices or matrices.chosen is not None or not len(args[0]):
         return NotImplemented
     x, offsets = layers.per_example(args[0]), layers.of_all_examples(options["offs"])
-    expert = layers.mapped(grouped.expert_of_rows(offsets, len(x)))
+    expert = layers.mapped(expert_products.expert_of_rows(offsets, len(x)))
 
     @runs_users_code
     def multiply(rows: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
@@ -163,7 +163,7 @@ def _rows_times(layers: Layers, x: torch.Tensor, matrices: _Matrices) -> Any:
     def evenly(rows: torch.Tensor, weights: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         return torch.bmm(rows.unflatten(0, (experts, -1)), weights).flatten(0, 1)
 
-    multiply = evenly if matrices.chosen is None else grouped.expert_by_expert
+    multiply = evenly if matrices.chosen is None else expert_products.expert_by_expert
     expert = chosen[:, None].expand(x.shape[:2]).flatten()
     return _apply_experts(layers, x.flatten(0, 1), expert, matrices, multiply).unflatten(
         0, x.shape[:2]
@@ -198,7 +198,7 @@ def _apply_experts(
         return layers.taps.tap(out, rows, record_for(segment), may_wait, packed)
 
     tokens, chosen = layers.of_all_examples(x), layers.of_all_examples(expert)
-    out = layers.mapped(grouped.through_experts(tokens, chosen, experts, product))
+    out = layers.mapped(expert_products.through_experts(tokens, chosen, experts, product))
     for left, right, scale in matrices.updates:
         # Projecting onto all experts' updates and masking the others avoids a sort.
         is_own = expert[:, None] == torch.arange(experts, device=x.device)

@@ -10,7 +10,7 @@ from torch_bridge._convert import intercept, transformers_models
 from torch_bridge._per_sample.batch_of_one import ordinary
 from torch_bridge._per_sample.batch_of_one.probes import NoDropout
 from torch_bridge._per_sample.batch_of_one.random_state import REPEATS
-from torch_bridge._per_sample.guards.watch import DESCRIBING, operands_of
+from torch_bridge._per_sample.guards.loss_mode import METADATA_CALLS, operands_of
 from torch_bridge._per_sample.verify.finite_differences import FiniteDifferences, Side
 from torch_bridge._per_sample.verify.measurements import Measurement
 from torch_bridge._per_sample.verify.trial import Trial
@@ -149,7 +149,7 @@ class _FirstUses(NoDropout):
         self._names, self.order = names_by_id, dict[str, int]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for x in () if func in DESCRIBING else operands_of(args, kwargs):
+        for x in () if func in METADATA_CALLS else operands_of(args, kwargs):
             if id(x) in self._names:
                 self.order.setdefault(self._names[id(x)], len(self.order))
         return super().__torch_function__(func, types, args, kwargs)

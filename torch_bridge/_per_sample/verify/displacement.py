@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from torch_bridge._compat import pytree
 from torch_bridge._per_sample.batch_of_one.probes import NoDropout
-from torch_bridge._per_sample.guards.watch import DESCRIBING
+from torch_bridge._per_sample.guards.loss_mode import METADATA_CALLS
 
 _CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
 _NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
@@ -42,7 +42,7 @@ class Displaced(NoDropout):
         self._is_under_no_grad = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in DESCRIBING:
+        if func in METADATA_CALLS:
             return func(*args, **kwargs or {})
         operands = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         is_differentiable = any(x.requires_grad for x in operands)

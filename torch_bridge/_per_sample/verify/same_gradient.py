@@ -12,7 +12,7 @@ from torch_bridge._per_sample.batch.examples import Examples
 from torch_bridge._per_sample.batch_of_one.ordinary import norm
 from torch_bridge._per_sample.batch_of_one.probes import NoDropout, RoundingNoise
 from torch_bridge._per_sample.batch_of_one.random_state import REPEATS, RandomState
-from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.guards.loss_mode import Reads
 from torch_bridge._per_sample.objective import LossFn, Objective
 from torch_bridge._per_sample.verify.comparison import TOLERANCES
 from torch_bridge._per_sample.verify.measurements import Sketch

@@ -18,9 +18,9 @@ from torch_bridge._per_sample.batch.auxiliary import Aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, Selection, indices_of
 from torch_bridge._per_sample.batch_of_one.ordinary import norm
 from torch_bridge._per_sample.batch_of_one.probes import NoDropout
-from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.driver import BatchDriver, Take
+from torch_bridge._per_sample.guards.loss_mode import Reads
 from torch_bridge._per_sample.objective import Objective
-from torch_bridge._per_sample.routes import Routes, Take
 from torch_bridge._per_sample.verify.measurements import Measurement, Sketch
 
 PARTS = 8  # To save memory, a large model's parameters are checked in this many groups.
@@ -97,9 +97,9 @@ class Trial:
                 result.losses[i], result.norms[i] = loss.item(), size.item()
 
         objective = self._objective(self.mode)
-        routes = self._visit(objective, add, self.microbatch_size, True)
-        self.reason_for_loop = routes.reason_for_loop
-        self.has_replayed, self.why_not_compiled = routes.has_replayed, routes.why_not_compiled
+        driver = self._visit(objective, add, self.microbatch_size, True)
+        self.reason_for_loop = driver.reason_for_loop
+        self.has_replayed, self.why_not_compiled = driver.has_replayed, driver.why_not_compiled
         self.slow_calls |= objective.slow_calls
         self.remarks |= objective.remarks
         return result._replace(sums=total.result() or sums.result(parameters))
@@ -148,13 +148,13 @@ class Trial:
 
     def _visit(
         self, objective: Objective, take: Take, size: int | None, may_compile: bool = False
-    ) -> Routes:
+    ) -> BatchDriver:
         """Runs our routes. A compiled loss is padded to the microbatch size that training uses."""
         examples = Selection(self.examples, [[row] for row in self.rows])
         compiled_size = self.examples.count if may_compile else None
-        routes = Routes(objective, examples, size, True, compiled_size)
-        routes.visit(take)
-        return routes
+        driver = BatchDriver(objective, examples, size, True, compiled_size)
+        driver.visit(take)
+        return driver
 
     def _empty(self) -> Measurement:
         return Measurement(self.rows, [0.0] * len(self.rows), [0.0] * len(self.rows), {})

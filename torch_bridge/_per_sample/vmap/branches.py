@@ -20,12 +20,12 @@ from torch_bridge._per_sample.vmap.ragged import Ragged, Runner
 
 @runs_users_code
 def truth(runner: Runner, func: Any, x: torch.Tensor) -> Any:
-    return func(runner.agreement.common_value(x.bool(), x, DATA_DEPENDENT_BRANCH))
+    return func(runner.vote.common_value(x.bool(), x, DATA_DEPENDENT_BRANCH))
 
 
 @runs_users_code
 def python_value(runner: Runner, func: Any, x: torch.Tensor) -> Any:
-    return func(runner.agreement.common_value(x, x, READ_INTO_PYTHON))
+    return func(runner.vote.common_value(x, x, READ_INTO_PYTHON))
 
 
 @runs_users_code
@@ -33,13 +33,13 @@ def nonzero(runner: Runner, func: Any, input: torch.Tensor, as_tuple: bool = Fal
     """Synchronises with a GPU only twice, however many examples there are."""
     if not input.ndim:
         return NotImplemented
-    agreement = runner.agreement
-    agreement.require_not_random([input])
-    examples = agreement.layers.of_all_examples(input)
-    lengths = examples.bool().reshape(agreement.count, input.numel()).sum(1).tolist()
+    vote = runner.vote
+    vote.require_not_random([input])
+    examples = vote.layers.of_all_examples(input)
+    lengths = examples.bool().reshape(vote.count, input.numel()).sum(1).tolist()
     indices = examples.nonzero()[:, 1:]
     if len(set(lengths)) > 1:
         result: torch.Tensor = Ragged(runner, indices.split(lengths))
     else:
-        result = functorch.wrap_innermost(indices.reshape(agreement.count, lengths[0], input.ndim))
+        result = functorch.wrap_innermost(indices.reshape(vote.count, lengths[0], input.ndim))
     return result.unbind(1) if as_tuple else result

@@ -8,7 +8,7 @@ from torch.overrides import resolve_name
 
 from torch_bridge._compat import composites, functorch, operators, pytree
 from torch_bridge._per_sample.fallback import lacks_a_vmap_rule
-from torch_bridge._per_sample.guards.watch import DESCRIBING
+from torch_bridge._per_sample.guards.loss_mode import METADATA_CALLS
 
 _T: Any = torch.Tensor
 _IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
@@ -16,7 +16,7 @@ _WRITING = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.spli
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "bincount"}
 _TAKING_INDICES = ("__setitem__", "index", "take", "scatter", "embedding", "loss", "entropy")
 _SIZE_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_READING_NO_VALUES = DESCRIBING | {
+_READING_NO_VALUES = METADATA_CALLS | {
     *(_T.requires_grad.__get__, _T.layout.__get__, _T.is_complex, _T.is_contiguous)
 }
 _VIEW_ATTRIBUTES = {getattr(_T, x).__get__ for x in ("T", "mT", "H", "mH", "real", "imag", "data")}

@@ -19,7 +19,7 @@ from torch_bridge._compat import checkpoints, functorch, graph, modes, pytree
 from torch_bridge._compat.checkpoints import Checkpoint, Steps
 from torch_bridge._compat.modes import enter_mode, insert_mode, remove_mode
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
-from torch_bridge._per_sample.guards.watch import Watch, current_watch
+from torch_bridge._per_sample.guards.loss_mode import LossMode, current_loss_mode
 from torch_bridge._per_sample.layers.standard import Layers
 from torch_bridge._per_sample.vmap.head.logits import DeferredHeads
 
@@ -131,26 +131,26 @@ class _Interceptor:
 
     @runs_users_code
     def non_reentrant(self, checkpoint: Checkpoint) -> Steps:
-        watch = current_watch()
-        if watch is not None and checkpoint.preserves_rng_state:
-            devices = _accelerators(watch, (checkpoint.args, checkpoint.kwargs))
+        loss_mode = current_loss_mode()
+        if loss_mode is not None and checkpoint.preserves_rng_state:
+            devices = _accelerators(loss_mode, (checkpoint.args, checkpoint.kwargs))
             function = _with_current_rng_state(checkpoint.function, devices)
             checkpoint = dataclasses.replace(checkpoint, function=function)
-        if watch is None or watch.recomputation is None:
+        if loss_mode is None or loss_mode.recomputation is None:
             return checkpoint.start(checkpoint.function, checkpoint.args)
-        return watch.recomputation.checkpoint(watch, checkpoint)
+        return loss_mode.recomputation.checkpoint(loss_mode, checkpoint)
 
     @runs_users_code
     def reentrant(self, apply: Any, function: Any, preserve_rng_state: bool, *args: Any) -> Any:
         """Runs it as a non-reentrant checkpoint, which needs no nested backward pass."""
-        watch = current_watch()
-        if watch is None:
+        loss_mode = current_loss_mode()
+        if loss_mode is None:
             return apply(function, preserve_rng_state, *args)
-        if not watch.keeps_reentrant:
+        if not loss_mode.keeps_reentrant:
             return torch.utils.checkpoint.checkpoint(
                 function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state
             )
-        devices = _accelerators(watch, args) if preserve_rng_state else ()
+        devices = _accelerators(loss_mode, args) if preserve_rng_state else ()
         first, later = [function], _with_current_rng_state(function, devices)
         return apply(lambda *x: (first.pop() if first else later)(*x), preserve_rng_state, *args)
 
@@ -160,13 +160,15 @@ CHECKPOINTS = checkpoints.Interception(_Interceptor())
 _devices_of_model: weakref.WeakKeyDictionary[Any, set[torch.device]] = weakref.WeakKeyDictionary()
 
 
-def _accelerators(watch: Watch, arguments: Any) -> set[torch.device]:
+def _accelerators(loss_mode: LossMode, arguments: Any) -> set[torch.device]:
     """Returns the devices that hold the model or the arguments, or else the GPU in use."""
     with modes.no_function_handlers():
-        if watch.guard not in _devices_of_model:
-            _devices_of_model[watch.guard] = {x.device for x in watch.guard.values.values()}
+        if loss_mode.guard not in _devices_of_model:
+            _devices_of_model[loss_mode.guard] = {x.device for x in loss_mode.guard.values.values()}
         given = {x.device for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)}
-    devices = {x for x in _devices_of_model[watch.guard] | given if x.type not in ("cpu", "meta")}
+    devices = {
+        x for x in _devices_of_model[loss_mode.guard] | given if x.type not in ("cpu", "meta")
+    }
     if not devices and torch.cuda.is_initialized():
         return {torch.device("cuda", torch.cuda.current_device())}
     return devices

@@ -1,4 +1,4 @@
-"""Rules for the kinds of index that vmap treats as torch does. Any other takes the slow way.
+"""Rules for the kinds of index that vmap treats as torch does. Any other takes the slow path.
 
 If an index is an integer that differs by example, vmap treats it as an advanced index. Combined
 with another advanced index, that changes the order of the result's axes. vmap also misplaces the
@@ -37,7 +37,7 @@ def with_plain_slices(runner: Runner, index: Any) -> Any:
 
     def plain(x: Any) -> Any:
         is_mapped = is_mapped_integer(x)
-        return runner.agreement.common_value(x, x, DATA_DEPENDENT_SHAPE).item() if is_mapped else x
+        return runner.vote.common_value(x, x, DATA_DEPENDENT_SHAPE).item() if is_mapped else x
 
     if type(index) is slice:
         return slice(plain(index.start), plain(index.stop), plain(index.step))

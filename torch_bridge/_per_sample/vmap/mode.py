@@ -15,25 +15,25 @@ from torch_bridge._per_sample.computed.rules import OF_FORMED_WEIGHTS
 from torch_bridge._per_sample.computed.rules import RULES as COMPUTED_WEIGHT_RULES
 from torch_bridge._per_sample.fallback import NeedsLoopError, is_fatal, runs_users_code
 from torch_bridge._per_sample.guards import escapes, pitfalls
-from torch_bridge._per_sample.guards.watch import (
+from torch_bridge._per_sample.guards.loss_mode import (
     BYPASSING_THE_GUARD,
-    DESCRIBING,
+    METADATA_CALLS,
+    LossMode,
     Reads,
-    Watch,
     operands_of,
 )
 from torch_bridge._per_sample.guards.writes import WriteGuard
 from torch_bridge._per_sample.layers import experts
 from torch_bridge._per_sample.layers.deferred import Deferred
 from torch_bridge._per_sample.vmap import calls, indexing, packed
-from torch_bridge._per_sample.vmap.agreement import Agreement
 from torch_bridge._per_sample.vmap.aliases import Aliases
+from torch_bridge._per_sample.vmap.branch_vote import BranchVote
 from torch_bridge._per_sample.vmap.checkpoints import Recomputation
-from torch_bridge._per_sample.vmap.draws import differs_by_example
 from torch_bridge._per_sample.vmap.head import consuming, deferring
 from torch_bridge._per_sample.vmap.head.logits import DeferredHeads, Logits, computed
+from torch_bridge._per_sample.vmap.randomness import differs_by_example
 from torch_bridge._per_sample.vmap.scratch import ScratchTensors
-from torch_bridge._per_sample.vmap.slow_way import SlowWay
+from torch_bridge._per_sample.vmap.slow_path import SlowPath
 from torch_bridge._per_sample.vmap.table import PURE, TABLE, Entry, Result
 
 _T: Any = torch.Tensor
@@ -78,8 +78,8 @@ _UNSEEN = (
 )
 
 
-class MappedMode(Watch):
-    """Runs a call by a layer's rule, by its entry in the table, or else the slow way.
+class MappedMode(LossMode):
+    """Runs a call by a layer's rule, by its entry in the table, or else the slow path.
 
     It finds parameters by identity, so also those that a closure or a plain list holds. Every
     operation of the model passes here, so the common case must stay short.
@@ -91,19 +91,19 @@ class MappedMode(Watch):
         reads: Reads,
         remarks: dict[str, None],
         slow_calls: dict[str, None],
-        agreement: Agreement,
+        vote: BranchVote,
         scratch: ScratchTensors,
     ) -> None:
         super().__init__(guard, reads, remarks)
-        self._agreement, self._scratch = agreement, scratch
-        self._layers, self._draws = agreement.layers, agreement.draws
+        self._vote, self._scratch = vote, scratch
+        self._layers, self._randomness = vote.layers, vote.randomness
         self._heads = DeferredHeads(self._layers, self._run_deferred)
         self.recomputation = Recomputation(self._layers, self._heads)
         self._aliases = Aliases()
-        self._slow_way = SlowWay(agreement, self._aliases, slow_calls)
+        self._slow_path = SlowPath(vote, self._aliases, slow_calls)
         self.results: list[weakref.ref[torch.Tensor]] = []  # Every tensor returned so far.
         # Two sets of ids, which grow during the forward pass.
-        self._parameters, self._inputs = self._layers.known, self._draws.followed
+        self._parameters, self._inputs = self._layers.known, self._randomness.followed
         self._inputs |= reads.awaited
         self._next_node, self._hooks = graph.next_node_number(), graph.saved_tensor_hooks()
 
@@ -114,7 +114,7 @@ class MappedMode(Watch):
 
     @runs_users_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in DESCRIBING:
+        if func in METADATA_CALLS:
             return func(*args, **kwargs) if kwargs else func(*args)
         if graph.next_node_number() != self._next_node:
             self._require_all_seen()
@@ -205,7 +205,7 @@ class MappedMode(Watch):
                     self._aliases.note_assignment(*args)
                 self._aliases.require_fresh(operands)
             if "generator" in kwargs and kwargs["generator"] is not None:
-                self._draws.used_another_generator = True
+                self._randomness.used_another_generator = True
             ids, is_plain = set(map(id, operands)), not types or _PLAIN_TYPES.issuperset(types)
             if not ids.isdisjoint(self._inputs):
                 return self._run_on_inputs(func, args, kwargs, operands, is_plain)
@@ -216,7 +216,7 @@ class MappedMode(Watch):
             # If the loss caught one example's error, all examples would take its `except` branch.
             is_own = isinstance(error, NeedsLoopError) or any(map(differs_by_example, operands))
             if is_own and not self._layers.taps.is_recomputing:
-                self._agreement.refusals.note(error)
+                self._vote.refusals.note(error)
             raise
 
     def _require_all_seen(self) -> None:
@@ -229,24 +229,24 @@ class MappedMode(Watch):
             return
         hooks, self._hooks = self._hooks, graph.saved_tensor_hooks()
         if self._hooks in (None, hooks):  # Or a checkpoint has just begun, with nodes of its own.
-            self._agreement.refusals.refuse(NeedsLoopError(_UNSEEN))
+            self._vote.refusals.refuse(NeedsLoopError(_UNSEEN))
 
     @runs_users_code
     def _run_on_inputs(
         self, func: Any, args: Any, kwargs: Any, operands: Any, is_plain: bool
     ) -> Any:
-        """Runs a call on the batch, or on a tensor that `Draws` follows."""
+        """Runs a call on the batch, or on a tensor that `RandomnessTracker` follows."""
         self.reads.note(operands, func)
-        if self._draws.is_never_true(func, args):
+        if self._randomness.is_never_true(func, args):
             return torch.zeros(args[0].shape, dtype=torch.bool, device=args[0].device)
         if func in _SPARSE_METADATA and isinstance(args[0], sparse.StandIn):
             return _SPARSE_METADATA[func](args[0].part.layout)
-        follows = self._draws.follows_results_of(func, operands)
+        follows = self._randomness.follows_results_of(func, operands)
         has_parameters = not self._parameters.isdisjoint(map(id, operands))
         run = self._run_on_parameters if has_parameters else self._run
         result = run(func, args, kwargs, operands, is_plain)
         if follows:
-            self._draws.follow(args[0] if func is _SET_ITEM else result)
+            self._randomness.follow(args[0] if func is _SET_ITEM else result)
         return result
 
     @runs_users_code
@@ -275,7 +275,7 @@ class MappedMode(Watch):
         entry = TABLE.get(func) if is_plain else None
         if func is _GET_ITEM or func is _SET_ITEM:
             if indexing.has_tensor_in_a_slice(args[1]):
-                args = args[0], indexing.with_plain_slices(self._slow_way, args[1]), *args[2:]
+                args = args[0], indexing.with_plain_slices(self._slow_path, args[1]), *args[2:]
             if entry and func is _GET_ITEM and indexing.is_by_own_integers(args[1]):
                 entry = _BASIC_INDEX if indexing.is_basic(args[1]) else _OWN_INTEGERS
         if kwargs:
@@ -327,7 +327,7 @@ class MappedMode(Watch):
             if rule is None or not any(map(functorch.is_mapped, operands)):
                 result = func(*args, **kwargs)
             elif entry.takes_runner:
-                result = rule(self._slow_way, func, *args, **kwargs)
+                result = rule(self._slow_path, func, *args, **kwargs)
             else:
                 result = rule(func, *args, **kwargs)
         except _VMAP_ERRORS as error:
@@ -343,13 +343,13 @@ class MappedMode(Watch):
             if entry is _OWN_INTEGERS:
                 self._aliases.note_selection(args[0], args[1], result)
         elif func is torch.rand:
-            self._draws.note_uniform(result)
+            self._randomness.note_uniform(result)
         return result
 
     @runs_users_code
     def _run_unlisted(self, func: Any, args: Any, kwargs: Any) -> Any:
         if functorch.transform_depth() == 1:
-            result = self._slow_way.run(func, args, kwargs)
+            result = self._slow_path.run(func, args, kwargs)
             if func is _GET_ITEM:
                 self._aliases.note_selection(args[0], args[1], result)
             return result

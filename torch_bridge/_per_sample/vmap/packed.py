@@ -44,7 +44,7 @@ class Padded(Ragged):
     def of(cls, runner: Runner, whole: torch.Tensor, axis: int, sizes: list[int]) -> "Padded":
         self = cls.shaped_like(runner, whole[0])
         self.whole, self.axis, self.sizes = whole, axis, sizes
-        runner.agreement.layers.follow(self)
+        runner.vote.layers.follow(self)
         return self
 
     @property
@@ -104,7 +104,7 @@ class _Layout(NamedTuple):
         if isinstance(data, Padded) and (data.axis, data.sizes) == (0, sizes):
             whole = data.whole
         elif is_dense(data) and data.ndim and {len(data)} == set(sizes):
-            layers = self.runner.agreement.layers
+            layers = self.runner.vote.layers
             whole = layers.of_all_examples(layers.per_example(data))
         elif type(data) is Ragged and [x.shape for x in data.pieces] == [
             (size, *data.pieces[0].shape[1:]) for size in sizes
@@ -134,19 +134,19 @@ def _ragged(runner: Runner, whole: torch.Tensor, axis: int, sizes: Any) -> torch
     """Returns an ordinary mapped tensor if the sizes agree."""
     if len(set(sizes := list(map(int, sizes)))) > 1:
         return Padded.of(runner, whole, axis, sizes)
-    return runner.agreement.layers.mapped(whole.narrow(1 + axis, 0, sizes[0]).contiguous())
+    return runner.vote.layers.mapped(whole.narrow(1 + axis, 0, sizes[0]).contiguous())
 
 
 @runs_users_code
 def pack(runner: Runner, func: Any, input: Any, lengths: Any, batch_first: bool) -> Any:
-    """The rule for `pack_padded_sequence`. Lengths that torch refuses take the slow way."""
+    """The rule for `pack_padded_sequence`. Lengths that torch refuses take the slow path."""
     if not packing.PACKING.holds or input.ndim < 2 or not input.numel():
         return NotImplemented
-    layers = runner.agreement.layers
+    layers = runner.vote.layers
     x = layers.of_all_examples(input.transpose(0, 1) if batch_first else input)
     if (lengths.dtype, lengths.shape, lengths.is_cpu) != (torch.long, x.shape[2:3], True):
         return NotImplemented
-    runner.agreement.require_not_random([lengths])
+    runner.vote.require_not_random([lengths])
     each = np.array(layers.of_all_examples(lengths).tolist())
     if each.min() < 1 or each.max() > x.shape[1] or (np.diff(each) > 0).any():
         return NotImplemented
@@ -210,7 +210,7 @@ def _run_recurrent_layer(
 
 @runs_users_code
 def _pad(layout: _Layout, data: Any, batch_first: bool, value: float, total_length: int) -> Any:
-    sizes, agreement = layout.lengths[:, 0].tolist(), layout.runner.agreement
+    sizes, vote = layout.lengths[:, 0].tolist(), layout.runner.vote
     if type(total_length) is not _Longest:
         if total_length < max(sizes):
             return NotImplemented
@@ -219,8 +219,8 @@ def _pad(layout: _Layout, data: Any, batch_first: bool, value: float, total_leng
         return NotImplemented
     if value and type(total_length) is _Longest:  # A later layer's factors need zeros as padding.
         x = layout._replace(lengths=layout.lengths[:, :1]).filled(x, 0)
-    lengths = agreement.layers.mapped(torch.tensor(layout.lengths, device="cpu"))
-    agreement.draws.follow(lengths)  # Packing made sure that they are not random.
+    lengths = vote.layers.mapped(torch.tensor(layout.lengths, device="cpu"))
+    vote.randomness.follow(lengths)  # Packing made sure that they are not random.
     return _ragged(
         layout.runner, x.transpose(1, 2) if batch_first else x, int(batch_first), sizes
     ), lengths

@@ -13,13 +13,13 @@ import torch
 
 from torch_bridge._compat import pytree, tensors
 from torch_bridge._per_sample.fallback import DATA_DEPENDENT_SHAPE, ESCAPED, runs_users_code
-from torch_bridge._per_sample.vmap.agreement import Agreement
+from torch_bridge._per_sample.vmap.branch_vote import BranchVote
 
 
 class Runner(Protocol):
     """Runs one call for each example of a microbatch."""
 
-    agreement: Agreement
+    vote: BranchVote
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any: ...
 
@@ -46,7 +46,7 @@ class Ragged(torch.Tensor):
 
     def split_microbatch(self) -> NoReturn:
         shapes = [x.shape for x in self.pieces]
-        self.runner().agreement.split(shapes, DATA_DEPENDENT_SHAPE)
+        self.runner().vote.split(shapes, DATA_DEPENDENT_SHAPE)
 
     def runner(self) -> Runner:
         if (runner := self._runner()) is None:

@@ -1,7 +1,7 @@
 """Rules that run a call under vmap, but only for some arguments, or after rewriting it.
 
 A rule takes the torch function and its arguments. If it returns NotImplemented, the call takes the
-slow way.
+slow path.
 """
 
 import numbers
@@ -54,7 +54,7 @@ def have_one_dtype(*args: Any, **kwargs: Any) -> bool:
 
 
 @runs_users_code
-def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> Any:
+def with_type_promotion(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> Any:
     """Promotes two operands first. A 0-dim tensor has lower priority, but not under vmap."""
     if b is None:
         return func(a, **kwargs) if have_one_dtype(a, **kwargs) else NotImplemented
@@ -68,7 +68,7 @@ def promoted(func: Any, a: Any, b: Any = None, /, *args: Any, **kwargs: Any) -> 
 
 
 @runs_users_code
-def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
+def multiply_or_divide(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
     """Multiplies or divides. torch keeps a scalar factor in float32, where vmap would round it."""
     if isinstance(a, _T) and a.ndim and b is not None:
         if not isinstance(b, _T) or b.ndim:
@@ -77,20 +77,20 @@ def scaled(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
             return func(a.float(), b.float(), **kwargs).to(dtype)
     elif isinstance(a, _T) and a.dtype in _SIXTEEN_BITS and isinstance(b, numbers.Real):
         return func(a.float(), b, **kwargs).to(a.dtype)
-    return promoted(func, a, b, **kwargs)
+    return with_type_promotion(func, a, b, **kwargs)
 
 
 @runs_users_code
 def number_over_tensor(func: Any, x: torch.Tensor, other: Any) -> Any:
     """torch computes `other / x` as `x.reciprocal() * other`, so it promotes only afterwards."""
-    return scaled(torch.mul, x.reciprocal(), other)
+    return multiply_or_divide(torch.mul, x.reciprocal(), other)
 
 
 @runs_users_code
 def extremum(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """torch splits the gradient of `x.max()` evenly among ties, but vmap gives it all to one."""
     if args or kwargs or not x.is_floating_point() or not x.numel():
-        return promoted(func, x, *args, **kwargs)
+        return with_type_promotion(func, x, *args, **kwargs)
     flat, is_max = x.flatten(), func in (torch.max, _T.max)
     # With a NaN, all of amax's gradient would be NaN. torch treats the NaNs as the ties.
     others = flat.masked_fill(is_nan := flat.isnan(), 0)
@@ -103,11 +103,11 @@ def where(func: Any, *args: Any) -> Any:
     if len(args) != 3:
         return NotImplemented
     a, condition, b = args if func is _T.where else (args[1], args[0], args[2])
-    return promoted(lambda a, b: torch.where(condition, a, b), a, b)
+    return with_type_promotion(lambda a, b: torch.where(condition, a, b), a, b)
 
 
 @runs_users_code
-def lowered(func: Any, *args: Any, **kwargs: Any) -> Any:
+def with_autocast(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Casts a product's operands as autocast would, since vmap may decompose it before autocast."""
     args = tuple(map(as_autocast_would, args))
     kwargs = {name: as_autocast_would(x) for name, x in kwargs.items()}
@@ -128,7 +128,7 @@ def convolution(func: Any, *args: Any, **kwargs: Any) -> Any:
     is_strided = set(stride if isinstance(stride, tuple | list) else [stride]) != {1}
     is_odd = weight.shape[1] % 2 or weight.shape[0] // max(groups, 1) % 2
     if not (is_strided and is_odd and functorch.is_mapped(weight)):
-        return lowered(func, *args, **kwargs)
+        return with_autocast(func, *args, **kwargs)
 
     def in_float32(*args: Any, **kwargs: Any) -> torch.Tensor:
         if tensors_in(args, kwargs)[0].dtype != torch.bfloat16:
@@ -137,17 +137,17 @@ def convolution(func: Any, *args: Any, **kwargs: Any) -> Any:
         with torch.autocast(weight.device.type, enabled=False):
             return func(*args, **kwargs).bfloat16()
 
-    return lowered(in_float32, *args, **kwargs)
+    return with_autocast(in_float32, *args, **kwargs)
 
 
 @runs_users_code
 def matmul(func: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
     """vmap would turn a product with a vector into one that autocast treats differently."""
     if a.ndim > 1 and b.ndim > 1:
-        return lowered(func, a, b)
+        return with_autocast(func, a, b)
     if func not in (torch.matmul, _T.matmul, _T.__matmul__) or not (a.ndim and b.ndim):
         return NotImplemented
-    out = lowered(func, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+    out = with_autocast(func, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
     if out is NotImplemented:
         return out
     return out.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))

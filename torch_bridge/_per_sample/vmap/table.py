@@ -1,4 +1,4 @@
-"""The table of the calls that may run under vmap. Any other call takes the slow way.
+"""The table of the calls that may run under vmap. Any other call takes the slow path.
 
 `tests/proofs` compares every entry with a loop over single examples, and fails for an entry that it
 has no samples for. An entry with a rule covers only the arguments that the rule accepts.
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from torch_bridge._attention.entry import attention
 from torch_bridge._compat import functorch, operators, packing
-from torch_bridge._per_sample.layers import grouped, quantised
+from torch_bridge._per_sample.layers import expert_products, quantised
 from torch_bridge._per_sample.vmap import branches, folding, indexing, packed, rewrites
 from torch_bridge._per_sample.vmap.rewrites import have_axes, have_one_dtype, only_if
 
@@ -42,7 +42,12 @@ class Entry(NamedTuple):
 
 
 TABLE: dict[Any, Entry] = {}
-_SIMPLE_RULES = (None, rewrites.promoted, rewrites.scaled, rewrites.contiguous)
+_SIMPLE_RULES = (
+    None,
+    rewrites.with_type_promotion,
+    rewrites.multiply_or_divide,
+    rewrites.contiguous,
+)
 
 
 def _named(names: str) -> Iterator[Any]:
@@ -116,7 +121,7 @@ PURE = frozenset(
     )
 ) | {operators.weight_norm}
 
-# Metadata. Those in `DESCRIBING` never reach the table.
+# Metadata. Those in `METADATA_CALLS` never reach the table.
 _add("Tensor.layout Tensor.is_sparse Tensor.is_sparse_csr Tensor.is_quantized Tensor.itemsize")
 _add("Tensor.is_mps Tensor.is_xpu Tensor.is_xla is_complex element_size nelement ndimension stride")
 _add("is_contiguous")
@@ -164,10 +169,10 @@ _add("F.hardsigmoid F.hardswish F.mish", rule=rewrites.activation)
 _add(
     """add sub remainder pow maximum minimum eq ne lt le gt ge greater logical_and logical_or __eq__
     __and__ __or__ __xor__ __rsub__ __pow__ __rpow__ __mod__""",
-    rule=rewrites.promoted,
+    rule=rewrites.with_type_promotion,
 )
 _add("__rtruediv__", rule=only_if(have_one_dtype, rewrites.number_over_tensor))
-_add("mul multiply div true_divide floor_divide __floordiv__", rule=rewrites.scaled)
+_add("mul multiply div true_divide floor_divide __floordiv__", rule=rewrites.multiply_or_divide)
 _add("clamp clip clamp_min clamp_max lerp addcmul polar", rule=only_if(have_one_dtype))
 _add("where", rule=rewrites.where)
 _add("masked_fill", rule=rewrites.masked_fill)
@@ -191,25 +196,25 @@ _add("gather index_select scatter scatter_add index_add index_copy", rule=only_i
 _add("searchsorted bucketize", rule=only_if(_searches_for_a_tensor))
 _add("F.embedding", rule=folding.embedding, result=Result.NEW_BUT_MAY_WRITE)
 _add("F.one_hot", rule=folding.one_hot)
-_add("histc", rule=grouped.histc)
+_add("histc", rule=expert_products.histc)
 
 # Products.
 _add("matmul __matmul__ mm bmm", rule=rewrites.matmul)
-_add("addmm baddbmm", rule=only_if(_adds_its_input, rewrites.lowered))
-_add("F.linear", rule=rewrites.lowered)
+_add("addmm baddbmm", rule=only_if(_adds_its_input, rewrites.with_autocast))
+_add("F.linear", rule=rewrites.with_autocast)
 _add("F.conv1d F.conv2d F.conv3d F.conv_transpose1d F.conv_transpose2d", rule=rewrites.convolution)
 _add("einsum", rule=folding.einsum)
 _add("dot vdot", rule=rewrites.dot)
 _add("outer")
 _add("linalg.solve_triangular")
-_add(operators.grouped_mm, rule=grouped.grouped_mm)
+_add(operators.grouped_mm, rule=expert_products.grouped_mm)
 
 # Layers and losses.
 _add(attention, quantised.bitsandbytes_layer, is_simple=False)  # These step out of vmap.
 _add("F.scaled_dot_product_attention", rule=folding.attention)
 _add("F.layer_norm F.rms_norm", rule=folding.over_the_last_axes)
 _add("F.cosine_similarity", rule=folding.cosine_similarity)
-_add("F.prelu", rule=rewrites.lowered)
+_add("F.prelu", rule=rewrites.with_autocast)
 _add("F.group_norm", rule=folding.over_the_channels)
 _add(
     "F.batch_norm F.instance_norm", rule=folding.over_the_channels, result=Result.NEW_BUT_MAY_WRITE

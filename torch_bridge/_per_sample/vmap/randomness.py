@@ -19,7 +19,7 @@ _T: Any = torch.Tensor
 _LESS = (_T.lt, _T.__lt__, torch.lt)
 
 
-class Draws:
+class RandomnessTracker:
     """Tracks the mapped tensors that certainly do not depend on random numbers.
 
     These are the inputs, and the masks and indices that are computed from the inputs alone. Once

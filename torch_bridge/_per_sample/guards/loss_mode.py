@@ -15,7 +15,7 @@ from torch_bridge._per_sample.guards.writes import WriteGuard, same_bits
 _T: Any = torch.Tensor
 
 # These read only metadata, which is the same for a parameter and its per-example copy.
-DESCRIBING = frozenset(
+METADATA_CALLS = frozenset(
     {
         *(getattr(_T, x).__get__ for x in ("shape", "dtype", "device", "ndim", "is_nested")),
         *(getattr(_T, x).__get__ for x in ("is_cuda", "is_cpu", "is_meta")),
@@ -66,7 +66,7 @@ class Reads:
                 self.expect([])
 
 
-class Watch(TorchFunctionMode):
+class LossMode(TorchFunctionMode):
     """The mode of the loop, and the base class of the vectorised route's mode.
 
     It also catches the writes that dispatch no operator, which `WriteGuard` therefore misses.
@@ -92,7 +92,7 @@ class Watch(TorchFunctionMode):
     @runs_users_code
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in DESCRIBING:
+        if func not in METADATA_CALLS:
             self.reads.note(operands_of(args, kwargs), func)
         if func in BYPASSING_THE_GUARD and self.skips(func, args):
             return None
@@ -140,8 +140,8 @@ def operands_of(args: Any, kwargs: Any) -> Any:
     return operands
 
 
-def current_watch() -> Watch | None:
+def current_loss_mode() -> LossMode | None:
     """The mode of the loss that this thread is running, if any."""
     return next(
-        (mode for mode in reversed(modes.function_modes()) if isinstance(mode, Watch)), None
+        (mode for mode in reversed(modes.function_modes()) if isinstance(mode, LossMode)), None
     )

@@ -20,7 +20,7 @@ from torch_bridge._per_sample.batch.auxiliary import Aux
 from torch_bridge._per_sample.batch.examples import Examples, Rows, indices_of
 from torch_bridge._per_sample.batch_of_one import lone_example
 from torch_bridge._per_sample.compiled.route import CompiledRoute
-from torch_bridge._per_sample.guards.watch import Reads
+from torch_bridge._per_sample.guards.loss_mode import Reads
 from torch_bridge._per_sample.layers.uniform import SharedWeightError
 from torch_bridge._per_sample.objective import Objective
 
@@ -38,7 +38,7 @@ _FEWER_COLLECTIONS = SharedOverride(
 )
 
 
-class Routes:
+class BatchDriver:
     """Computes the per-sample gradients of one batch, and passes them on a microbatch at a time."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Calls that plain vmap gets wrong, and the slow way for calls that the table lacks."""
+"""Calls that plain vmap gets wrong, and the slow path for calls that the table lacks."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""The slow way: runs one call once for each example, outside vmap, and stacks the results.
+"""The slow path: runs one call once for each example, outside vmap, and stacks the results.
 
 This uses ordinary autograd on ordinary tensors, so it is correct for any function, even one that a
 later torch adds. Stacking loses a tensor's identity and its storage, so a call that depends on
@@ -25,10 +25,10 @@ from torch_bridge._per_sample.fallback import (
 from torch_bridge._per_sample.guards.writes import same_bits
 from torch_bridge._per_sample.layers.weight import is_autocasting
 from torch_bridge._per_sample.vmap import calls
-from torch_bridge._per_sample.vmap.agreement import Agreement
 from torch_bridge._per_sample.vmap.aliases import Aliases
-from torch_bridge._per_sample.vmap.draws import differs_by_example
+from torch_bridge._per_sample.vmap.branch_vote import BranchVote
 from torch_bridge._per_sample.vmap.ragged import Ragged
+from torch_bridge._per_sample.vmap.randomness import differs_by_example
 
 _PLAIN_VALUES = (type(None), numbers.Number, str, torch.dtype, torch.device, torch.layout)
 _RANDOM = object()
@@ -36,11 +36,11 @@ _RANDOM = object()
 _ById = dict[int, torch.Tensor]
 
 
-class SlowWay:
+class SlowPath:
     """Runs the calls that the table lacks or declines, and adds their names to `slow_calls`."""
 
-    def __init__(self, agreement: Agreement, aliases: Aliases, slow_calls: dict[str, None]) -> None:
-        self.agreement, self._aliases, self._slow_calls = agreement, aliases, slow_calls
+    def __init__(self, vote: BranchVote, aliases: Aliases, slow_calls: dict[str, None]) -> None:
+        self.vote, self._aliases, self._slow_calls = vote, aliases, slow_calls
 
     @runs_users_code
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ class SlowWay:
         if reason := calls.why_only_the_loop_runs(func, args):
             raise NeedsLoopError(reason)
         if sources := calls.operands_that_decide_a_shape(func, leaves):
-            self.agreement.require_not_random(sources)
+            self.vote.require_not_random(sources)
         try:
             result = self._run_for_each(func, args, kwargs)
         except RuntimeError as error:
@@ -74,13 +74,13 @@ class SlowWay:
         if any(isinstance(x, torch.Generator) for x in leaves):
             return _RANDOM
         operands = [x for x in leaves if isinstance(x, torch.Tensor)]
-        draws, versions = self.agreement.draws, list(map(tensors.version_of, operands))
-        states = draws.generator_states()
+        randomness, versions = self.vote.randomness, list(map(tensors.version_of, operands))
+        states = randomness.generator_states()
         result = functorch.outside_vmap(functools.partial(repairs.call, func, args, kwargs))
         pairs = zip(operands, versions, strict=True)
         written = [x for x, version in pairs if tensors.version_of(x) != version]
         results = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
-        if (results or written) and draws.has_drawn_since(states):
+        if (results or written) and randomness.has_drawn_since(states):
             if written:
                 raise NeedsLoopError(SHARED_WRITE)
             return _RANDOM
@@ -111,21 +111,21 @@ class SlowWay:
         writes = _WriteCheck(func, operands, {key: own[0] for key, own in pieces.items()}, written)
 
         results = []
-        for i in range(self.agreement.count):
+        for i in range(self.vote.count):
             own = [pieces[id(x)][i] if id(x) in pieces else x for x in leaves]
             call = functools.partial(repairs.call, func, *pytree.tree_unflatten(own, structure))
             results.append(functorch.outside_vmap(call))
             writes.check()
         for key, x in written.items():
-            self.agreement.layers.of_all_examples(x).copy_(_stack(pieces[key]))
+            self.vote.layers.of_all_examples(x).copy_(_stack(pieces[key]))
         return self._joined(func, results, operands, pieces, ragged)
 
     def _by_example(self, x: torch.Tensor) -> Sequence[torch.Tensor]:
         if isinstance(x, Ragged):
             return x.pieces
         if functorch.is_mapped(x):
-            return self.agreement.layers.of_all_examples(x).unbind()
-        return [x] * self.agreement.count
+            return self.vote.layers.of_all_examples(x).unbind()
+        return [x] * self.vote.count
 
     def _joined(
         self,
@@ -140,7 +140,7 @@ class SlowWay:
         def abort(keys: Sequence[Any]) -> NoReturn:
             if ragged is not None:  # Its values may be random, so split by its shapes.
                 ragged.split_microbatch()
-            self.agreement.split(keys, READ_INTO_PYTHON if has_values else DATA_DEPENDENT_SHAPE)
+            self.vote.split(keys, READ_INTO_PYTHON if has_values else DATA_DEPENDENT_SHAPE)
 
         others = [x for x in pytree.tree_leaves(results) if not isinstance(x, torch.Tensor)]
         if not all(isinstance(x, (*_PLAIN_VALUES, torch.Size)) for x in others):
@@ -150,7 +150,7 @@ class SlowWay:
         has_values = not calls.reads_no_values(func) and any(x is not None for x in others)
         summaries = [repr(pytree.tree_map_only(torch.Tensor, torch.Tensor.dim, x)) for x in results]
         if has_values and ragged is None:
-            self.agreement.require_not_random(operands.values())
+            self.vote.require_not_random(operands.values())
         if len(set(summaries)) > 1 or (has_values and ragged is not None):
             abort(summaries)
         storages = {key: set(map(tensors.storage_of, own)) - {None} for key, own in pieces.items()}

@@ -13,7 +13,7 @@ from torch_bridge._per_sample.fallback import (
     runs_users_code,
 )
 from torch_bridge._per_sample.layers.standard import Layers
-from torch_bridge._per_sample.vmap.draws import Draws
+from torch_bridge._per_sample.vmap.randomness import RandomnessTracker
 
 _RANDOM_BRANCH = (
     "it branches on a value that may be random, as LayerDrop does; use torch.where, or turn off "
@@ -21,15 +21,17 @@ _RANDOM_BRANCH = (
 )
 
 
-class Agreement:
+class BranchVote:
     """Compares the examples' values wherever Python reads a tensor, as an `if` does.
 
     If they agree, vmap continues. If not, this raises an error that either splits the microbatch
     into groups that agree, or sends it to the loop. `count` is the number of examples.
     """
 
-    def __init__(self, layers: Layers, draws: Draws, count: int, refusals: Refusals) -> None:
-        self.layers, self.draws, self.refusals = layers, draws, refusals
+    def __init__(
+        self, layers: Layers, randomness: RandomnessTracker, count: int, refusals: Refusals
+    ) -> None:
+        self.layers, self.randomness, self.refusals = layers, randomness, refusals
         self.count = count
 
     @runs_users_code
@@ -50,9 +52,9 @@ class Agreement:
         return examples[0]
 
     def require_not_random(self, sources: Iterable[Any]) -> None:
-        """Falls back to the loop if a branch on `sources` may be random: see `draws`."""
+        """Falls back to the loop if a branch on `sources` may be random: see `randomness`."""
         is_first_run = not self.layers.taps.is_recomputing
-        if self.count > 1 and is_first_run and self.draws.may_be_random(sources):
+        if self.count > 1 and is_first_run and self.randomness.may_be_random(sources):
             self.refusals.refuse(NeedsLoopError(_RANDOM_BRANCH))
 
     def split(self, keys: Sequence[Hashable], reason: str) -> NoReturn:
