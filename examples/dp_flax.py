@@ -119,7 +119,7 @@ def main(words: Sequence[str] | None = None) -> None:
     arguments = parse_arguments(words)
     data, held_out = load_digits()
     if arguments.batch_size > (examples := len(data[1])):
-        raise SystemExit(f"--batch-size is {arguments.batch_size}, of {examples} examples")
+        raise SystemExit(f"--batch-size must be at most the {examples} training examples")
     checkpoint = arguments.output / "checkpoint.msgpack"
     settings = {name: x for name, x in vars(arguments).items() if name not in CHANGEABLE_FLAGS}
     saved = load_checkpoint(checkpoint, settings) if arguments.resume else None

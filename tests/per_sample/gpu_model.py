@@ -6,7 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_bridge._factors import arithmetic
+from torch_bridge._factors import arithmetic, hardware
 
 aten = torch.ops.aten
 # These synchronise with a GPU, because the host needs a value or a shape.
@@ -17,7 +17,7 @@ WAITING = {
 
 
 def use_gpu_branch(monkeypatch):
-    monkeypatch.setattr(arithmetic, "CPU", arithmetic.GPU)
+    monkeypatch.setattr(hardware, "CPU", hardware.GPU)
     monkeypatch.setattr(arithmetic, "runs_on_tensor_cores", lambda x: x.dtype.itemsize == 2)
 
 

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.bridge.support import loop_grads
 from tests.per_sample.support import assert_like_the_loop
-from torch_bridge._factors import arithmetic
+from torch_bridge._factors import hardware
 from torch_bridge._per_sample.vmap.head import deferring
 
 VOCABULARY, WIDTH = 101, 6
@@ -22,8 +22,8 @@ def count_every_head_as_large(monkeypatch, tile=1, rows=8):
     monkeypatch.setattr(deferring, "_LEAST_VOCABULARY", 0)
     monkeypatch.setattr(deferring, "_LEAST_GROWTH", 1.5)
     for name in ("CPU", "GPU"):
-        hardware = getattr(arithmetic, name)._replace(head_tile=tile, head_rows=rows, head_saving=4)
-        monkeypatch.setattr(arithmetic, name, hardware)
+        sizes = getattr(hardware, name)._replace(head_tile=tile, head_rows=rows, head_saving=4)
+        monkeypatch.setattr(hardware, name, sizes)
 
 
 class LanguageModel(torch.nn.Module):

@@ -18,7 +18,7 @@ from tests.per_sample.support import (
     weighted,
 )
 from torch_bridge import clipped_grad_sum, per_sample_grads, scaled_dot_product_attention
-from torch_bridge._factors.clipping import Total
+from torch_bridge._factors.clipping import ClippingAccumulator
 
 WIDTH, WORDS = 16, 11
 ROUNDING = 1 + 1e-6
@@ -149,7 +149,7 @@ def test_a_table_in_pieces_keeps_the_rows_of_its_embedding(monkeypatch):
 
 
 def test_a_zero_gradient_is_never_formed(monkeypatch):
-    monkeypatch.delattr(Total, "_add_directly")
+    monkeypatch.delattr(ClippingAccumulator, "_add_directly")
     batch = {"x": torch.randn(3, 2, 30), "g": torch.randn(3, 2, 20) * torch.arange(3).view(3, 1, 1)}
     found = clipped_grad_sum(weighted, nn.Linear(30, 20, bias=False), batch, max_grad_norm=1)
     assert (found.norms == 0).tolist() == [True, False, False]

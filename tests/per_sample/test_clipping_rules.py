@@ -10,7 +10,7 @@ from tests.bridge.support import loop_grads
 from tests.per_sample.layer_cases import tied
 from tests.per_sample.support import length, loss, norms_of, weighted
 from torch_bridge import clipped_grad_sum
-from torch_bridge._factors.clipping import Total
+from torch_bridge._factors.clipping import ClippingAccumulator
 from torch_bridge._factors.rules import make_rule
 from torch_bridge._per_sample.api import clip_and_sum
 
@@ -66,9 +66,9 @@ def assert_clipped(found, grads, groups):
 @pytest.fixture(params=["ghost norms", "direct path"])
 def path(request, monkeypatch):
     if request.param == "direct path":
-        monkeypatch.setattr("torch_bridge._factors.factored.Factored.max_error", 1e-9)
+        monkeypatch.setattr("torch_bridge._factors.factored.GradientBlocks.max_error", 1e-9)
     else:
-        monkeypatch.delattr(Total, "_add_directly")
+        monkeypatch.delattr(ClippingAccumulator, "_add_directly")
 
 
 @pytest.mark.usefixtures("path")

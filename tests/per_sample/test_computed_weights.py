@@ -26,7 +26,7 @@ from tests.per_sample.support import (
     weighted,
 )
 from torch_bridge import clipped_grad_sum, factored_grads, per_sample_grads, verify
-from torch_bridge._factors.clipping import Total
+from torch_bridge._factors.clipping import ClippingAccumulator
 from torch_bridge._factors.rules import make_rule
 from torch_bridge._per_sample.api import clip_and_sum
 from torch_bridge._per_sample.layers.standard import Layers
@@ -114,7 +114,7 @@ def in_the_loop(loss_fn, model, batch):
 
 @pytest.fixture
 def never_directly(monkeypatch):
-    monkeypatch.delattr(Total, "_add_directly")
+    monkeypatch.delattr(ClippingAccumulator, "_add_directly")
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
@@ -199,7 +199,7 @@ def test_the_bound_holds_when_the_gradient_lies_along_the_weight(
 
 @pytest.mark.usefixtures("never_directly")
 def test_a_gradient_that_underflows_needs_no_direct_path(monkeypatch):
-    monkeypatch.delattr(Total, "_measure_directly")
+    monkeypatch.delattr(ClippingAccumulator, "_measure_directly")
     batch = {"x": torch.randn(4, 2, Q), "g": torch.randn(4, 2, P) * 1e-30}
     model = CASES["weight norm"]()
     model.bias.requires_grad = model.parametrizations.weight.original0.requires_grad = False

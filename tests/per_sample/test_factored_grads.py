@@ -21,7 +21,7 @@ from tests.per_sample.support import (
     weighted,
 )
 from torch_bridge import clipped_grad_sum, convert, factored_grads, per_sample_grads
-from torch_bridge._factors import arithmetic
+from torch_bridge._factors import hardware
 from torch_bridge._factors.rules import make_rule
 
 
@@ -51,15 +51,20 @@ def test_transformers(name):
 @pytest.mark.parametrize("length", [1, 3, 40])
 @pytest.mark.parametrize("name", ["tied", "table", "layers"])
 def test_work_that_is_cut_into_small_pieces(monkeypatch, branch, length, name):
-    """One token takes the Gram matrix from pairs of rows, and more take it from slabs."""
+    """One token takes the Gram matrix from pairs of rows, and more take it from tiles."""
     monkeypatch.setattr("torch_bridge._factors.gradients._MOST_GROWTH", 0)
     table = nn.Embedding(30, 24)
     layers = nn.Sequential(table, nn.Linear(24, 70), nn.Tanh(), nn.Linear(70, 9))
     model = {"tied": tied(), "table": table, "layers": layers}[name]
     batch = {"x": torch.randint(20, (7, length))}
     expected = loop_grads(loss, model, batch)
-    small = {"stack": 100, "strip": 2, "slab": 400, "is_gpu": branch == "gpu"}
-    monkeypatch.setattr(arithmetic, "CPU", arithmetic.CPU._replace(**small))
+    small = {
+        "max_stack_elements": 100,
+        "gram_rows": 2,
+        "max_tile_elements": 400,
+        "is_gpu": branch == "gpu",
+    }
+    monkeypatch.setattr(hardware, "CPU", hardware.CPU._replace(**small))
     assert_factored_like(factored_grads(loss, model, batch), expected)
 
 
@@ -185,7 +190,7 @@ def cancelling(length):
 @pytest.mark.parametrize("branch", ["cpu", "gpu"])
 @pytest.mark.parametrize("length", [1, 20])
 def test_every_result_of_terms_that_cancel(monkeypatch, branch, length):
-    """One pair of tokens takes the Gram matrix from pairs of rows, and more take it from slabs."""
+    """One pair of tokens takes the Gram matrix from pairs of rows, and more take it from tiles."""
     model, batch = nn.Linear(200, 150, bias=False), cancelling(length)
     if branch == "gpu":
         use_gpu_branch(monkeypatch)
@@ -206,17 +211,17 @@ def test_every_result_of_terms_that_cancel(monkeypatch, branch, length):
 
 @pytest.mark.parametrize("name", ["tied_module", "padding", "applied_twice", "conv2d"])
 def test_the_float64_route_reads_every_kind_of_layer(monkeypatch, name):
-    monkeypatch.setattr("torch_bridge._factors.factored.Factored.max_error", 0)
+    monkeypatch.setattr("torch_bridge._factors.factored.GradientBlocks.max_error", 0)
     model, batch = CASES[name][0](), {"x": CASES[name][1]()}
     assert_factored_like(factored_grads(loss, model, batch), loop_grads(loss, model, batch))
 
 
 def test_the_float64_route_reads_experts(monkeypatch):
-    monkeypatch.setattr("torch_bridge._factors.factored.Factored.max_error", 0)
+    monkeypatch.setattr("torch_bridge._factors.factored.GradientBlocks.max_error", 0)
     model = Function(lambda m, x: x[0, :, None].bmm(m.w[(x[0, :, 0] > 0).long()]), w=(3, 20, 30))
     batch = {"x": torch.randn(4, 3, 20)}
     grads = factored_grads(loss, model, batch)
-    assert [type(block).__name__ for block in grads._factored.blocks] == ["Experts"]
+    assert [type(block).__name__ for block in grads._factored.blocks] == ["ExpertBlock"]
     assert_factored_like(grads, loop_grads(loss, model, batch))
 
 
@@ -237,7 +242,7 @@ def test_the_default_device_is_never_used(monkeypatch, name):
         return *results(grads, direction), grads.norms(True), total, sums, chosen
 
     for max_error in (1000, 1e-9):
-        monkeypatch.setattr("torch_bridge._factors.factored.Factored.max_error", max_error)
+        monkeypatch.setattr("torch_bridge._factors.factored.GradientBlocks.max_error", max_error)
         expected = run()
         with torch.device("meta"):
             found = run()

@@ -12,8 +12,8 @@ from tests.bridge.support import loop_grads
 from tests.per_sample.gpu_model import CountReads, GpuModel, use_gpu_branch
 from tests.per_sample.support import Function, assert_clipped_like, length, loss, weighted
 from torch_bridge import clipped_grad_sum, convert, per_sample_grads
-from torch_bridge._factors import arithmetic
-from torch_bridge._factors.clipping import Total
+from torch_bridge._factors import gram_matrices, hardware
+from torch_bridge._factors.clipping import ClippingAccumulator
 
 ROUNDING = 1 + 1e-6
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]
@@ -32,7 +32,7 @@ def gpu(device, monkeypatch):
 
 @pytest.fixture
 def never_directly(monkeypatch):
-    monkeypatch.delattr(Total, "_add_directly")
+    monkeypatch.delattr(ClippingAccumulator, "_add_directly")
 
 
 def gpt2(layers, dtype):
@@ -48,7 +48,7 @@ def next_token_loss(model, tokens):
 
 def count_clipping(monkeypatch, model, **options):
     """The counts of the whole call, and the kernels of its norms and sums alone."""
-    kernels, add = [], Total.add
+    kernels, add = [], ClippingAccumulator.add
 
     def counted(*args):
         start = whole.kernels
@@ -58,7 +58,7 @@ def count_clipping(monkeypatch, model, **options):
 
     with monkeypatch.context() as patch, GpuModel() as whole, CountReads() as reads:
         use_gpu_branch(patch)
-        patch.setattr(Total, "add", counted)
+        patch.setattr(ClippingAccumulator, "add", counted)
         tokens = torch.randint(90, (6, 8))
         clipped_grad_sum(next_token_loss, model, tokens, max_grad_norm=0.1, **options)
     return whole, whole.waits + reads.reads, kernels
@@ -120,10 +120,10 @@ def test_the_bound_holds_on_tensor_cores(gpu, dtype, kind, second, bound):
 @pytest.mark.parametrize("width", [5, 2048, 2049, 4096, 7000])
 def test_the_gpus_strips_and_groups_give_the_exact_norm(monkeypatch, width):
     use_gpu_branch(monkeypatch)
-    monkeypatch.setattr(arithmetic, "CPU", arithmetic.GPU._replace(strip=4))
+    monkeypatch.setattr(hardware, "CPU", hardware.GPU._replace(gram_rows=4))
     left, right = (torch.randint(-3, 4, (2, 11, n)).float() for n in (width, 3))
     expected = (left.double().mT @ right.double()).square().sum((1, 2))
-    assert torch.equal(arithmetic.ghost_norms([(left, right)]).value, expected)
+    assert torch.equal(gram_matrices.ghost_norms([(left, right)]).value, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

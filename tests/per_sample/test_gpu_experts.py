@@ -16,7 +16,7 @@ from tests.per_sample.support import (
 )
 from tests.per_sample.test_experts import SIZES, in_the_loop, sorted_rows
 from torch_bridge import clipped_grad_sum, convert, per_sample_grads
-from torch_bridge._factors import arithmetic
+from torch_bridge._factors import hardware
 
 P, Q = 24, 16
 
@@ -78,7 +78,7 @@ def test_a_mixtures_launches_do_not_grow_with_experts_or_examples(
 
 
 def test_padding_does_not_multiply_the_slabs_of_the_norms(monkeypatch):
-    """A real model's segments fill several slabs. These do so with a slab of their own size."""
+    """A real model's segments fill several tiles. These do so with a tile of their own size."""
 
     def count(number):
         model, batch = experts("grouped", number), {"x": torch.randn(16, 128, P)}
@@ -86,7 +86,7 @@ def test_padding_does_not_multiply_the_slabs_of_the_norms(monkeypatch):
             0
         ]
 
-    monkeypatch.setattr(arithmetic, "GPU", arithmetic.GPU._replace(slab=1 << 20))
+    monkeypatch.setattr(hardware, "GPU", hardware.GPU._replace(max_tile_elements=1 << 20))
     monkeypatch.setattr("torch_bridge._factors.gradients._MOST_GROWTH", 0)
     assert count(64) <= count(16) + 100
 

@@ -15,7 +15,7 @@ from tests.per_sample.test_quantised import METHODS, quantised
 from torch_bridge import convert, verify
 from torch_bridge._convert import band
 from torch_bridge._factors import norms
-from torch_bridge._factors.clipping import Total
+from torch_bridge._factors.clipping import ClippingAccumulator
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample import loop
 from torch_bridge._per_sample.verify import displacement, verification
@@ -211,10 +211,10 @@ def test_a_fault_between_examples_advises_microbatches_of_one(monkeypatch):
 
 
 def test_a_wrong_sum_blames_the_clipping(monkeypatch):
-    def wrong(self, result=Total.result):
+    def wrong(self, result=ClippingAccumulator.result):
         return {n: x * (1.1 if n == "second.bias" else 1) for n, x in result(self).items()}
 
-    monkeypatch.setattr(Total, "result", wrong)
+    monkeypatch.setattr(ClippingAccumulator, "result", wrong)
     with pytest.raises(RuntimeError, match=r"The cause is the clipping.* for second\.bias\."):
         verify(loss, two_layers(plain), BATCH)
 
@@ -289,7 +289,7 @@ def test_the_cheaper_check_leaves_no_gradient_behind_in_a_hidden_graph():
 
 
 def test_the_cheaper_check_never_holds_a_whole_gradient(monkeypatch):
-    def noting(self, result=Total.result):
+    def noting(self, result=ClippingAccumulator.result):
         sizes.append(sum(x.numel() for x in result(self).values()))
         return result(self)
 
@@ -300,7 +300,7 @@ def test_the_cheaper_check_never_holds_a_whole_gradient(monkeypatch):
 
     model, sizes = nn.Sequential(*(nn.Linear(4, 4) for _ in range(16))), []
     monkeypatch.setattr(verification, "MOST_ELEMENTS", 10)
-    monkeypatch.setattr(Total, "result", noting)
+    monkeypatch.setattr(ClippingAccumulator, "result", noting)
     monkeypatch.setattr(loop, "run", running)
     assert verify(loss, model, BATCH).comparable
     assert 0 < max(sizes) <= 16 * 20 / 5

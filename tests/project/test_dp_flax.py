@@ -133,5 +133,5 @@ def test_a_resume_that_cannot_be_accounted_for_is_refused(whole, tmp_path):
 
 
 def test_a_batch_larger_than_the_data_is_refused():
-    with pytest.raises(SystemExit, match="--batch-size is 2000, of 1437 examples"):
+    with pytest.raises(SystemExit, match="--batch-size must be at most the 1437 training examples"):
         dp_flax.main(["--batch-size=2000"])

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 from tests.proofs.trials import InvalidTrialError, check_model
-from torch_bridge._factors.arithmetic import CPU, GPU
+from torch_bridge._factors.hardware import CPU, GPU
 from torch_bridge._per_sample.layers.recurrent import fused
 
 INPUTS, HIDDEN, STEPS = 3, 5, 6

@@ -12,15 +12,10 @@ import torch
 
 from torch_bridge._compat import tensors
 from torch_bridge._factors import arithmetic
-from torch_bridge._factors.arithmetic import (
-    Factors,
-    as_factor,
-    batches,
-    hardware_of,
-    joined,
-)
+from torch_bridge._factors.arithmetic import Factors, batches, for_matmul, joined
+from torch_bridge._factors.experts import ExpertFactors, Segments
 from torch_bridge._factors.gradients import Lookups
-from torch_bridge._factors.routed import Routed, Segments
+from torch_bridge._factors.hardware import hardware_of
 
 Sums = dict[str, torch.Tensor]  # By parameter name. A sum may be flattened or reshaped.
 
@@ -41,8 +36,10 @@ class Terms(NamedTuple):
         if lookups:
             lookups = lookups._replace(values=lookups.values.double())
         if experts:
-            left, right, segment = experts.routed
-            experts = experts._replace(routed=Routed(left.double(), right.double(), segment))
+            left, right, segment = experts.factors
+            experts = experts._replace(
+                factors=ExpertFactors(left.double(), right.double(), segment)
+            )
         return Terms(dense, factors, lookups, experts)
 
 
@@ -78,13 +75,13 @@ class DenseBlock(NamedTuple):
         """A large parameter gets a block of its own, and small ones are copied together."""
         hardware, small = hardware_of(next(iter(gradients.values()))[0]), {}
         for name, pieces in gradients.items():
-            if len(pieces) == 1 and pieces[0].numel() <= hardware.small:
+            if len(pieces) == 1 and pieces[0].numel() <= hardware.small_tensor_elements:
                 small[name] = pieces[0].shape[1]
             else:
                 yield cls([name], [pieces[0].shape[1]], pieces)
         by_width = sorted(small, key=small.__getitem__)
         largest = gradients[by_width[-1]][0].numel() if small else 0
-        for names in batches(by_width, hardware.stack // max(largest, 1)):
+        for names in batches(by_width, hardware.max_stack_elements // max(largest, 1)):
             matrix = torch.cat([gradients[name][0] for name in names], 1)
             yield cls(names, [small[name] for name in names], [matrix])
 
@@ -140,7 +137,8 @@ class FactorBlock(NamedTuple):
         hardware, size = hardware_of(left), left.numel() + right.numel()
         del left, right
         for names in batches(
-            list(layers), hardware.stack // size if size <= hardware.small_factors else 1
+            list(layers),
+            hardware.max_stack_elements // size if size <= hardware.small_factor_elements else 1,
         ):
             yield cls(names, *map(joined, zip(*map(layers.pop, names), strict=True)))
 
@@ -151,7 +149,7 @@ class FactorBlock(NamedTuple):
     def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
         names, left, right = self
         total = _running_sum(sums, names, 1, left.shape[2], right.shape[2])
-        products = arithmetic.weighted_products(as_factor(left), as_factor(right), weights, total)
+        products = arithmetic.weighted_products(for_matmul(left), for_matmul(right), weights, total)
         if total is None:
             add_to(sums, names, products.unbind())
 

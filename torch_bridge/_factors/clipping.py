@@ -7,7 +7,7 @@ import torch
 
 from jaxattn._core.clipping import SquaredNorms
 from torch_bridge._factors.blocks import Block, Sums, add_to
-from torch_bridge._factors.factored import Factored, Parameters, exact_norm, formed
+from torch_bridge._factors.factored import GradientBlocks, Parameters, exact_norm, formed
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._factors.precision import in_full_precision
 from torch_bridge._factors.rules import ClippingRule, make_rule
@@ -35,7 +35,7 @@ class _DirectExample(NamedTuple):
     weights: torch.Tensor  # `[groups]`, or just one.
 
 
-class Total:
+class ClippingAccumulator:
     """Clips the examples' gradients of one microbatch after another, and adds them up.
 
     A number in place of `rule` means flat clipping with that bound. With a `sink`, the sums go
@@ -69,7 +69,7 @@ class Total:
     def _add(self, gradients: dict[str, Gradients], count: int, scale: float) -> torch.Tensor:
         groups, limits = self._rule.groups, self.parameters.limits
         parts = self._sink.parts if self._sink else None
-        factored = Factored(gradients, count, self.parameters.device, parts)
+        factored = GradientBlocks(gradients, count, self.parameters.device, parts)
         squares = factored.squared_norms(groups)
         if scale != 1:
             squares = SquaredNorms(*(x * scale**2 for x in squares))
@@ -104,7 +104,7 @@ class Total:
         return norms
 
     def _measure_directly(
-        self, factored: Factored, example: int, scale: float
+        self, factored: GradientBlocks, example: int, scale: float
     ) -> tuple[torch.Tensor, _DirectExample | None]:
         """Forms the gradient, and returns its norm and how to add it: None if 0 or not finite."""
         norms, groups = factored.exact_norms(example), self._rule.groups

@@ -53,8 +53,8 @@ def _of_parameter(parts: list[tuple[list[int], Gradients]], count: int) -> Gradi
     lookups_per_example = {sum(len(x.at) for x in part.lookups) / part.count for _, part in parts}
     is_even = len(lookups_per_example) == 1
     for index, (_, part) in zip(indices, parts, strict=True):
-        for routed in part.routed:
-            whole.add_routed(routed.renumbered(index, count))
+        for use in part.experts:
+            whole.add_experts(use.renumbered(index, count))
         whole.lookups += [
             x._replace(example=index[x.example], is_even=x.is_even and is_even)
             for x in part.lookups

@@ -8,10 +8,15 @@ import torch
 
 from jaxattn._core.clipping import IEEE, SquaredNorms
 from torch_bridge._factors import arithmetic, norms
-from torch_bridge._factors.arithmetic import Factors, sent_to, wide
+from torch_bridge._factors.arithmetic import Factors, acc_dtype, sent_to
 from torch_bridge._factors.blocks import Block, DenseBlock, FactorBlock, Sums
 from torch_bridge._factors.gradients import Gradients
-from torch_bridge._factors.special_blocks import EmbeddingBlock, Experts, HeadBlock, NormalisedBlock
+from torch_bridge._factors.special_blocks import (
+    EmbeddingBlock,
+    ExpertBlock,
+    HeadBlock,
+    NormalisedBlock,
+)
 
 ParameterGroups = Mapping[str, int]  # From each parameter's name to the number of its group.
 
@@ -26,7 +31,7 @@ class Parameters(NamedTuple):
 
     @classmethod
     def of(cls, parameters: Mapping[str, torch.Tensor]) -> "Parameters":
-        dtypes = {wide(dtype).to_real() for dtype in {p.dtype for p in parameters.values()}}
+        dtypes = {acc_dtype(dtype).to_real() for dtype in {p.dtype for p in parameters.values()}}
         return cls(
             parameters,
             next(iter(parameters.values())).device,
@@ -38,7 +43,7 @@ class Parameters(NamedTuple):
         """Returns a sum for every parameter, in its shape and in float32 or better."""
         grads = {}
         for name, p in self.by_name.items():
-            shape, dtype, total = p.shape, wide(p.dtype), sums.get(name)
+            shape, dtype, total = p.shape, acc_dtype(p.dtype), sums.get(name)
             if total is None:
                 total = p.new_zeros(shape, dtype=dtype)
             elif total.shape != shape:
@@ -47,7 +52,7 @@ class Parameters(NamedTuple):
         return grads
 
 
-class Factored:
+class GradientBlocks:
     """The gradients of `count` examples for all parameters, arranged in blocks.
 
     A method that is given `groups` has one row of norms or weights for each group of parameters.
@@ -106,7 +111,7 @@ class Factored:
         self, blocks: list[Block], weights: torch.Tensor, groups: ParameterGroups | None = None
     ) -> Iterator[torch.Tensor]:
         """Yields `weights` for each block: on its device, and in the dtype of its sums."""
-        targets = [(block.like.device, wide(block.like.dtype)) for block in blocks]
+        targets = [(block.like.device, acc_dtype(block.like.dtype)) for block in blocks]
         if groups is None:
             copies = {target: weights.to(*target) for target in set(targets)}
             return (copies[target] for target in targets)
@@ -122,13 +127,13 @@ def _make_blocks(gradients_by_name: dict[str, Gradients]) -> list[Block]:
     blocks: list[Block] = []
     dense: dict[Any, dict[str, list[torch.Tensor]]] = collections.defaultdict(dict)
     factored: dict[Any, dict[str, Factors]] = collections.defaultdict(dict)
-    routed: dict[str, Gradients] = {}
+    of_experts: dict[str, Gradients] = {}
     for name in list(gradients_by_name):
         (gradients := gradients_by_name.pop(name)).settle()
         if gradients.dense:
             dense[gradients.dense[0].device, gradients.dense[0].dtype][name] = gradients.dense
-        elif gradients.routed:
-            routed[name] = gradients
+        elif gradients.experts:
+            of_experts[name] = gradients
         elif gradients.lookups:
             blocks.append(EmbeddingBlock.of(name, gradients))
         elif gradients.heads:
@@ -138,7 +143,7 @@ def _make_blocks(gradients_by_name: dict[str, Gradients]) -> list[Block]:
         elif gradients.products:
             left, right = gradients.products.pop()
             factored[left.shape, right.shape, left.dtype, left.device][name] = left, right
-    blocks += Experts.all_of(routed) if routed else []
+    blocks += ExpertBlock.all_of(of_experts) if of_experts else []
     for pieces in dense.values():
         blocks += DenseBlock.all_of(pieces)
     for layers in factored.values():
@@ -149,7 +154,7 @@ def _make_blocks(gradients_by_name: dict[str, Gradients]) -> list[Block]:
 def formed(block: Block, example: int) -> Sums:
     """Returns one example's gradients for the parameters of `block`, in memory of their own."""
     grads: Sums = {}
-    one = block.like.new_ones(1, dtype=wide(block.like.dtype))
+    one = block.like.new_ones(1, dtype=acc_dtype(block.like.dtype))
     block.select([example]).add_weighted_sum(grads, one)
     return grads
 

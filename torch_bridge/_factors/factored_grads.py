@@ -12,7 +12,7 @@ from torch_bridge._compat.modes import ThreadState
 from torch_bridge._factors import inner_products, projection
 from torch_bridge._factors.blocks import Sums, Terms
 from torch_bridge._factors.concatenation import concatenated
-from torch_bridge._factors.factored import Factored, ParameterGroups, Parameters
+from torch_bridge._factors.factored import GradientBlocks, ParameterGroups, Parameters
 from torch_bridge._factors.gradients import Gradients, matrix_shape
 from torch_bridge._factors.precision import in_full_precision
 
@@ -49,11 +49,11 @@ class FactoredGrads:
         self._parameters, self._count = parameters, len(losses)
         self.losses, self.aux = losses, aux
 
-        def gather() -> Factored:
+        def gather() -> GradientBlocks:
             gradients = concatenated(microbatches) if microbatches else {}
             for name in gradients:
                 gradients[name].copy_shared_factors()
-            return Factored(gradients, self._count, parameters.device)
+            return GradientBlocks(gradients, self._count, parameters.device)
 
         self._factored = self._run(gather)
 

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from torch_bridge._factors.arithmetic import Factors, formed_product, hardware_of, joined, wide
+from torch_bridge._factors.arithmetic import Factors, acc_dtype, formed_product, joined
+from torch_bridge._factors.experts import ExpertFactors, Segments
+from torch_bridge._factors.hardware import hardware_of
 from torch_bridge._factors.head import reductions
 from torch_bridge._factors.head.factors import HeadFactors
 from torch_bridge._factors.multiples import vary_both_ways
-from torch_bridge._factors.routed import Routed, Segments
 
 # A gradient is formed once it has at most this many times the elements of its factors. That costs
 # some memory, and saves the time of the ghost norm's Gram matrices.
@@ -62,7 +63,7 @@ class Gradients:
         self.dense: list[torch.Tensor] = []  # `[examples, elements]`, cut along its first axis.
         self.products: list[Factors] = []
         self.lookups: list[Lookups] = []
-        self.routed: list[Routed] = []
+        self.experts: list[ExpertFactors] = []
         self.heads: list[HeadFactors] = []
         self.multiples: torch.Tensor | None = None  # For a normalised weight: see multiples.py.
         self.has_unrecognised_use = False
@@ -74,7 +75,7 @@ class Gradients:
     def add_dense(self, x: torch.Tensor) -> None:
         if x.ndim != 2:
             x = x.reshape(self.count, self.parameter.numel())
-        if x.dtype != (dtype := wide(self.parameter.dtype)):
+        if x.dtype != (dtype := acc_dtype(self.parameter.dtype)):
             x = x.to(dtype)
         if self.dense:  # Not in place, because either may be another parameter's gradient too.
             pieces = x.split([len(piece) for piece in self.dense])
@@ -94,7 +95,7 @@ class Gradients:
     def add_multiples(self, x: torch.Tensor) -> None:
         if vary_both_ways(self.multiples, x):
             self.form_multiples()
-        x = x.to(wide(self.parameter.dtype))
+        x = x.to(acc_dtype(self.parameter.dtype))
         self.multiples = x if self.multiples is None else self.multiples + x
 
     def form_multiples(self) -> None:
@@ -107,11 +108,11 @@ class Gradients:
             else:
                 self.add_dense(multiples * matrix)
 
-    def add_routed(self, routed: Routed) -> None:
+    def add_experts(self, use: ExpertFactors) -> None:
         experts, p, q = self.parameter.shape
-        if len(routed.segment):
-            self.routed.append(routed)
-            rows = sum(len(x.left) for x in self.routed) / self.count
+        if len(use.segment):
+            self.experts.append(use)
+            rows = sum(len(x.left) for x in self.experts) / self.count
             if not keeps_factors(rows, p, q, experts):
                 self._form_experts()
 
@@ -121,7 +122,7 @@ class Gradients:
         self._form_experts()
         self.form_multiples()
         if self.lookups or self.heads or not self.dense:
-            dtype = wide(self.parameter.dtype)
+            dtype = acc_dtype(self.parameter.dtype)
             scattered = self.parameter.new_zeros((self.count, *self.matrix_shape), dtype=dtype)
             while self.heads:
                 reductions.add_formed(scattered, self.heads.pop())
@@ -138,18 +139,18 @@ class Gradients:
         """Merges all terms into one of the combinations that a block can hold.
 
         - Only a dense term.
-        - Only one `Routed`.
+        - Only one `ExpertFactors`.
         - One pair of factors, and `multiples`.
         - Lookups along one axis, one pair of factors (a layer's or a head's), or both.
         """
-        if self.dense or self.lookups or self.routed or self.heads or not self.products:
+        if self.dense or self.lookups or self.experts or self.heads or not self.products:
             self.form_multiples()
         if self.heads:
             self._settle_heads()
         if self.dense or self.products:
             self._form_experts()
-        if len(self.routed) > 1:
-            self.routed = [Routed.merged(self.routed)]
+        if len(self.experts) > 1:
+            self.experts = [ExpertFactors.merged(self.experts)]
         if self.dense:
             self._form_products()
         if self.lookups and (self.dense or len({x.axis for x in self.lookups}) > 1):
@@ -197,13 +198,13 @@ class Gradients:
         size = max(1, freed // self.parameter.numel())
         pairs = zip(left.split(size), right.split(size), strict=True)
         self.dense = [
-            formed_product(a, b).flatten(1).to(wide(self.parameter.dtype)) for a, b in pairs
+            formed_product(a, b).flatten(1).to(acc_dtype(self.parameter.dtype)) for a, b in pairs
         ]
 
     def _form_experts(self) -> None:
-        if self.routed:
-            routed, self.routed = Routed.merged(self.routed), []
-            (segments,) = Segments.all_of([(routed, len(self.parameter))], self.count)
+        if self.experts:
+            use, self.experts = ExpertFactors.merged(self.experts), []
+            (segments,) = Segments.all_of([(use, len(self.parameter))], self.count)
             self.add_dense(segments.formed())
 
     def _joined_products(self) -> Factors:

@@ -11,16 +11,16 @@ import torch
 
 from torch_bridge._factors.arithmetic import (
     Factors,
+    acc_dtype,
     add_rows,
-    as_factor,
     as_real,
-    hardware_of,
+    for_matmul,
     joined,
     multiply,
-    wide,
 )
 from torch_bridge._factors.blocks import Terms
 from torch_bridge._factors.gradients import Lookups
+from torch_bridge._factors.hardware import hardware_of
 
 _MAX_FLOAT32_TERMS = 1 << 14  # A sum of more terms than this continues in float64.
 
@@ -32,12 +32,12 @@ def add_dot(total: torch.Tensor, terms: Terms, direction: torch.Tensor) -> None:
             add_dot(total, Terms(factors=(a, b)), direction[expert].reshape(a.shape[2], b.shape[2]))
     if terms.dense:
         vector = as_real(direction.to(terms.dense[0].dtype).flatten())
-        size = hardware_of(vector).stack // len(total) + 1
+        size = hardware_of(vector).max_stack_elements // len(total) + 1
         for columns, part in zip(_columns(terms.dense, size), vector.split(size), strict=True):
             total += (columns * part).sum(1)
     if terms.factors:
         left, right = terms.factors
-        dtype = wide(left.dtype)
+        dtype = acc_dtype(left.dtype)
         # The wider factor is multiplied first, so that the intermediate result is narrow.
         first, matrix, last = (
             (left, direction, right)
@@ -66,19 +66,19 @@ def add_gram(
         return None
     count, (p, q), factors, lookups = len(total), shape, terms.factors, terms.lookups
     if terms.dense:
-        tiles = _columns(terms.dense, hardware_of(total).stack // count + 1)
+        tiles = _columns(terms.dense, hardware_of(total).max_stack_elements // count + 1)
     elif exact:
         tiles = _formed_tiles(factors, lookups, count, shape, torch.Tensor.double)
     else:
         rows = factors[0].shape[1] if factors else 0
         forming_cost = count * p * q * (rows + count)
         if factors and not lookups and (count * rows) ** 2 * (p + q) < 2 * forming_cost:
-            return _add_ghost_gram(total, *map(as_factor, factors))
+            return _add_ghost_gram(total, *map(for_matmul, factors))
         if lookups and not factors and lookups.is_even:
             _, _, at, values, _ = lookups
             if len(at) * values.numel() < 2 * forming_cost:
                 return _add_ghost_gram(total, at.view(count, -1), values.unflatten(0, (count, -1)))
-        tiles = _formed_tiles(factors, lookups, count, shape, as_factor)
+        tiles = _formed_tiles(factors, lookups, count, shape, for_matmul)
     for tile in tiles:
         for x in [tile.double()] if exact else tile.split(_MAX_FLOAT32_TERMS, 1):
             total += x @ x.T
@@ -92,7 +92,7 @@ def _add_ghost_gram(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor
     """
     rows = right.shape[1]
     left, right = left.flatten(0, 1), right.flatten(0, 1)
-    step = max(hardware_of(right).stack // len(right), hardware_of(right).strip)
+    step = max(hardware_of(right).max_stack_elements // len(right), hardware_of(right).gram_rows)
     step -= step % rows if step > rows else 0
     example_of_row = torch.arange(len(right), device=right.device) // rows
     for start in range(0, len(right), step):
@@ -124,7 +124,7 @@ def _formed_tiles(
     if lookups and lookups.axis:
         shape, factors = shape[::-1], factors and factors[::-1]
     like = factors[0] if factors else lookups.values  # type: ignore[union-attr]
-    height = max(hardware_of(like).slab // (count * shape[1]), 1)
+    height = max(hardware_of(like).max_tile_elements // (count * shape[1]), 1)
     edges = [*range(0, shape[0], height), shape[0]]
     if lookups:
         at, order = lookups.at.sort(stable=True)

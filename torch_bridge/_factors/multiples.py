@@ -8,8 +8,8 @@ is kept as `left.mT @ right + multiples * parameter`, where `multiples` is `[exa
 
 import torch
 
-from torch_bridge._factors import arithmetic
-from torch_bridge._factors.arithmetic import Factors, as_factor, wide
+from torch_bridge._factors import arithmetic, gram_matrices
+from torch_bridge._factors.arithmetic import Factors, acc_dtype, for_matmul
 
 
 def vary_both_ways(*tensors: torch.Tensor | None) -> bool:
@@ -26,8 +26,8 @@ def in_full_range(factors: Factors) -> Factors:
 def row_sums(left: torch.Tensor, right: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
     """Returns `[examples, p]`: the row sums of `(left.mT @ right) * weights`, or without them."""
     if weights is None:
-        return (left * right.sum(2, keepdim=True, dtype=wide(right.dtype))).sum(1)
-    rows = as_factor(right).flatten(0, 1)[None]
+        return (left * right.sum(2, keepdim=True, dtype=acc_dtype(right.dtype))).sum(1)
+    rows = for_matmul(right).flatten(0, 1)[None]
     dots = arithmetic.multiply(rows, weights.to(rows.dtype).T[None])
     return dots.view(left.shape).mul_(left).sum(1)
 
@@ -41,10 +41,11 @@ def squared_norms(
     """
     if multiples.shape[2] > 1:
         left, right, multiples, matrix = right, left, multiples.mT, matrix.T
-    per_row, rows = multiples[..., 0].double(), as_factor(right).flatten(0, 1)[None]
-    values = matrix.to(dtype := wide(rows.dtype))
+    per_row, rows = multiples[..., 0].double(), for_matmul(right).flatten(0, 1)[None]
+    values = matrix.to(dtype := acc_dtype(rows.dtype))
     first, *others = (
-        arithmetic.cross_gram(rows, part[None]) for part in arithmetic.as_factors_like(values, rows)
+        gram_matrices.cross_gram(rows, part[None])
+        for part in arithmetic.split_for_matmul(values, rows)
     )
     dots = sum(others, first).view(left.shape)
     cross = 2 * (per_row * dots.mul_(left).sum(1)).sum(1)

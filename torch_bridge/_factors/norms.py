@@ -12,12 +12,18 @@ import numpy as np
 import torch
 
 from jaxattn._core.clipping import SUM_ERROR, SquaredNorms
-from torch_bridge._factors import arithmetic, multiples
-from torch_bridge._factors.arithmetic import Item, as_factor, hardware_of, joined, sent_to
+from torch_bridge._factors import arithmetic, gram_matrices, multiples
+from torch_bridge._factors.arithmetic import Item, for_matmul, joined, sent_to
 from torch_bridge._factors.blocks import Block, DenseBlock, FactorBlock
+from torch_bridge._factors.experts import Segments
+from torch_bridge._factors.hardware import hardware_of
 from torch_bridge._factors.head import reductions
-from torch_bridge._factors.routed import Segments
-from torch_bridge._factors.special_blocks import EmbeddingBlock, Experts, HeadBlock, NormalisedBlock
+from torch_bridge._factors.special_blocks import (
+    EmbeddingBlock,
+    ExpertBlock,
+    HeadBlock,
+    NormalisedBlock,
+)
 
 _GRAM_COPIES = 4  # About how many tensors of a Gram matrix's size a ghost norm needs at once.
 _MIN_PADDED_ROWS = 8  # The fewest rows to which an expert's segment is padded.
@@ -87,13 +93,13 @@ def _working_size(stack: FactorBlock) -> int:
     """Returns how many elements its ghost norms allocate, for Gram matrices and for casts."""
     _, left, right = stack
     count, rows, _ = left.shape
-    size = count * min(rows, hardware_of(left).strip) * rows * _GRAM_COPIES
+    size = count * min(rows, hardware_of(left).gram_rows) * rows * _GRAM_COPIES
     is_widened = left.dtype.itemsize == 2 and not arithmetic.runs_on_tensor_cores(left)
     return size + is_widened * (left.numel() + right.numel())
 
 
 def _of_all_stacks(stacks: list[FactorBlock]) -> list[torch.Tensor]:
-    most = hardware_of(stacks[0].like).stack
+    most = hardware_of(stacks[0].like).max_stack_elements
     return list(map(_of_stacks, _in_batches(stacks, _working_size, most)))
 
 
@@ -106,7 +112,7 @@ def _of_normalised(blocks: list[NormalisedBlock]) -> torch.Tensor:
 
 
 def _of_stacks(stacks: list[FactorBlock]) -> torch.Tensor:
-    squares = arithmetic.ghost_norms([(as_factor(x), as_factor(y)) for _, x, y in stacks])
+    squares = gram_matrices.ghost_norms([(for_matmul(x), for_matmul(y)) for _, x, y in stacks])
     return torch.stack(squares).view(3, sum(len(stack.names) for stack in stacks), -1)
 
 
@@ -118,23 +124,27 @@ class _PaddedSegments(NamedTuple):
     numbers: np.ndarray
 
 
-def _of_experts(blocks: list[Experts]) -> torch.Tensor:
+def _of_experts(blocks: list[ExpertBlock]) -> torch.Tensor:
     """Only tokens of the same example and expert are paired, so the Gram matrices are small."""
     like, examples = blocks[0].like, blocks[0].segments.lengths.shape[1]
     hardware, by_rows = hardware_of(like), collections.defaultdict(list)
     for parameter, (_, segments) in enumerate(blocks):
-        unit = _padding_multiple(segments, hardware.segment)
+        unit = _padding_multiple(segments, hardware.segment_multiple)
         lengths = _padded_lengths(segments.lengths.ravel(), unit)
-        width = sum(x.shape[1] for x in segments.routed[:2])
+        width = sum(x.shape[1] for x in segments.factors[:2])
         for rows in np.unique(lengths[lengths > 0]).tolist():
             numbers = np.flatnonzero(lengths == rows).tolist()
-            is_gathered_whole = hardware.is_gpu or rows > hardware.strip
-            size = rows * (_GRAM_COPIES * min(rows, hardware.strip) + is_gathered_whole * width)
-            for selection in arithmetic.batches(numbers, hardware.slab // size):
+            is_gathered_whole = hardware.is_gpu or rows > hardware.gram_rows
+            size = rows * (_GRAM_COPIES * min(rows, hardware.gram_rows) + is_gathered_whole * width)
+            for selection in arithmetic.batches(numbers, hardware.max_tile_elements // size):
                 by_rows[rows].append(_PaddedSegments(parameter, segments, np.array(selection)))
     totals = like.new_zeros((len(blocks) * examples, 3), dtype=torch.float64)
     for rows, items in sorted(by_rows.items()):
-        most = hardware.stack // (_GRAM_COPIES * rows * rows) if rows <= hardware.strip else 0
+        most = (
+            hardware.max_stack_elements // (_GRAM_COPIES * rows * rows)
+            if rows <= hardware.gram_rows
+            else 0
+        )
         for batch in _in_batches(items, lambda x: len(x.numbers), most):
             owners = np.concatenate([x.parameter * examples + x.numbers % examples for x in batch])
             squares = torch.stack(_of_segments(batch, rows), 1)
@@ -143,13 +153,13 @@ def _of_experts(blocks: list[Experts]) -> torch.Tensor:
 
 
 def _of_segments(batch: list[_PaddedSegments], rows: int) -> SquaredNorms:
-    like = batch[0].segments.routed.left
-    if rows > hardware_of(like).strip:
+    like = batch[0].segments.factors.left
+    if rows > hardware_of(like).gram_rows:
         pairs = (x.segments.padded(x.numbers, rows) for x in batch)
-        return arithmetic.ghost_norms([(as_factor(a), as_factor(b)) for a, b in pairs])
+        return gram_matrices.ghost_norms([(for_matmul(a), for_matmul(b)) for a, b in pairs])
     left, right = map(joined, zip(*(x.segments.grams(x.numbers, rows) for x in batch), strict=True))
-    p, q = (max(x.segments.routed[side].shape[1] for x in batch) for side in range(2))
-    return arithmetic.ghost_norms_of_grams((left, right), (p, q), arithmetic.arithmetic_of(like))
+    p, q = (max(x.segments.factors[side].shape[1] for x in batch) for side in range(2))
+    return gram_matrices.ghost_norms_of_grams((left, right), (p, q), arithmetic.arithmetic_of(like))
 
 
 def _padding_multiple(segments: Segments, most: int) -> int:
@@ -201,7 +211,7 @@ def _cross_terms(table: EmbeddingBlock, head: FactorBlock) -> torch.Tensor:
     at, values = _rows_by_example(table)
     indexed, other = (head.right, head.left) if table.lookups.axis else (head.left, head.right)
     picked = indexed.gather(2, at[:, None].expand(-1, indexed.shape[1], -1))
-    terms = arithmetic.cross_gram(other.to(values.dtype), values).mul_(picked)
+    terms = gram_matrices.cross_gram(other.to(values.dtype), values).mul_(picked)
     return terms.sum(2).double().sum(1)
 
 

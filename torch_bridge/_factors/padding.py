@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torch_bridge._factors.arithmetic import Factors, add_products, hardware_of, joined, sent_to
+from torch_bridge._factors.arithmetic import Factors, add_products, joined, sent_to
+from torch_bridge._factors.hardware import hardware_of
 
 _FEW_GROUPS = 8  # A loop over this many groups takes no more launches than one padded round.
 _ALIGNMENT = 8  # Tensor cores are fastest on a multiple of this many rows.

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from torch_bridge._factors.arithmetic import add_rows, as_real, hardware_of, wide
+from torch_bridge._factors.arithmetic import acc_dtype, add_rows, as_real
 from torch_bridge._factors.blocks import Terms
 from torch_bridge._factors.gradients import Lookups
+from torch_bridge._factors.hardware import hardware_of
 
 
 class _Hash(NamedTuple):
@@ -74,7 +75,7 @@ def _hashes(sizes: Sequence[int], dim: int, key: str, device: torch.device) -> I
 
 def _count_sketch(x: torch.Tensor, hashed: _Hash, dim: int) -> torch.Tensor:
     """Maps `[n, width]` to `[n, dim]`."""
-    signed, buckets = x.to(wide(x.dtype)) * hashed.signs, hashed.buckets % dim
+    signed, buckets = x.to(acc_dtype(x.dtype)) * hashed.signs, hashed.buckets % dim
     sketch = signed.new_zeros((len(x), dim))
     if hardware_of(x).is_gpu:  # There, scatter_add_ would add by atomics, in any order.
         return add_rows(sketch.T, buckets, signed.T).T
@@ -83,7 +84,7 @@ def _count_sketch(x: torch.Tensor, hashed: _Hash, dim: int) -> torch.Tensor:
 
 def _add_dense(total: torch.Tensor, grads: torch.Tensor, rows: _Hash, columns: _Hash) -> None:
     count, height, width = grads.shape
-    step = max(hardware_of(grads).stack // (count * width), 1)
+    step = max(hardware_of(grads).max_stack_elements // (count * width), 1)
     for start in range(0, height, step):
         part = slice(start, start + step)
         total += _count_sketch(
@@ -95,7 +96,9 @@ def _add_factors(
     total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, rows: _Hash, columns: _Hash
 ) -> None:
     (count, dim), length = total.shape, left.shape[1]
-    max_rows = max(hardware_of(left).stack // max(dim, left.shape[2], right.shape[2]), 1)
+    max_rows = max(
+        hardware_of(left).max_stack_elements // max(dim, left.shape[2], right.shape[2]), 1
+    )
     examples = max(max_rows // length, 1)
     for first in range(0, count, examples):
         part, spectrum = slice(first, first + examples), 0
@@ -110,7 +113,7 @@ def _add_factors(
 
 def _add_lookups(total: torch.Tensor, lookups: Lookups, indexed: _Hash, other: _Hash) -> None:
     dim, width = total.shape[1], lookups.values.shape[1]
-    step = max(hardware_of(total).stack // width, 1)
+    step = max(hardware_of(total).max_stack_elements // width, 1)
     for example, at, values in zip(*(x.split(step) for x in lookups[1:4]), strict=True):
         buckets, signs = indexed.at(at).outer(other)
         index = (buckets % dim).view(-1, width) + dim * example[:, None]

@@ -6,17 +6,14 @@ from typing import NamedTuple, Self
 import torch
 
 from torch_bridge._factors import arithmetic
-from torch_bridge._factors.arithmetic import (
-    joined,
-    wide,
-)
+from torch_bridge._factors.arithmetic import acc_dtype, joined
 from torch_bridge._factors.blocks import FactorBlock, Sums, Terms
+from torch_bridge._factors.experts import Segments
 from torch_bridge._factors.gradients import Gradients, Lookups
 from torch_bridge._factors.head import reductions
 from torch_bridge._factors.head.factors import HeadFactors
 from torch_bridge._factors.head.tiles import Chunk
 from torch_bridge._factors.multiples import in_full_range
-from torch_bridge._factors.routed import Segments
 
 
 class HeadBlock(NamedTuple):
@@ -40,7 +37,7 @@ class HeadBlock(NamedTuple):
         (name,), factors, chunks, examples = self
         shape = len(factors.head.weight), factors.right.shape[2]
         if name not in sums:
-            sums[name] = self.like.new_zeros(shape, dtype=wide(self.like.dtype))
+            sums[name] = self.like.new_zeros(shape, dtype=acc_dtype(self.like.dtype))
         total = sums[name].view(shape)
         reductions.add_weighted_sum(total, factors, chunks, examples, weights.view(-1))
 
@@ -49,7 +46,7 @@ class HeadBlock(NamedTuple):
 
     def terms(self) -> list[Terms]:
         index = arithmetic.sent_to(self.examples, self.like.device, torch.long)
-        return [Terms(factors=self.factors.regrouped(lambda x: x[index]).expanded())]
+        return [Terms(factors=self.factors.map_tokens(lambda x: x[index]).expanded())]
 
 
 class EmbeddingBlock(NamedTuple):
@@ -69,7 +66,7 @@ class EmbeddingBlock(NamedTuple):
         # Unlike torch.unique, this keeps the number of entries, and so needs no GPU sync.
         keys = example * size + index
         ordered = keys.sort().values
-        merged = values.new_zeros(values.shape, dtype=wide(gradients.parameter.dtype))
+        merged = values.new_zeros(values.shape, dtype=acc_dtype(gradients.parameter.dtype))
         arithmetic.add_rows(merged, torch.searchsorted(ordered, keys), values.to(merged.dtype))
         lookups = Lookups(axis, ordered // size, ordered % size, merged, all(evens))
         head: FactorBlock | HeadBlock | None = (
@@ -139,7 +136,7 @@ class NormalisedBlock(NamedTuple):
         return [Terms(dense=[grads.flatten(1)])]
 
 
-class Experts(NamedTuple):
+class ExpertBlock(NamedTuple):
     """The factors of a mixture of experts' weight, `[experts, p, q]`."""
 
     names: list[str]
@@ -147,19 +144,19 @@ class Experts(NamedTuple):
 
     @classmethod
     def all_of(cls, gradients: Mapping[str, Gradients]) -> list[Self]:
-        parameters = [(x.routed.pop(), len(x.parameter)) for x in gradients.values()]
+        parameters = [(x.experts.pop(), len(x.parameter)) for x in gradients.values()]
         segments = Segments.all_of(parameters, next(iter(gradients.values())).count)
         return [cls([name], own) for name, own in zip(gradients, segments, strict=True)]
 
     @property
     def like(self) -> torch.Tensor:
-        return self.segments.routed.left
+        return self.segments.factors.left
 
     def add_weighted_sum(self, sums: Sums, weights: torch.Tensor) -> None:
         (name,), ((left, right, _), lengths) = self
         shape = (len(lengths), left.shape[1], right.shape[1])
         if name not in sums:
-            sums[name] = left.new_zeros(shape, dtype=wide(left.dtype))
+            sums[name] = left.new_zeros(shape, dtype=acc_dtype(left.dtype))
         self.segments.add_weighted_sum(sums[name].view(shape), weights)
 
     def select(self, examples: list[int]) -> Self:

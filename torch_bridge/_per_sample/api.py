@@ -7,11 +7,11 @@ import torch
 
 from jaxattn._core.clipping_rules import Rule, check_clipping
 from torch_bridge._compat.dynamo import is_compiling_the_caller
-from torch_bridge._factors import regrouping
-from torch_bridge._factors.clipping import Sink, Total
+from torch_bridge._factors.clipping import ClippingAccumulator, Sink
 from torch_bridge._factors.factored import Parameters
 from torch_bridge._factors.factored_grads import FactoredGrads
 from torch_bridge._factors.gradients import Gradients
+from torch_bridge._factors.group_sums import GroupSums
 from torch_bridge._factors.precision import in_full_precision
 from torch_bridge._factors.rules import ClippingRule
 from torch_bridge._per_sample.batch.auxiliary import Aux, join_aux
@@ -176,7 +176,9 @@ def clipped_grad_sum(
     objective, examples = Objective(loss_fn, model, has_aux=has_aux), Examples(batch)
     rule = ClippingRule(check_clipping(clipping, max_grad_norm, list(objective.parameters)))
     driver = BatchDriver(objective, examples, microbatch_size, in_pieces=True)
-    grads, norms, losses, aux = _add_up(driver, Total(objective.parameters, rule), examples.count)
+    grads, norms, losses, aux = _add_up(
+        driver, ClippingAccumulator(objective.parameters, rule), examples.count
+    )
     zero_norms.check_for_mixing(objective, examples, microbatch_size, norms)
     driver.warn("clipped_grad_sum")
     result = ClippedSum(grads, norms, losses)
@@ -213,7 +215,9 @@ def clip_and_sum(
     if group_sizes is not None and sink:
         raise ValueError("groups of examples cannot be clipped on a sharded model")
     driver = BatchDriver(objective, examples, microbatch_size, in_pieces=group_sizes is None)
-    total = Total(objective.parameters, rule, sink, saturates_norms=loss_scale is not None)
+    total = ClippingAccumulator(
+        objective.parameters, rule, sink, saturates_norms=loss_scale is not None
+    )
     results = _add_up(driver, total, examples.count, group_sizes, 1 / (loss_scale or 1))
     # An optimizer step may follow, so this check is worth synchronising with the GPU.
     zero_norms.check_for_mixing(objective, examples, microbatch_size, results[1], may_wait=True)
@@ -223,7 +227,7 @@ def clip_and_sum(
 
 def _add_up(
     driver: BatchDriver,
-    total: Total,
+    total: ClippingAccumulator,
     count: int,
     group_sizes: Sequence[int] | None = None,
     scale: float = 1.0,
@@ -231,7 +235,7 @@ def _add_up(
     """Clips every microbatch into `total`, and returns the sums, norms, losses and aux."""
     parameters, device, dtype, _ = total.parameters
     sizes = group_sizes or []
-    group_sums = regrouping.GroupSums(parameters, sizes)
+    group_sums = GroupSums(parameters, sizes)
     norms, losses = (
         torch.zeros(n, dtype=dtype, device=device) for n in (len(sizes) or count, count)
     )

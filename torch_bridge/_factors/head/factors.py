@@ -59,7 +59,7 @@ class HeadFactors(NamedTuple):
         bias = None if bias is None else bias.clone()
         return self._replace(head=Head(weight.clone(), bias, scale, cap))
 
-    def regrouped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+    def map_tokens(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Self:
         """Applies `function` to each field of `tokens`, as when selecting examples."""
         return self._replace(tokens=HeadTokens(*map(function, self.tokens)))
 

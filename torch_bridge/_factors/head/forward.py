@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_bridge._factors.arithmetic import as_factor, multiply, wide
+from torch_bridge._factors.arithmetic import acc_dtype, for_matmul, multiply
 from torch_bridge._factors.head.tiles import Head, chunks_of
 
 
@@ -78,7 +78,7 @@ def _find_top_tokens(x: torch.Tensor, *fields: Any) -> torch.Tensor:
 
 def _allocate_values(x: torch.Tensor, *others: Any) -> list[torch.Tensor]:
     shapes = [x.shape[:2]] * 3 + [x.shape if others[-1] else (*x.shape[:2], 0)]
-    return [x.new_zeros(shape, dtype=wide(x.dtype)) for shape in shapes]
+    return [x.new_zeros(shape, dtype=acc_dtype(x.dtype)) for shape in shapes]
 
 
 def _compute_token_values(
@@ -108,7 +108,7 @@ def _online_softmax(
     prediction, `softmax - 1` at the label is then a sum of small numbers. As a difference of two
     numbers near 1 it would be lost in 16 bits.
     """
-    labels, vocabulary, dtype = labels.clamp(min=0), len(head.weight), wide(x.dtype)
+    labels, vocabulary, dtype = labels.clamp(min=0), len(head.weight), acc_dtype(x.dtype)
     label_weights = head.weight.index_select(0, labels)  # Raises if a label is out of range.
     running_max = x.new_full((len(x), 1), torch.finfo(dtype).min, dtype=dtype)
     sum_exp, logit_sum, label_logit = (torch.zeros_like(running_max) for _ in range(3))
@@ -157,7 +157,7 @@ def _times_weight(terms: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Returns `terms @ weight` in float32 or better, since float16 could overflow."""
     if weight.dtype == torch.bfloat16 and weight.is_cpu:
         return torch.mm(terms.bfloat16(), weight).float()
-    weight = as_factor(weight)
+    weight = for_matmul(weight)
     return multiply(terms.to(weight.dtype)[None], weight[None])[0]
 
 

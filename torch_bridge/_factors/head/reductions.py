@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from jaxattn._core.clipping import SUM_ERROR
-from torch_bridge._factors import arithmetic
-from torch_bridge._factors.arithmetic import as_factor, formed_product, wide
+from torch_bridge._factors import arithmetic, gram_matrices
+from torch_bridge._factors.arithmetic import acc_dtype, for_matmul, formed_product
 from torch_bridge._factors.head.factors import HeadFactors
 from torch_bridge._factors.head.tiles import Chunk
 
@@ -75,7 +75,7 @@ def add_weighted_sum(
                     formed_product(left, inputs)[kept].flatten(1).T, chunk_weights
                 )
             else:
-                pair = as_factor(left[kept]), as_factor(inputs[kept])
+                pair = for_matmul(left[kept]), for_matmul(inputs[kept])
                 arithmetic.weighted_products(*pair, chunk_weights, total[None, columns])
 
 
@@ -92,7 +92,7 @@ def _formed_norms(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> 
         elements += grads[0].numel()
         if tied:
             rows = _gather_from_tile(grads, 1, tied[0][:, :, None], columns, rows)
-    underflow = torch.full_like(squares, torch.finfo(wide(inputs.dtype)).tiny * elements)
+    underflow = torch.full_like(squares, torch.finfo(acc_dtype(inputs.dtype)).tiny * elements)
     cross = [(rows * tied[1]).sum(2).double().sum(1)] if tied else []
     return [squares, SUM_ERROR * squares, underflow, *cross]
 
@@ -102,15 +102,15 @@ def _ghost_norms(tiles: Tiles, inputs: torch.Tensor, tied: TiedRows | None) -> l
     gram = inputs.new_zeros((count, length, length), dtype=torch.float64)
     picked = inputs.new_zeros((count, length, tied[0].shape[1] if tied else 0))
     for columns, left in tiles:
-        gram += arithmetic.gram(as_factor(left))
+        gram += gram_matrices.gram(for_matmul(left))
         vocabulary = columns.stop
         if tied:
             picked = _gather_from_tile(left, 2, tied[0][:, None], columns, picked)
-    input_gram = arithmetic.gram(as_factor(inputs))
+    input_gram = gram_matrices.gram(for_matmul(inputs))
     grams, rounding = (gram.to(input_gram.dtype), input_gram), arithmetic.arithmetic_of(inputs)
-    squares = list(arithmetic.ghost_norms_of_grams(grams, (vocabulary, width), rounding))
+    squares = list(gram_matrices.ghost_norms_of_grams(grams, (vocabulary, width), rounding))
     if tied:
-        terms = arithmetic.cross_gram(inputs.to(tied[1].dtype), tied[1]).mul_(picked)
+        terms = gram_matrices.cross_gram(inputs.to(tied[1].dtype), tied[1]).mul_(picked)
         squares.append(terms.sum(2).double().sum(1))
     return squares
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from torch_bridge._factors.arithmetic import hardware_of, wide
+from torch_bridge._factors.arithmetic import acc_dtype
+from torch_bridge._factors.hardware import hardware_of
 
 
 class Chunk(NamedTuple):
@@ -82,7 +83,7 @@ class Head(NamedTuple):
         has_label = (columns >= 0) & (columns < width)
         label_indices = torch.arange(rows, device=x.device) * widths + columns
         label_indices = label_indices.where(has_label, rows * widths)
-        memory = x.new_empty(rows * width + 1, dtype=wide(x.dtype))
+        memory = x.new_empty(rows * width + 1, dtype=acc_dtype(x.dtype))
         one = memory.new_ones(())
         for i, start in enumerate(range(0, vocabulary, width)):
             vocabulary_range = slice(start, min(start + width, vocabulary))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_bridge._cleanup import with_cleanup
-from torch_bridge._factors.arithmetic import hardware_of
+from torch_bridge._factors.hardware import hardware_of
 from torch_bridge._per_sample.batch.examples import Examples
 from torch_bridge._per_sample.batch_of_one import mixing
 from torch_bridge._per_sample.batch_of_one.random_state import RandomState

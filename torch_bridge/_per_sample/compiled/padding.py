@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from torch_bridge._factors.experts import ExpertFactors
 from torch_bridge._factors.gradients import Gradients, Lookups
 from torch_bridge._factors.head.factors import HeadFactors
-from torch_bridge._factors.routed import Routed
 from torch_bridge._per_sample.batch.examples import Rows, indices_of
 from torch_bridge._per_sample.compiled.results import Result
 
@@ -55,11 +55,11 @@ def _keep_first(gradients: Gradients, count: int) -> None:
             return x._replace(
                 example=x.example[:entries], at=x.at[:entries], values=x.values[:entries]
             )
-        if type(x) is Routed:
+        if type(x) is ExpertFactors:
             numbers = torch.arange(size, device=x.segment.device)
             return x.renumbered(numbers.masked_fill(numbers >= count, -1), count)
         if type(x) is HeadFactors:
-            return x.regrouped(first)
+            return x.map_tokens(first)
         if type(x) is Lookups:
             return x.select(list(range(count)))
         return type(x)(map(first, x)) if type(x) in (list, tuple) else _plain(x)

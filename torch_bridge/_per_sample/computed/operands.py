@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_bridge._compat import functorch, graph, modes
-from torch_bridge._factors.arithmetic import wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge._factors.gradients import Gradients, matrix_shape
 from torch_bridge._per_sample.layers.standard import Layers
 from torch_bridge._per_sample.layers.uniform import Matrix, Uniform
@@ -71,7 +71,7 @@ class Operand(NamedTuple):
     def in_matrix(self, x: torch.Tensor) -> torch.Tensor:
         """Maps `[n, *shape]`, which broadcasts over this operand, to `[n, p or 1, q or 1]`."""
         own, shape = self.value.shape, self.shape_in_matrix(x.shape[1:])
-        x = x.to(wide(self.value.dtype)).reshape(
+        x = x.to(acc_dtype(self.value.dtype)).reshape(
             len(x), *[1] * (len(own) + 1 - x.ndim), *x.shape[1:]
         )
         if self.uniform.transposed:

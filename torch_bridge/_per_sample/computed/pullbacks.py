@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from torch_bridge._factors import multiples
-from torch_bridge._factors.arithmetic import wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._per_sample.computed.operands import Pullback
 from torch_bridge._per_sample.layers.uniform import Matrix
@@ -64,7 +64,7 @@ def of_elementwise(source: Matrix, function: Callable[[torch.Tensor], torch.Tens
 
     def pull(grads: Gradients) -> list[_Optional]:
         if source.gradients:
-            x = source.values().to(wide(source.value.dtype)).detach().requires_grad_()
+            x = source.values().to(acc_dtype(source.value.dtype)).detach().requires_grad_()
             with torch.enable_grad():
                 (slopes,) = torch.autograd.grad(function(x).sum(), x)
             source.gradients.add_dense(grads.formed() * slopes)
@@ -110,8 +110,8 @@ def add_outer(target: Gradients, left: torch.Tensor, right: torch.Tensor) -> Non
 
 
 def _add_product(target: Gradients, left: torch.Tensor, right: torch.Tensor) -> None:
-    dtype = wide(target.parameter.dtype)
-    dtype = left.dtype if wide(left.dtype) == dtype else dtype
+    dtype = acc_dtype(target.parameter.dtype)
+    dtype = left.dtype if acc_dtype(left.dtype) == dtype else dtype
     target.add_product(left.to(dtype), right.to(dtype))
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_bridge._compat import functorch, operators, tensors
-from torch_bridge._factors.arithmetic import wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge._factors.gradients import Gradients, matrix_shape
 from torch_bridge._per_sample.computed import pullbacks, statistics
 from torch_bridge._per_sample.computed.operands import Operand, new_matrix, uniform_of
@@ -34,7 +34,7 @@ def _affine(x: Operand, value: torch.Tensor, scale: Any = None, shift: Any = Non
 
 
 def _examples(x: Operand | float, like: Operand) -> torch.Tensor:
-    dtype, device = wide(like.value.dtype), like.value.device
+    dtype, device = acc_dtype(like.value.dtype), like.value.device
     if isinstance(x, Operand):
         return x.examples().to(device, dtype)
     return torch.full((1,), x, dtype=dtype, device=device)
@@ -44,7 +44,7 @@ def _is_full_matrix(x: Any, value: torch.Tensor) -> bool:
     """Whether `x` is a matrix with the result's shape, and the same dtype once widened."""
     if not isinstance(x, Operand) or not x.uniform.matrix:
         return False
-    return (x.value.shape, wide(x.value.dtype)) == (value.shape, wide(value.dtype))
+    return (x.value.shape, acc_dtype(x.value.dtype)) == (value.shape, acc_dtype(value.dtype))
 
 
 def _in_order(value: torch.Tensor, a: Any, b: Any) -> tuple[Any, Any] | None:

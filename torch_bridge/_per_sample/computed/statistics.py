@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge._factors.arithmetic import wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge._per_sample.computed import pullbacks
 from torch_bridge._per_sample.computed.operands import Operand, for_each
 from torch_bridge._per_sample.layers.uniform import Uniform
@@ -41,7 +41,7 @@ def _size(x: Operand, axes: Axes) -> int:
 
 
 def _wide(x: Operand) -> torch.Tensor:
-    return x.value.to(wide(x.value.dtype))
+    return x.value.to(acc_dtype(x.value.dtype))
 
 
 def _statistic(
@@ -51,7 +51,7 @@ def _statistic(
     target, shape = x.matrix.gradients, _kept_shape(x, axes)
     if x.matrix.square_of and multiple is None and constant is not None:
         target, multiple, constant = x.matrix.square_of.gradients, 2 * constant, None
-    layout, dtype = x._replace(layers=None, given=None), wide(x.value.dtype)  # type: ignore[arg-type]
+    layout, dtype = x._replace(layers=None, given=None), acc_dtype(x.value.dtype)  # type: ignore[arg-type]
 
     def backward(grad: torch.Tensor | None) -> list[None]:
         if grad is not None and target:
@@ -157,7 +157,7 @@ def times_vector(value: torch.Tensor, x: Operand, vector: Operand) -> Any:
     if vector.is_trained or not (x.uniform.transposed or x.value.shape == x.matrix.shape):
         return NotImplemented
     target, transposed = x.matrix.gradients, x.uniform.transposed
-    right = vector.value.to(wide(x.value.dtype), copy=True)
+    right = vector.value.to(acc_dtype(x.value.dtype), copy=True)
 
     def backward(grad: torch.Tensor | None) -> list[None]:
         if grad is not None and target:

@@ -11,7 +11,8 @@ import torch
 
 from torch_bridge._compat import functorch
 from torch_bridge._factors import padding
-from torch_bridge._factors.arithmetic import as_factor, hardware_of
+from torch_bridge._factors.arithmetic import for_matmul
+from torch_bridge._factors.hardware import hardware_of
 from torch_bridge._per_sample.fallback import runs_users_code
 from torch_bridge._per_sample.layers.weight import as_autocast_would
 
@@ -19,7 +20,8 @@ from torch_bridge._per_sample.layers.weight import as_autocast_would
 # differently, so without them an example's last bits would depend on the other examples' routing.
 _BLANK_ROWS = 3
 
-# Takes rows sorted by expert, each row's segment (see `Routed`), and where each expert's rows end.
+# Takes rows sorted by expert, each row's segment (see `ExpertFactors`), and where each expert's
+# rows end.
 Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -94,7 +96,7 @@ class _InRounds(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             of_rows = padding.rows_times_matrices(grad, weights.mT, ctx.groups)
         if ctx.needs_input_grad[1]:
-            pair = as_factor(rows), as_factor(grad)
+            pair = for_matmul(rows), for_matmul(grad)
             of_weights = padding.add_group_products([pair], ctx.groups, None).to(weights.dtype)
         return of_rows, of_weights, None
 

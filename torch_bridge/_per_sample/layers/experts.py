@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_bridge._compat import functorch, operators
+from torch_bridge._factors.experts import ExpertFactors
 from torch_bridge._factors.gradients import keeps_factors
-from torch_bridge._factors.routed import Routed
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 from torch_bridge._per_sample.layers import expert_products, taps
 from torch_bridge._per_sample.layers.deferred import Deferred
@@ -185,7 +185,7 @@ def _apply_experts(
         def record(rows: torch.Tensor, out_grad: torch.Tensor) -> None:
             pair = rows.to(out_grad.dtype), out_grad
             if gradients:
-                gradients.add_routed(Routed(*(pair[::-1] if transposed else pair), segment))
+                gradients.add_experts(ExpertFactors(*(pair[::-1] if transposed else pair), segment))
 
         return record
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from torch_bridge._factors.arithmetic import formed_product, hardware_of, joined
+from torch_bridge._factors.arithmetic import formed_product, joined
 from torch_bridge._factors.gradients import keeps_factors
+from torch_bridge._factors.hardware import hardware_of
 from torch_bridge._per_sample.layers.weight import Weight
 
 _LONG_RUN = 8  # A CPU copies slowly if contiguous runs are shorter than this.
@@ -45,7 +46,7 @@ def record(kernel: Weight, images: torch.Tensor, out_grad: torch.Tensor, setting
         # With the positions last, the copy has long contiguous runs. A few examples at a time are
         # multiplied, while their patches are still in the cache.
         columns = windows(images).permute(0, *range(-1 - len(sizes), 0), *range(1, 2 + len(sizes)))
-        size = max(hardware.stack // (rows * q), 1) if rows > p else count
+        size = max(hardware.max_stack_elements // (rows * q), 1) if rows > p else count
         pairs = zip(out_grad.split(size), columns.split(size), strict=True)
         if size >= count:
             kernel.add_product(out_grad, columns.reshape(count, q, rows).mT)

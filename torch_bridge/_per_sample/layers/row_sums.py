@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from torch_bridge._factors.arithmetic import batches, hardware_of, joined, wide
+from torch_bridge._factors.arithmetic import acc_dtype, batches, joined
 from torch_bridge._factors.gradients import Gradients
+from torch_bridge._factors.hardware import hardware_of
 
 # A parameter, `out_grad`, and for a gain the layer's input.
 _Use = tuple[Gradients, torch.Tensor, torch.Tensor | None]
@@ -40,12 +41,12 @@ class RowSums:
         while self._waiting:
             (eps, *_), uses = self._waiting.popitem()
             like = uses[0][1]
-            for some in batches(uses, hardware_of(like).stack // max(like.numel(), 1)):
+            for some in batches(uses, hardware_of(like).max_stack_elements // max(like.numel(), 1)):
                 _sum_rows(some, eps)
 
     def _add(self, use: _Use, eps: float | None) -> None:
         _, out_grad, x = use
-        if out_grad.numel() <= hardware_of(out_grad).small:
+        if out_grad.numel() <= hardware_of(out_grad).small_tensor_elements:
             dtypes = out_grad.dtype, None if x is None else x.dtype
             self._waiting[eps, out_grad.shape, dtypes, out_grad.device].append(use)
         else:
@@ -58,9 +59,9 @@ def _sum_rows(uses: list[_Use], eps: float | None) -> None:
     rows = joined(out_grads)
     if eps is not None:
         x = joined(inputs)
-        rows = F.layer_norm(x.to(wide(x.dtype)), x.shape[-1:], eps=eps).mul_(rows)
+        rows = F.layer_norm(x.to(acc_dtype(x.dtype)), x.shape[-1:], eps=eps).mul_(rows)
     elif inputs[0] is not None:
         rows = rows * joined(inputs)
-    sums = rows.sum(1, dtype=wide(rows.dtype))
+    sums = rows.sum(1, dtype=acc_dtype(rows.dtype))
     for gradients, own in zip(parameters, sums.chunk(len(uses)), strict=True):
         gradients.add_dense(own)

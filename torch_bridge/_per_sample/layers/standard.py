@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from torch_bridge._compat import functorch, graph
-from torch_bridge._factors.arithmetic import hardware_of, wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge._factors.gradients import Gradients, keeps_factors, matrix_shape
+from torch_bridge._factors.hardware import hardware_of
 from torch_bridge._per_sample.batch import sparse
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 from torch_bridge._per_sample.layers import patches, quantised, taps
@@ -228,7 +229,11 @@ class Layers:
             return self._last_flattened[1]
         matrix = x.flatten(0, -2)
         # A copy would miss later writes, and a view from under `no_grad` would lose the gradient.
-        can_share = matrix.grad_fn and x.is_contiguous() and x.numel() <= hardware_of(x).small
+        can_share = (
+            matrix.grad_fn
+            and x.is_contiguous()
+            and x.numel() <= hardware_of(x).small_tensor_elements
+        )
         if can_share and not graph.saved_tensor_hooks():  # A checkpoint must be able to free it.
             self._last_flattened = x, matrix
         return matrix
@@ -249,7 +254,7 @@ class Layers:
             out_grad, (row, column) = as_rows(out_grad), matrix.indices()
             row_sums.add_bias(bias.gradients, out_grad)
             if weight.gradients:
-                values = out_grad.flatten(0, 1).to(wide(out_grad.dtype))[row]
+                values = out_grad.flatten(0, 1).to(acc_dtype(out_grad.dtype))[row]
                 values *= matrix.values()[:, None]
                 example = row // math.prod(middle)
                 weight.flipped().add_lookups(example, column, values, is_even=False)
@@ -372,7 +377,7 @@ class Layers:
         if is_trained:
             # Recording after the backward pass is faster, but holds the input and the output's
             # gradient until then. That costs little if they are small, or are kept as factors.
-            may_wait = out.numel() <= hardware_of(out).small
+            may_wait = out.numel() <= hardware_of(out).small_tensor_elements
             if is_linear and weight.gradients and not may_wait:
                 p, q = weight.value.shape
                 may_wait = keeps_factors(out.numel() // (self.count * p), p, q)

@@ -9,7 +9,7 @@ import torch
 
 from torch_bridge._convert.api import original_attention
 from torch_bridge._factors.blocks import Sums
-from torch_bridge._factors.clipping import Total
+from torch_bridge._factors.clipping import ClippingAccumulator
 from torch_bridge._factors.factored import Parameters
 from torch_bridge._factors.factored_grads import FactoredGrads
 from torch_bridge._factors.gradients import Gradients
@@ -85,7 +85,9 @@ class Trial:
     def clipped(self) -> Measurement:
         """Runs what `clipped_grad_sum` runs."""
         sums, parameters = _SketchedSums(self.sketch, self._parts), self.objective.parameters
-        total = Total(parameters, self._bound, sums if self.plan.saves_memory else None)
+        total = ClippingAccumulator(
+            parameters, self._bound, sums if self.plan.saves_memory else None
+        )
         result = self._empty()
 
         def add(rows: Rows, losses: torch.Tensor, grads: dict[str, Gradients], _: Aux) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from torch_bridge._cleanup import Result, with_cleanup
 from torch_bridge._compat import dispatch, modes
-from torch_bridge._factors.arithmetic import wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge.dp._distributed import collectives, fsdp
 from torch_bridge.dp._distributed.lockstep import Lockstep, Need, Request
 from torch_bridge.dp._distributed.stand_ins import StandIns
@@ -89,7 +89,7 @@ class ShardedSums:
         for unit in self._units:
             for p in unit.parameters.values():
                 if p.requires_grad and p not in sums:
-                    sums[p] = torch.zeros_like(p, dtype=wide(p.dtype))
+                    sums[p] = torch.zeros_like(p, dtype=acc_dtype(p.dtype))
         return sums
 
     def _wait_for(self, own: Request, sums: Mapping[str, torch.Tensor] | None = None) -> Request:
@@ -112,7 +112,9 @@ class ShardedSums:
     def _reduce(self, unit: fsdp.Unit, sums: Mapping[str, torch.Tensor]) -> None:
         trained = {name: p for name, p in unit.parameters.items() if p.requires_grad}
         parameters, wholes = list(trained.values()), [sums.get(name) for name in trained]
-        shards = collectives.shards_of_sums(parameters, wholes, [wide(p.dtype) for p in parameters])
+        shards = collectives.shards_of_sums(
+            parameters, wholes, [acc_dtype(p.dtype) for p in parameters]
+        )
         for p, shard in zip(parameters, shards, strict=True):
             self._sums[p] = self._sums[p].add_(shard) if p in self._sums else shard
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_bridge._factors.clipping import Total
+from torch_bridge._factors.clipping import ClippingAccumulator
 from torch_bridge._factors.gradients import Gradients
 from torch_bridge._factors.rules import ClippingRule, make_rule
 from torch_bridge._per_sample.for_engine import ClippedBatch, Tensors
@@ -53,7 +53,7 @@ def clip_groups(
         for name, x in mean.items():
             if unfinished and name in unfinished:
                 x += unfinished[name]
-        total, norms = Total(parameters, rule), fragment.norms[:0]
+        total, norms = ClippingAccumulator(parameters, rule), fragment.norms[:0]
         if span.ends_group:
             norms = total.add({name: _formed(parameters[name], x) for name, x in mean.items()}, 1)
         unfinished = None if span.ends_group else mean

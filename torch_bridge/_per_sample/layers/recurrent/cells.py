@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_bridge._compat import functorch
-from torch_bridge._factors.arithmetic import wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge._per_sample.fallback import runs_users_code
 from torch_bridge._per_sample.layers.recurrent import scans
 from torch_bridge._per_sample.layers.recurrent.weights import (
@@ -44,7 +44,7 @@ def _one_step(
     scan: scans.Scan, operands: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype]
 ) -> list[torch.Tensor]:
     """`operands` are the input's product, the state's product, and an LSTM's cell or the state."""
-    of_input, of_state, state = (_cast(x, wide(operands[0].dtype)) for x in operands)
+    of_input, of_state, state = (_cast(x, acc_dtype(operands[0].dtype)) for x in operands)
     if scan is scans.LSTM:
         gates = of_input + of_state
         i, f, _, o = gates.sigmoid().chunk(4, 2)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from torch_bridge._compat import functorch
-from torch_bridge._factors.arithmetic import hardware_of
+from torch_bridge._factors.hardware import hardware_of
 from torch_bridge._per_sample.fallback import runs_users_code
 from torch_bridge._per_sample.layers import taps
 from torch_bridge._per_sample.layers.recurrent import scans

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_bridge._factors.arithmetic import wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge._per_sample.layers.recurrent import scans
 from torch_bridge._per_sample.layers.recurrent.weights import CellWeights
 from torch_bridge._per_sample.layers.weight import ABSENT
@@ -71,5 +71,5 @@ class Pass(NamedTuple):
         for bias, grad in ((weights.input_bias, of_input), (weights.state_bias, of_state)):
             if bias.gradients:
                 if sums is None or not is_shared:
-                    sums = grad.sum(1, dtype=wide(grad.dtype))
+                    sums = grad.sum(1, dtype=acc_dtype(grad.dtype))
                 bias.gradients.add_dense(sums)

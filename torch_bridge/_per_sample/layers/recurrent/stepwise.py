@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_bridge._compat import functorch, graph, modes
-from torch_bridge._factors.arithmetic import wide
+from torch_bridge._factors.arithmetic import acc_dtype
 from torch_bridge._per_sample.fallback import runs_users_code
 from torch_bridge._per_sample.layers.recurrent import scans
 from torch_bridge._per_sample.layers.recurrent.passes import Pass, Results
@@ -16,7 +16,7 @@ from torch_bridge._per_sample.layers.taps import Taps
 @runs_users_code
 def run(layer: Pass, taps: Taps, x: torch.Tensor, initial: Sequence[torch.Tensor]) -> Results:
     """Returns the output and the final states, which are computed in at least float32."""
-    operands = [y.to(wide(layer.dtype)) for y in (x, *initial)] + layer.computed_weights()
+    operands = [y.to(acc_dtype(layer.dtype)) for y in (x, *initial)] + layer.computed_weights()
     if any(w.gradients for w in layer.weights):
         operands.append(taps.anchor)
     states = functorch.outside_vmap(_apply_steps, layer, *operands)

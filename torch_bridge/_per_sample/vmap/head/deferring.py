@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from torch_bridge._compat import functorch, tensors
-from torch_bridge._factors.arithmetic import hardware_of, wide
+from torch_bridge._factors.arithmetic import acc_dtype
+from torch_bridge._factors.hardware import hardware_of
 from torch_bridge._per_sample.layers.weight import ABSENT, Weight, as_autocast_would
 from torch_bridge._per_sample.vmap import indexing
 from torch_bridge._per_sample.vmap.head.logits import DeferredHeads, Logits, Recipe
@@ -106,7 +107,7 @@ def result_dtype(func: Any, logits: Logits, *args: Any, **kwargs: Any) -> torch.
     result = func(_tiny_like(logits), *args, **kwargs)
     if not isinstance(result, _T) or result.device != logits.device or result.dtype not in _DTYPES:
         return None
-    return result.dtype if result.dtype in (logits.dtype, wide(logits.dtype)) else None
+    return result.dtype if result.dtype in (logits.dtype, acc_dtype(logits.dtype)) else None
 
 
 def _tiny_like(logits: Logits) -> torch.Tensor:

@@ -70,13 +70,13 @@ def _add_examples(target: Gradients, source: Gradients, examples: list[int]) -> 
     for pair in source.products:
         target.add_product(*(x[index].reshape(target.count, -1, x.shape[2]) for x in pair))
     for use in source.heads:
-        target.heads.append(use.regrouped(lambda x: x[index].view(target.count, -1, *x.shape[2:])))
+        target.heads.append(use.map_tokens(lambda x: x[index].view(target.count, -1, *x.shape[2:])))
     if source.multiples is not None:
         target.add_multiples(source.multiples[index].unflatten(0, (target.count, size)).sum(1))
-    for routed in source.routed:
+    for factors in source.experts:
         owners = {example: position // size for position, example in enumerate(examples)}
         moves = sent_to([owners.get(i, -1) for i in range(source.count)], device, torch.long)
-        target.add_routed(routed.renumbered(moves, target.count))
+        target.add_experts(factors.renumbered(moves, target.count))
     for lookups in source.lookups:
         order = sorted(range(len(examples)), key=examples.__getitem__)
         chosen = lookups.select(sorted(examples))

@@ -9,19 +9,19 @@ import torch
 
 from torch_bridge._factors.arithmetic import (
     Factors,
+    acc_dtype,
     add_products,
-    as_factor,
+    for_matmul,
     formed_product,
-    gram_of_rows,
     joined,
     sent_to,
     weighted_factors,
-    wide,
 )
+from torch_bridge._factors.gram_matrices import gram_of_rows
 from torch_bridge._factors.padding import Groups, add_group_products
 
 
-class Routed(NamedTuple):
+class ExpertFactors(NamedTuple):
     """Row i adds the outer product of `left[i]` and `right[i]` to one segment's gradient.
 
     A segment holds the rows that one example sent to one expert. The rows are sorted by its
@@ -33,30 +33,32 @@ class Routed(NamedTuple):
     segment: torch.Tensor  # `[rows]`
 
     @classmethod
-    def merged(cls, uses: Sequence["Routed"]) -> "Routed":
+    def merged(cls, uses: Sequence["ExpertFactors"]) -> "ExpertFactors":
         """Joins several uses of one parameter, and keeps the rows sorted."""
         whole = cls(*map(joined, zip(*uses, strict=True)))
         return whole._rows(whole.segment.argsort(stable=True)) if uses[1:] else whole
 
-    def renumbered(self, examples: torch.Tensor, count: int) -> "Routed":
+    def renumbered(self, examples: torch.Tensor, count: int) -> "ExpertFactors":
         """Makes example i the example `examples[i]` among `count`, or drops it if that is -1."""
         example = examples[self.segment % len(examples)]
         moved = self._replace(segment=self.segment // len(examples) * count + example)
         kept = (example >= 0).nonzero()[:, 0]
         return moved._rows(kept[moved.segment[kept].argsort(stable=True)])
 
-    def _rows(self, index: torch.Tensor) -> "Routed":
-        return Routed(*(x[index] for x in self))
+    def _rows(self, index: torch.Tensor) -> "ExpertFactors":
+        return ExpertFactors(*(x[index] for x in self))
 
 
 class Segments(NamedTuple):
-    """`Routed` with the segments' lengths on the host, to plan the products' shapes."""
+    """`ExpertFactors` with the segments' lengths on the host, to plan the products' shapes."""
 
-    routed: Routed
+    factors: ExpertFactors
     lengths: np.ndarray  # `[experts, examples]`
 
     @classmethod
-    def all_of(cls, parameters: Sequence[tuple[Routed, int]], examples: int) -> Iterator[Self]:
+    def all_of(
+        cls, parameters: Sequence[tuple[ExpertFactors, int]], examples: int
+    ) -> Iterator[Self]:
         """Takes pairs of factors and expert counts, and reads all lengths in one GPU sync."""
         device = parameters[0][0].segment.device
         starts = [
@@ -65,19 +67,22 @@ class Segments(NamedTuple):
         ]
         on_host = np.array(joined([x.to(device) for x in starts]).tolist())
         by_parameter = np.split(on_host, np.cumsum(list(map(len, starts[:-1])), dtype=int))
-        for (routed, experts), edges in zip(parameters, by_parameter, strict=True):
-            used = Routed(*(x[: edges[-1]] for x in routed))
+        for (factors, experts), edges in zip(parameters, by_parameter, strict=True):
+            used = ExpertFactors(*(x[: edges[-1]] for x in factors))
             yield cls(used, np.diff(edges).reshape(experts, examples))
 
     def formed(self) -> torch.Tensor:
         """Returns the gradients: `[examples, experts, p, q]`."""
-        left, right, _ = self.routed
+        left, right, _ = self.factors
         shape = (*self.lengths.T.shape, left.shape[1], right.shape[1])
         groups = self._groups(np.arange(self.lengths.size).reshape(self.lengths.shape).T.ravel())
         if groups.are_batched_for(left):
-            pair = as_factor(left), as_factor(right)
+            pair = for_matmul(left), for_matmul(right)
             return add_group_products([pair], groups, None).view(shape)
-        grads, sizes = left.new_empty(shape, dtype=wide(left.dtype)), self.lengths.ravel().tolist()
+        grads, sizes = (
+            left.new_empty(shape, dtype=acc_dtype(left.dtype)),
+            self.lengths.ravel().tolist(),
+        )
         pairs = zip(left[None].split(sizes, 1), right[None].split(sizes, 1), strict=True)
         for (expert, example), (a, b) in zip(np.ndindex(self.lengths.shape), pairs, strict=True):
             if a.dtype == grads.dtype:
@@ -92,7 +97,7 @@ class Segments(NamedTuple):
         if not len(segment):
             return
         # `weighted_factors` sees each row as an example, which gets the weight of the row's owner.
-        rows = as_factor(left)[:, None], as_factor(right)[:, None]
+        rows = for_matmul(left)[:, None], for_matmul(right)[:, None]
         pairs = weighted_factors(*rows, weights.view(-1)[segment % lengths.shape[1]])
         experts = Groups.adjacent(lengths.sum(1))
         if experts.are_batched_for(left):
@@ -109,19 +114,19 @@ class Segments(NamedTuple):
         """Returns the segments of just these examples, whose numbers must ascend."""
         numbers = np.full(self.lengths.shape[1], -1)
         numbers[examples] = range(len(examples))
-        moves = sent_to(numbers, self.routed.segment.device, torch.long)
-        return type(self)(self.routed.renumbered(moves, len(examples)), self.lengths[:, examples])
+        moves = sent_to(numbers, self.factors.segment.device, torch.long)
+        return type(self)(self.factors.renumbered(moves, len(examples)), self.lengths[:, examples])
 
     def padded(self, segments: np.ndarray, rows: int) -> Factors:
         """Returns these segments' factors, padded with zeros to `[segments, rows, p or q]`."""
-        left, right = self._groups(segments).padded(self.routed[:2], rows)
+        left, right = self._groups(segments).padded(self.factors[:2], rows)
         return left, right
 
     def grams(self, segments: np.ndarray, rows: int) -> Factors:
         """Returns the Gram matrices of what `padded` returns. No segment may be empty."""
         numbers, is_padding = self._groups(segments).first_rows(rows)
-        index = sent_to(numbers, self.routed.segment.device, torch.long)
-        left, right = (gram_of_rows(x, index) for x in self.routed[:2])
+        index = sent_to(numbers, self.factors.segment.device, torch.long)
+        left, right = (gram_of_rows(x, index) for x in self.factors[:2])
         padding = sent_to(is_padding, index.device, torch.bool)
         return left.masked_fill_(padding[:, None] | padding[..., None], 0), right
 
