@@ -45,7 +45,7 @@ def factored_grads(
     communicates over the mapped axes is refused.
 
     Args:
-        loss_fn: `loss_fn(params, batch)` is a scalar. It is shown a batch of one example.
+        loss_fn: `loss_fn(params, batch)` is a scalar. It gets a batch of one example.
         params: A pytree, or an Equinox or NNX module. Its floating-point leaves are trained, except
             an Equinox module's Python floats, an NNX module's variables other than `Param`, and
             the `BatchStat` of an `nnx.State`. What the loss writes into it is dropped.

@@ -159,7 +159,7 @@ class PrivacyEngine:
         Call it outside `jit`. It compiles its own work, once for the whole run.
 
         Args:
-            loss_fn: `loss_fn(params, batch)` is a scalar. It is shown a batch of one example. If it
+            loss_fn: `loss_fn(params, batch)` is a scalar. It gets a batch of one example. If it
                 requires a third argument, that is a secret key for this example and this step.
             params: A pytree, or an Equinox or NNX module, as for `clipped_grad_sum`.
             has_aux: If true, `loss_fn` returns `(loss, aux)`.

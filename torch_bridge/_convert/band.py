@@ -11,7 +11,7 @@ from torch_bridge._attention.entry import attention
 from torch_bridge._compat import modes, pytree, tensors
 from torch_bridge._compat.probes import first_failure
 
-NO_LIMIT = 2**31
+UNBOUNDED = 2**31
 
 
 class Band:
@@ -43,9 +43,9 @@ class Band:
 
         left, right = window
         self.is_causal = right == 0
-        self.is_full = window == (NO_LIMIT, NO_LIMIT) and segments is None and attend is None
+        self.is_full = window == (UNBOUNDED, UNBOUNDED) and segments is None and attend is None
         # The entry point checks one int faster than a pair.
-        size = (None if left == NO_LIMIT else left) if right in (0, left) else window
+        size = (None if left == UNBOUNDED else left) if right in (0, left) else window
         self.options = {
             "attn_mask": padding,
             "is_causal": self.is_causal,

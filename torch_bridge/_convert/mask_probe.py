@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_bridge._compat.isolation import isolated
-from torch_bridge._convert.band import NO_LIMIT
+from torch_bridge._convert.band import UNBOUNDED
 
 _NEAR = 3  # Every key this close to a query, or to an edge of its window, is tested.
 _FAR = 5000
@@ -46,7 +46,7 @@ def _cache_key(x: Any) -> Any:
 def _agrees(function: Any, window: tuple[int, int], roles: dict[types.CodeType, str]) -> bool:
     arange = functools.partial(torch.arange, device="cpu")
     left, right = window
-    reach = max(_FAR, *(2 * abs(side) for side in window if side != NO_LIMIT), 0)
+    reach = max(_FAR, *(2 * abs(side) for side in window if side != UNBOUNDED), 0)
     # The second example has a short sequence, and then a long one.
     starts = torch.tensor([[0], [2 * _NEAR]], device="cpu")
     tokens = arange(2 * reach)

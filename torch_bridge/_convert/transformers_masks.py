@@ -12,7 +12,7 @@ from torch_bridge._attention.flex import calls
 from torch_bridge._attention.flex.terms import Grid
 from torch_bridge._compat.attention_configs import supports_sdpa
 from torch_bridge._convert import mask_probe
-from torch_bridge._convert.band import NO_LIMIT, Band, as_tensor
+from torch_bridge._convert.band import UNBOUNDED, Band, as_tensor
 from torch_bridge._convert.transformers_models import originals
 
 
@@ -55,7 +55,7 @@ def make_mask(**arguments: Any) -> Any:
         or (segments is not None and not _is_self_attention(segments, arguments))
         or not _is_confirmed(arguments["mask_function"], window)
     ):
-        window, segments, attend = (NO_LIMIT, NO_LIMIT), None, _attention_with_mask_mod(arguments)
+        window, segments, attend = (UNBOUNDED, UNBOUNDED), None, _attention_with_mask_mod(arguments)
         if attend is None:
             return dense()
 
@@ -157,12 +157,12 @@ def _is_self_attention(segments: torch.Tensor, arguments: dict[str, Any]) -> boo
 def _window_of(function: Any) -> tuple[int, int] | None:
     """How far a query sees to each side, or None for a pattern that is not known to be a band."""
     if function is _CAUSAL:
-        return NO_LIMIT, 0
+        return UNBOUNDED, 0
     if function is _BIDIRECTIONAL:
-        return NO_LIMIT, NO_LIMIT
+        return UNBOUNDED, UNBOUNDED
     match [_closure_of(function, code) for code in (_CAUSAL_WINDOW, _TWO_SIDED_WINDOW, _AND)]:
         case [[size], _, _]:
-            return size - 1, NO_LIMIT
+            return size - 1, UNBOUNDED
         case [_, [size], _]:
             return size, size
         case [_, _, [functions]]:
