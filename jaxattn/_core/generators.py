@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import pickle
 import random
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -32,11 +33,7 @@ class HostGenerators:
 
     def used(self) -> list[str]:
         """Describes the generators that have been drawn from since their states were recorded."""
-        return [
-            name
-            for name, generator, state in self._states
-            if not _are_equal(_state_of(generator), state)
-        ]
+        return [name for name, generator, state in self._states if not _has_state(generator, state)]
 
     def rewind(self) -> None:
         for _, generator, state in self._states:
@@ -71,6 +68,13 @@ def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(False)
+
+
+def _has_state(generator: Any, state: Any) -> bool:
+    now = _state_of(generator)
+    if isinstance(generator, random.Random) and type(generator) is not random.Random:
+        return pickle.dumps(now) == pickle.dumps(state)  # A subclass's state may be of any type.
+    return _are_equal(now, state)
 
 
 def _are_equal(a: Any, b: Any) -> bool:

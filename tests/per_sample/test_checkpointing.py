@@ -342,3 +342,14 @@ def test_lora_costs_little_more_memory_than_the_ordinary_step():
     model = peft.get_peft_model(decoder(4, 128), peft.LoraConfig(r=4, target_modules="all-linear"))
     ordinary, ours = peaks(model, 8, 64, microbatch_size=None)
     assert ours <= 1.3 * ordinary
+
+
+def test_a_selective_checkpoint_whose_input_another_layer_has_just_read():
+    def forward(m, x):
+        hidden = m.first(x).tanh()
+        outside = m.a(hidden)
+        inside = checkpoint(lambda y: m.b(y).sin(), hidden, context_fn=keep_products)
+        return outside * m.last(inside)
+
+    model = Function(forward, **{name: nn.Linear(4, 4) for name in ("first", "a", "b", "last")})
+    assert_like_the_loop(loss, model, {"x": torch.randn(3, 5, 4)})

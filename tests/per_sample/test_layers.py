@@ -109,3 +109,16 @@ def test_autocast_is_as_accurate_as_the_loop_under_it(device, around):
         error, plain_error = ((grads[name] - x).norm() for grads in (ours, plain))
         assert plain_error / 8 < error < 2 * plain_error, name
     assert_clipped_like(found, {name: x.double() for name, x in ours.items()}, 0.5)
+
+
+def test_a_layer_without_grad_may_read_a_view_whose_base_has_changed():
+    def forward(m, x):
+        hidden = m.a(x) * 2
+        row = hidden[0].unbind(0)[0]
+        hidden += 1
+        with torch.no_grad():
+            target = m.b(row)
+        return hidden * target
+
+    model = Function(forward, a=nn.Linear(D, D), b=nn.Linear(D, D))
+    assert_like_the_loop(loss, model, {"x": torch.randn(B, 3, D)})

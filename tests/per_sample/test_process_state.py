@@ -320,3 +320,32 @@ def test_a_step_only_ever_makes_garbage_collection_rarer(request, own, during):
 
     clipped_grad_sum(noting_loss, nn.Linear(4, 2), BATCH, max_grad_norm=1)
     assert (seen, gc.get_threshold()[0]) == ([during], own)
+
+
+def test_a_cycle_in_the_loss_does_not_outlive_its_microbatch():
+    references, alive = [], []
+
+    def cyclic_loss(model, batch):
+        alive.append(sum(x() is not None for x in references))
+        cycle = [torch.ones(1)]
+        cycle.append(cycle)
+        references.append(weakref.ref(cycle[0]))
+        return loss(model, batch)
+
+    model, batch = nn.Linear(4, 2), {"x": torch.randn(12, 4)}
+    clipped_grad_sum(loss, model, batch, max_grad_norm=1)  # A first call makes many objects.
+    gc.collect()
+    clipped_grad_sum(cyclic_loss, model, batch, max_grad_norm=1, microbatch_size=2)
+    assert alive == [0] * 6
+
+
+def test_a_generators_state_may_be_of_any_type():
+    class FromNumpy(random.Random):
+        source = np.random.RandomState(0)
+        random, getstate, setstate = source.rand, source.get_state, source.set_state
+
+    model = two_layers(plain)
+    model.generator = FromNumpy()
+    assert_like_the_loop(loss, model, BATCH)
+    with pytest.warns(UserWarning, match="draws from a generator that the model holds"):
+        per_sample_grads(lambda m, b: loss(m, b) * m.generator.random(), model, BATCH)

@@ -225,16 +225,15 @@ class Layers:
 
     def _flattened(self, x: torch.Tensor) -> torch.Tensor:
         """Returns `x` as a matrix. Layers with one small input, as in attention, share the view."""
+        # A checkpoint must be able to free `x`, and to run the same operators in both passes.
+        if x.ndim == 2 or graph.saved_tensor_hooks():
+            return x.flatten(0, -2)
         if self._last_flattened and self._last_flattened[0] is x:
             return self._last_flattened[1]
         matrix = x.flatten(0, -2)
         # A copy would miss later writes, and a view from under `no_grad` would lose the gradient.
-        can_share = (
-            matrix.grad_fn
-            and x.is_contiguous()
-            and x.numel() <= hardware_of(x).small_tensor_elements
-        )
-        if can_share and not graph.saved_tensor_hooks():  # A checkpoint must be able to free it.
+        is_small = x.numel() <= hardware_of(x).small_tensor_elements
+        if is_small and matrix.grad_fn and x.is_contiguous():
             self._last_flattened = x, matrix
         return matrix
 
@@ -307,6 +306,8 @@ class Layers:
         if not gain or not gain.gradients or gain.subclass is not None:
             return NotImplemented
         if x.dtype is not given.dtype or x.shape[-1:] != given.shape:
+            return NotImplemented
+        if functorch.transform_depth() != 1:
             return NotImplemented
         row_sums = self.row_sums
 
