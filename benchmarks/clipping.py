@@ -206,7 +206,7 @@ def compare(name: str, arguments: argparse.Namespace) -> dict[str, Ratio]:
     usual = statistics.median(times[ORDINARY])
     ratios = {contender: Ratio.of(x, times[ORDINARY]) for contender, x in times.items()}
     if peers := {contender: steps[contender] for contender in errors if contender in steps}:
-        peer_rounds = arguments.peer_rounds or max(2, setting.rounds // 4)
+        peer_rounds = arguments.peer_rounds or max(5, setting.rounds // 4)
         times = take_turns(peers | {ORDINARY: steps[ORDINARY]}, peer_rounds)
         ratios |= {contender: Ratio.of(times[contender], times[ORDINARY]) for contender in peers}
     gradient = sum(4e-6 * p.numel() for p in trained(task.model).values())
@@ -236,7 +236,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--models", nargs="*", choices=names, default=names)
     parser.add_argument("--batch-size", type=int, help="in place of each model's own")
     parser.add_argument("--rounds", type=int, help="in place of each model's own")
-    parser.add_argument("--peer-rounds", type=int, help="by default a quarter as many")
+    parser.add_argument("--peer-rounds", type=int, help="by default a quarter as many, or five")
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument(
         "--backends", nargs="*", choices=BACKENDS, default=BACKENDS, help="for the narrow models"

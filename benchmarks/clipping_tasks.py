@@ -122,8 +122,8 @@ _EXPERTS: dict[str, Any] = {
 }
 _with = functools.partial
 _host_bound = _with(Setting, batch_size=2, threads=1, rounds=101, backends=BACKENDS)
-_large_vocabulary = _with(Setting, batch_size=4, rounds=3, beside=(CHUNKED,))
-_without_attention = _with(Setting, beside=(), has_attention=False)
+_large_vocabulary = _with(Setting, batch_size=4, beside=(CHUNKED,))
+_without_attention = _with(Setting, rounds=21, beside=(), has_attention=False)
 
 SETTINGS = {
     # These have next to no arithmetic, so they show the host's time, which a GPU's user waits for.
@@ -137,13 +137,13 @@ SETTINGS = {
     "distilgpt2": Setting(_with(decoder, kind="gpt2", sizes=_sizes(6, 768), tokens=128)),
     "checkpointed": Setting(_with(fine_tuned, checkpointing=True), 24),
     "checkpointed-LoRA": Setting(_with(fine_tuned, checkpointing=True, lora=True), 24),
-    "LoRA": Setting(_with(fine_tuned, lora=True), 24),
+    "LoRA": Setting(_with(fine_tuned, lora=True), 24, rounds=15),
     "8-experts": Setting(_with(fine_tuned, kind="mixtral", **_EXPERTS), 24),
     "large-vocabulary-LoRA": _large_vocabulary(_with(narrow_head, lora=True)),
     "large-vocabulary-tied": _large_vocabulary(_with(narrow_head, tie_word_embeddings=True)),
     "GRU": _without_attention(_with(recurrent, kind=torch.nn.GRU), 32),
     "LSTM": _without_attention(_with(recurrent, kind=torch.nn.LSTM), 32),
-    "standardised-ResNet": _without_attention(standardised_resnet, rounds=5),
+    "standardised-ResNet": _without_attention(standardised_resnet),
     **{
         f"{tokens}-tokens-{name}": Setting(
             _with(long_decoder, tokens=tokens, dtype=getattr(torch, name)), batch_size
