@@ -2,6 +2,7 @@
 
 import importlib
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax import lax
 import jaxattn
 from jaxattn._core import unstable
 from tests.clipping.support import Loop, normal
-from tests.support import ROOT, assert_close, run_python
+from tests.support import assert_close, run_python
 
 
 @pytest.fixture
@@ -38,7 +39,7 @@ def clipped_sum():
 
 def test_one_module_holds_them_all():
     pattern = r"jax\.(_src|core|extend|experimental|interpreters)\b"
-    files = (ROOT / "jaxattn").rglob("*.py")
+    files = Path(jaxattn.__file__).parent.rglob("*.py")
     assert [x.name for x in files if re.search(pattern, x.read_text())] == ["unstable.py"]
 
 
