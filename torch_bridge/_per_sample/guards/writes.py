@@ -4,7 +4,6 @@ Such a write would put data into the released weights without noise. A write tha
 skipped.
 """
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,22 +25,13 @@ class WriteGuard(modes.DispatchMode):
         self.values = {name: p.detach() for name, p in parameters.items()}
         self._trained = [p.requires_grad for p in parameters.values()]
         self._stamps = list(map(stamp_of, parameters.values()))
+        self._owners = {storage_of(x): name for name, x in self.values.items()}
         self._others = [x.detach() for x in others]
+        self._storages = {*self._owners, *map(storage_of, others)} - {None}
+        self._owners.pop(None, None)
         self._backups: dict[int | None, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         self.changed: str | None = None  # The parameter of a write that was refused or undone.
         self.on_operands: Callable[[Sequence[Any]], None] | None = None
-
-    # Most losses never write, and so need neither of these. The detached tensors keep their
-    # storages whatever the loss does to the model's.
-    @functools.cached_property
-    def _owners(self) -> dict[int | None, str]:
-        owners = {storage_of(x): name for name, x in self.values.items()}
-        owners.pop(None, None)
-        return owners
-
-    @functools.cached_property
-    def _storages(self) -> set[int | None]:
-        return {*self._owners, *map(storage_of, self._others)} - {None}
 
     def owner_of(self, x: Any) -> str | None:
         """The parameter whose memory `x` shares."""
