@@ -141,7 +141,7 @@ def _with_the_kept_draw(step: Step, kept: str) -> str:
         return f"{result}, {mask} = {x} * {kept} * {scale}, {kept}"
     if step.written:
         return f"{step.written[0]}.copy_({kept})"
-    return f"{step.results} = {kept}.to({step.results.layout.reading[0]}, copy=True)"
+    return f"{step.results} = {kept}.to({step.results.layout.element_type[0]}, copy=True)"
 
 
 def function_from(source: str, names: dict[str, Any] | None = None) -> Program:
