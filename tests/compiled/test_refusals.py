@@ -194,6 +194,7 @@ def test_too_many_shapes(monkeypatch):
         assert_right(loss_fn, model, fresh_batch(length=4))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # torch 2.11 says so once.
 def test_a_sparse_batch():
     model, x = nn.Linear(4, 3), torch.randn(3, 4)
     with pytest.warns(UserWarning, match="not compiled, because its batch has a sparse tensor"):

@@ -213,6 +213,7 @@ class FactoredGrads:
 
         return self._run(compute)
 
+    @torch.compiler.disable  # The error bounds assume torch's own order of operations.
     def _run(self, compute: Callable[[], Result]) -> Result:
         """Returns `compute()`, with autograd, autocast and TF32 off."""
         thread = ThreadState({p.device.type for p in self._parameters.by_name.values()})
