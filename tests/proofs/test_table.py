@@ -47,6 +47,11 @@ def repeatable(call):
     )
 
 
+def reads_out_of_bounds(call):
+    """torch's weight norm reads one gain for each slice, even if it was given a scalar."""
+    return call.func is torch._weight_norm and call.args[2] >= 0 and not call.args[1].ndim
+
+
 def trials_of(func, rng):
     """Yields the number of samples, then endless trials. The first try each main role in turn."""
     by_dtype = [list(map(repeatable, samples.calls_for(func, dtype))) for dtype in DTYPES]
@@ -61,7 +66,9 @@ def trials_of(func, rng):
         bool(calls) * weight for calls, weight in zip(by_dtype, (4, 4, 1, 1, 1), strict=True)
     ]
     while True:
-        yield Trial.drawn(rng, rng.choice(rng.choices(by_dtype, weights)[0]))
+        trial = Trial.drawn(rng, rng.choice(rng.choices(by_dtype, weights)[0]))
+        if not reads_out_of_bounds(trial.call):
+            yield trial
 
 
 @pytest.mark.parametrize("func", DETERMINISTIC, ids=name_of)
