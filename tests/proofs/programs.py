@@ -99,13 +99,17 @@ class Program:
         for statement in drawn:
             lines, variables = self.lines, self._variables
             self.lines = lines + self._source_of(statement)
-            if not runs(self):
+            if not runs(self) or (isinstance(statement, list) and not runs(self.uncheckpointed)):
                 self.lines, self._variables = lines, variables
 
     def __repr__(self):
         return "\n".join(self.lines)
 
-    def __call__(self, model, batch):
+    def uncheckpointed(self, model, batch):
+        """In a checkpoint, torch misses a write into a saved tensor, and gives a wrong gradient."""
+        return self(model, batch, lambda block, *args, use_reentrant: block(*args))
+
+    def __call__(self, model, batch, checkpoint=checkpoint):
         scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "m": model}
         scope |= {name: x[0] for name, x in batch.items()}
         exec(self._compiled(repr(self)), scope)

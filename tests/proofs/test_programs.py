@@ -47,7 +47,7 @@ def test_a_random_program_equals_the_loop_and_keeps_the_examples_apart(part, see
         model, batch = programs.Model(), programs.batch_of(programs.SIZE + data_seed % 2)
         program = programs.Program(statements, runs_plainly(model, batch))
         hypothesis.note(repr(program))
-        expected = by_plain_loop(program, model, batch).grads
+        expected = by_plain_loop(program.uncheckpointed, model, batch).grads
 
         arguments = (lambda *x: program(*x)[0]), model, batch
         found = per_sample_grads(*arguments, microbatch_size=microbatch_size)
