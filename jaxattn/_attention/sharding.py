@@ -49,7 +49,7 @@ def shard_like(grad: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def vary_alike(operands: Arrays) -> Arrays:
-    """Under shard_map, marks every operand as varying over each axis over which any of them is."""
+    """Under shard_map, makes all operands vary over the union of their varying mesh axes."""
     varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in operands.items()}
     every = frozenset().union(*varying.values())
     return {

@@ -38,7 +38,7 @@ def linear_cross_entropy(
             float32 or better if those differ. Their sums and the softmax are in float32 or better.
         weight: `[vocabulary, width]`, like an embedding table. Pass a Flax `Dense` as `kernel.T`.
         labels: Integers, `[...]`. One outside the vocabulary gives a loss and a gradient of NaN.
-        bias: `[vocabulary]`. Without softcap and smoothing, a value of `-inf` excludes that token.
+        bias: `[vocabulary]`. Without softcap and smoothing, `-inf` gives a class no probability.
         logit_scale: A static number above 0 that multiplies the logits, including the bias.
         softcap: If given, the scaled logits z become `softcap * tanh(z / softcap)`.
         label_smoothing: The share of the target that is spread evenly over the vocabulary.

@@ -94,8 +94,9 @@ def _divisions(
 ) -> Iterator[tuple[int, int, int, int]]:
     """Yields (head splits, key splits, tiles in the longest split, scratch) where scratch fits."""
     max_splits = math.ceil(_MAX_WAVES * resident_blocks / work.key_pairs)
-    # Scratch is limited to 1 GiB or four float32 query gradients, whichever is more. Rounds may
-    # exceed that, because they need one float32 copy of each gradient.
+    # Scratch is limited to 1 GiB or four float32 query gradients, whichever is more, so that a
+    # backward pass fits wherever its forward pass did with room to spare. Rounds may exceed that,
+    # because they need one float32 copy of each gradient.
     max_scratch = max(2**30, 4 * work.query_grad_bytes)
     max_scratch = max(max_scratch, in_rounds * (work.query_grad_bytes + work.key_grads_bytes))
     for head_splits in range(1, min(work.group_size, max_splits) + 1):

@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Grouping(NamedTuple):
-    """Assigns each parameter to a norm. Only per-layer clipping and norms have more than one."""
+    """Assigns each parameter to a norm. Per-layer clipping and per-parameter norms use several."""
 
     places: tuple[int, ...]  # For each parameter, the index of its norm.
     norms: int  # How many norms there are. A norm that has no parameter is zero.
