@@ -356,15 +356,18 @@ def test_a_garbage_collection_is_not_a_side_effect_of_the_loss(python_runs):
     def callback(*_):
         settings.collections += 1
 
-    thresholds = gc.get_threshold()
+    def scale_after_making_garbage():
+        for _ in range(2 * gc.get_threshold()[0]):  # The threshold is higher within a step.
+            cycle = [None]
+            cycle[0] = cycle
+        return settings.scale
+
     gc.callbacks.append(callback)
-    gc.set_threshold(50)
     try:
-        loss_fn, model = compiled(scaled_by(lambda: settings.scale)), mlp()
+        loss_fn, model = compiled(scaled_by(scale_after_making_garbage)), mlp()
         for _ in range(2):
             assert_right(loss_fn, model)
     finally:
-        gc.set_threshold(*thresholds)
         gc.callbacks.remove(callback)
     assert len(python_runs) == 1
     assert settings.collections > 0
