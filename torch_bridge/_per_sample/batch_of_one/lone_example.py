@@ -59,7 +59,7 @@ class _BatchSearch:
         self._largest_batch = max(8, 2 * microbatch_size)
 
     def cure_of(self, message: str) -> str | None:
-        """Returns advice for the error with this message, or None if the batch size is not why."""
+        """Returns advice for this error, or None if the batch size does not seem to cause it."""
         row, count = self._row, self._examples.count
         if self._runs([row]):  # As with `cross_entropy`, only the backward pass may fail.
             self._run, self._largest_batch = ordinary.gradient_norm, 2

@@ -22,7 +22,8 @@ _EXPOSE_ADDRESS = {"data_ptr", "const_data_ptr", "untyped_storage"}
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, _T.new_tensor, _T.new}
 # `torch.FloatTensor` and the like call these on a list's items, where no operator is recorded.
 _TO_A_NUMBER = {"__float__", "__int__", "__index__", "__bool__", "__complex__", "item"}
-_METADATA_ONLY = {_T.to, torch.broadcast_tensors}  # Like `*_as`, they read only metadata.
+# Like `*_as`, these may take a tensor only for its dtype, device or shape.
+_METADATA_ONLY = {_T.to, torch.broadcast_tensors}
 
 
 class HostReadDetector(TorchFunctionMode):

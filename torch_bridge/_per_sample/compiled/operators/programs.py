@@ -163,7 +163,7 @@ def _source(graph: Graph, lines: list[_Line]) -> str:
 
 
 def _base_of(value: Value) -> Value:
-    """Follows a chain of views back as far as `as_strided` can reproduce `value` from."""
+    """Returns the earliest value in a chain of views from which `as_strided` can make `value`."""
     while value.viewed and value.viewed.layout.element_type == value.layout.element_type:
         value = value.viewed
     return value
