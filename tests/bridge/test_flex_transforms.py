@@ -242,6 +242,29 @@ def test_one_graph_serves_all_lengths_and_offsets():
             assert_close(dynamic(*arguments), function(flex.plain, *arguments))
 
 
+@pytest.mark.parametrize(
+    ("position", "numbers", "reusing"),
+    [
+        (lambda q, n: q * n, [3, 5, 7, 1103515245, 1103515247, 2**33 + 1], [7, 1103515247]),
+        (lambda q, n: (q + n) * 4099, [3, 5, 10**6], [10**6]),
+    ],
+    ids=["a factor", "an offset"],
+)
+def test_an_integer_that_changes_between_compiled_calls_does_not_overflow(
+    position, numbers, reusing
+):
+    """The numbers in `reusing` must also run on a graph that is already compiled."""
+
+    def function(attend, number):
+        return attend(*tensors, None, lambda b, h, q, k: (position(q, number) + k) % 7 < 4)
+
+    tensors = tuple(inputs(queries=5, keys=6).values())
+    ours = compiled(functools.partial(function, flex.ours))
+    for number in numbers:
+        with torch.compiler.set_stance("fail_on_recompile" if number in reusing else "default"):
+            assert_close(ours(number), function(flex.plain, number))
+
+
 def test_compiling_keeps_the_backward_pass_of_an_autograd_function():
     torch.compiler.reset()
     attend = torch.compile(functools.partial(flex.ours, implementation="xla"), backend="eager")

@@ -60,7 +60,7 @@ class Lowered:
             self.score = None
         self.dependences = dependences(self.graph, longest)
         self.longest_in_int32 = overflow.longest_without_overflow(
-            self.graph, self.dependences, longest
+            self.graph, self.dependences, longest, {}
         )
         self.is_static: list[bool] = []  # Whether a value needs only indices and constants.
         for n, value in enumerate(self.graph.values):
@@ -170,12 +170,25 @@ lowered = functools.lru_cache(256)(Lowered)
 
 
 def for_lengths(
-    traced: Tape, signature: Signature, dtype: torch.dtype, longest: int, lengths: Sequence[int]
+    traced: Tape,
+    signature: Signature,
+    dtype: torch.dtype,
+    longest: int,
+    lengths: Sequence[int],
+    bounds: dict[int, int] | None,
 ) -> Lowered:
-    """Lowers with int32 indices if they cannot overflow, and otherwise with torch's int64."""
+    """Lowers with int32 indices if they cannot overflow, and otherwise with torch's int64.
+
+    `bounds` gives the largest magnitude of each symbolic integer, by its index in `signature`.
+    """
     if all(kind is not int or abs(x) < 2**31 for kind, x in signature):
         narrow = lowered(traced, signature, dtype, longest, torch.int32)
         limit = narrow.longest_in_int32
+        if bounds:
+            bounds = {narrow.numbers[~index]: x for index, x in bounds.items()}
+            limit = overflow.longest_without_overflow(
+                narrow.graph, narrow.dependences, longest, bounds
+            )
         if limit == longest or all(n <= limit for n in lengths):
             return narrow
     return lowered(traced, signature, dtype, longest, torch.int64)

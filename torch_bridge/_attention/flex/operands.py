@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from jaxattn._score_functions import blocks
 from jaxattn._score_functions.graph import Graph
@@ -17,6 +18,7 @@ from torch_bridge._compat.native import current_stream
 
 _USUAL_LONGEST = 2**20  # All lengths up to this share a plan.
 _LONGEST = 2**30 - 1024  # This equals kMaxLength in common_ffi/call.cc.
+_INT32_MAX = 2**31 - 1
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -29,12 +31,12 @@ class TracedFunctions:
     def __init__(
         self, traced: Tape, captured: Sequence[Any], grid: Grid, dtype: torch.dtype, like: Any
     ) -> None:
-        if any(isinstance(x, _SYMBOLIC) for x in captured):
-            captured = _without_symbols(traced, captured, grid)
-        signature = tape.signature_of(captured, tape.needs_sizes(traced.calls))
         is_usual = grid.queries <= _USUAL_LONGEST and grid.keys <= _USUAL_LONGEST
-        longest = _USUAL_LONGEST if is_usual else _LONGEST
-        self.lowered = lowering.for_lengths(traced, signature, dtype, longest, grid[2:4])
+        longest, bounds = _USUAL_LONGEST if is_usual else _LONGEST, None
+        if any(isinstance(x, _SYMBOLIC) for x in captured):
+            captured, bounds = _without_symbols(traced, captured, grid, longest)
+        signature = tape.signature_of(captured, tape.needs_sizes(traced.calls))
+        self.lowered = lowering.for_lengths(traced, signature, dtype, longest, grid[2:4], bounds)
         self.grid, self._rows, cache = grid, slice(None), None
         self._is_eager = runs_eagerly(like)
         if self._is_eager:
@@ -122,10 +124,13 @@ def _cache_for(lowered: Lowered, grid: Grid, stream: int | None) -> dict[Any, to
     return {}
 
 
-def _without_symbols(traced: Tape, captured: Sequence[Any], grid: Grid) -> list[Any]:
+def _without_symbols(
+    traced: Tape, captured: Sequence[Any], grid: Grid, longest: int
+) -> tuple[list[Any], dict[int, int]]:
     """Replaces the symbolic numbers of torch.compile with tensors or Python numbers.
 
     An integer that is used in arithmetic becomes a tensor, so a new value needs no recompilation.
+    The second result bounds the magnitude of each such integer, and torch.compile guards the bound.
     """
     in_arithmetic = {
         ~x
@@ -135,10 +140,18 @@ def _without_symbols(traced: Tape, captured: Sequence[Any], grid: Grid) -> list[
         if type(x) is int
     }
 
+    bounds = {}
+
     def plain(index: int, x: Any) -> Any:
-        if isinstance(x, torch.SymInt) and index in in_arithmetic:
+        if isinstance(x, torch.SymInt) and index in in_arithmetic and not _exceeds_int32(x):
+            is_small = guard_or_false(x >= -longest) and guard_or_false(x <= longest)
+            bounds[index] = longest if is_small else _INT32_MAX
             return torch.full((), cast(int, x), dtype=torch.int32, device=grid.device)
         kinds = dict(zip(_SYMBOLIC, (int, float, bool), strict=True))
         return kinds[type(x)](x) if type(x) in kinds else x
 
-    return [plain(index, x) for index, x in enumerate(captured)]
+    return [plain(index, x) for index, x in enumerate(captured)], bounds
+
+
+def _exceeds_int32(x: torch.SymInt) -> bool:
+    return guard_or_false(x < -_INT32_MAX) or guard_or_false(x > _INT32_MAX)
