@@ -37,8 +37,8 @@ def flex_attention(
         key: `[batch, key_heads, S, dim]`.
         value: `[batch, key_heads, S, value_dim]`.
         score_mod: `score_mod(score, b, h, q_idx, kv_idx)` returns the new score. It gets scalars:
-            the scaled score in at least float32, and indices in int32, or in int64 if its
-            arithmetic could overflow int32.
+            the scaled score in at least float32, and indices in int32. They are int64 if arithmetic
+            with Python numbers could overflow int32; a captured int32 tensor is taken to be small.
         block_mask: A `BlockMask`. As in compiled FlexAttention, both its block lists and its
             `mask_mod` apply.
         kernel_options: Tuning for torch's own kernels, which has no effect here.

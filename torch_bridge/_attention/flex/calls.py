@@ -16,6 +16,7 @@ from torch_bridge._attention.flex.terms import Grid
 from torch_bridge._attention.steps import accumulator_dtype
 
 _SCORES_PER_CHUNK = 1 << 24  # Limits the memory used to compute `max_scores`.
+# Only a compilation adds a tape, which holds no tensor. Its graph may look it up at any time.
 _compiled_tapes: dict[str, Tape] = {}
 
 
