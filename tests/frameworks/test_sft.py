@@ -67,6 +67,31 @@ def mixtral():
     return transformers.MixtralForCausalLM(config)
 
 
+def glm4_moe():
+    """It has no load-balancing loss of its own, but TRL's head computes one."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 384}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "first_k_dense_replace": 0}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    return transformers.Glm4MoeForCausalLM(transformers.Glm4MoeConfig(**sizes | heads | experts))
+
+
+def test_a_model_without_a_load_balancing_loss_gets_that_of_trls_head(tmp_path):
+    settings = {"bf16": False, "max_steps": 1, "router_aux_loss_coef": 0.5}
+    parts, private = {"model": glm4_moe()}, {"log_training_loss": True, "verify": True}
+    result = (run := sft.trainer(tmp_path, private=private, parts=parts, **settings)).train()
+    trl.trainer.utils.add_fused_lm_head(model := glm4_moe())
+    options = {"fused_lm_head": True, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    data = sft.dataset().with_format("torch")
+    losses = [model(**data[[i]], **options).loss for i in run.batches.ids()[0]]
+    assert result.training_loss == pytest.approx(torch.stack(losses).mean().item(), rel=1e-5)
+    grads = [torch.autograd.grad(x, list(model.parameters())) for x in losses]
+    grads = [torch.cat([x.flatten() for x in each]) for each in grads]
+    expected = 0.5 / 4 * sum(x * min(1, trainers.CLIP_NORM / x.norm()) for x in grads)
+    change = trainers.weights(model) - trainers.weights(run.model)
+    assert (change - expected).norm() <= 1e-4 * expected.norm()
+
+
 def test_each_example_has_its_own_load_balancing_loss(tmp_path):
     model = mixtral()
     private, parts = {"log_training_loss": True}, {"model": copy.deepcopy(model)}

@@ -80,7 +80,7 @@ def with_plain_head(model: Any, statistics: Collection[str]) -> Forward:
             logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED_LABEL, reduction="none"
         )
         loss = losses.sum() / (mask.sum().clamp(min=1) if count is None else count)
-        if (aux_loss := getattr(outputs, "aux_loss", None)) is not None:
+        if (aux_loss := _load_balancing_loss(outputs, config, options)) is not None:
             loss = loss + aux_weight * aux_loss
         fields = {name: _STATISTICS[name](logits, targets) for name in statistics}
         fields |= {"log_probs": -losses.view_as(targets), "label_mask": mask}
@@ -89,6 +89,19 @@ def with_plain_head(model: Any, statistics: Collection[str]) -> Forward:
         return output_class(loss=loss, aux_loss=aux_loss, **fields, **skipped)
 
     return plain_forward
+
+
+def _load_balancing_loss(outputs: Any, config: Any, options: dict[str, Any]) -> Any:
+    """Returns the model's own loss. Where it has none, as in DeepSeek-V3, TRL uses Mixtral's."""
+    own, routers = (getattr(outputs, name, None) for name in ("aux_loss", "router_logits"))
+    if own is not None or routers is None:
+        return own
+    if not routers:  # No layer has experts.
+        return outputs.logits.new_zeros(())
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    experts, mask = routers[0].shape[-1], options.get("attention_mask")
+    return load_balancing_loss_func(routers, experts, config.num_experts_per_tok, mask)
 
 
 def _needs_trls_head(options: dict[str, Any], vocabulary: int) -> bool:
