@@ -165,9 +165,8 @@ class PrivacyEngine:
         schedule = ClippingSchedule(clipping, max_grad_norm, module, names, options)
         refuse_other_options(options)
         if schedule.adaptive:
-            schedule.adaptive.gradient_multiplier(
-                multiplier
-            )  # Raises if the count's noise is too low.
+            # This raises if the noise of the unclipped count is too low.
+            schedule.adaptive.gradient_multiplier(multiplier)
             if callable(noise):
                 raise ValueError("clipping='adaptive' is accounted for only with Gaussian noise")
         settings: dict[str, Any] = {

@@ -112,11 +112,8 @@ class PrivateOptimizer(DPOptimizer):  # type: ignore[misc]
             pending = pending._replace(rerun=loss_scaling.with_current_autocast(run, device))
         self._guard.watch(trained)
         try:
-            accumulator.pending, self.norms, self._noisy_step.releases = (
-                pending,
-                clipped.norms,
-                None,
-            )
+            self._noisy_step.releases = None
+            accumulator.pending, self.norms = pending, clipped.norms
             return (clipped.losses, clipped.aux) if has_aux else clipped.losses
         except BaseException:
             accumulator.pending = earlier

@@ -20,7 +20,7 @@ class NoisyLoss(transformers.TrainerCallback):
         self._logged = 0
 
     def reserve_budget(self, optimizer: Any) -> None:
-        """Raises the noise multiplier, so that the steps and releases together meet the target."""
+        """Increases the noise multiplier, so that steps and releases together meet the target."""
         optimizer.noise_multiplier *= math.hypot(1, 1 / self._ratio) * (1 + 1e-12)  # Round up.
 
     def add(self, losses: torch.Tensor) -> None:

@@ -68,9 +68,9 @@ class Padding:
     def _fits(self, row: Any) -> bool:
         if not isinstance(row, Mapping) or row.keys() != set(self._others).union(*self._sequences):
             return False
+        if any(_shape_and_dtype(row[name]) != x for name, x in self._others.items()):
+            return False
         return all(
-            _shape_and_dtype(row[name]) == expected for name, expected in self._others.items()
-        ) and all(
             all(_is_tokens(row[name]) for name in fills)
             and len({row[name].shape for name in fills}) == 1
             for fills in self._sequences

@@ -1,7 +1,7 @@
 """Turns a preference pair into one row, so that it is sampled and clipped as one example.
 
-TRL's collators put all chosen texts before all rejected ones. So one pair's `input_ids` are `[2,
-tokens]`, and those of a stack are `[pairs, 2, tokens]`.
+TRL's collators put all chosen texts before all rejected ones. So one pair's `input_ids` are
+`[2, tokens]`, and those of a stack are `[pairs, 2, tokens]`.
 """
 
 from collections.abc import Mapping

@@ -125,9 +125,8 @@ def _checked_padding(trainer: Any, optimizer: Any, collate: CollateInStacks) -> 
 
     trainer.model.train()
     shards = optimizer._accumulator.shards
-    return (
-        padding if (shards.compute(keeps_gradients)[0] if shards else keeps_gradients()) else None
-    )
+    is_safe = shards.compute(keeps_gradients)[0] if shards else keeps_gradients()
+    return padding if is_safe else None
 
 
 def _group_ids(trainer: Any) -> Any:
