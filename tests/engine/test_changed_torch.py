@@ -90,7 +90,7 @@ def test_a_hook_of_fsdps_that_is_not_recognised(shard, table):
 
 
 @pytest.mark.filterwarnings("ignore:.*one example at a time")
-def test_a_way_into_fsdp_that_is_no_hook(shard):
+def test_fsdp_that_gathers_outside_its_hooks_is_refused(shard):
     def forward(self, x):
         (x,), _ = self._get_fsdp_state()._pre_forward(self, (x,), {})
         return nn.Sequential.forward(self, x)

@@ -19,7 +19,8 @@ def test_two_ranks(tmp_path, device):
         list(pool.map(lambda rank: run_python(ranks.__file__, rank, tmp_path, backend), range(2)))
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     alone = ranks.train(0, seed=0, device=device)
-    assert {0, 1, 2} <= set(map(len, alone["batches"]))  # Both ranks are empty, one, or neither.
+    # A rank takes the ids of its parity. Some batches reach no rank, some one, and some both.
+    assert {len({i % 2 for i in ids}) for ids in alone["batches"]} == {0, 1, 2}
 
     for run in ("seeded", "wrapped"):
         shares = zip(first[run]["batches"], second[run]["batches"], strict=True)

@@ -68,14 +68,14 @@ def test_a_replaced_part_of_opacus_mechanism_is_refused(name, value):
     assert run.engine.get_epsilon(1e-5) == 0
 
 
-def test_so_is_one_that_is_replaced_in_opacus_class(monkeypatch):
+def test_a_method_that_is_replaced_on_opacus_class_is_refused(monkeypatch):
     run = after_backward(Run())
     monkeypatch.setattr(opacus.optimizers.DPOptimizer, "add_noise", lambda self: None)
     with pytest.raises(ValueError, match=r"changed optimizer\.add_noise"):
         run.optimizer.step()
 
 
-def test_so_is_an_opacus_optimizer_with_another_mechanism():
+def test_an_opacus_optimizer_with_another_mechanism_is_refused():
     run = Run()
     settings = {"noise_multiplier": 1, "max_grad_norm": [1] * 4}
     per_layer = opacus.optimizers.DPPerLayerOptimizer(

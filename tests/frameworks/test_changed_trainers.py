@@ -147,7 +147,11 @@ def test_an_attribute_of_trls_that_is_renamed(tmp_path, name):
             "(lambda _: torch.ones(1))",
             "use gather_for_metrics",
         ),
-        ("outputs = model(**inputs, fused_lm_head=True)", "outputs = self.head(model, inputs)", ""),
+        (
+            "outputs = model(**inputs, fused_lm_head=True)",
+            "outputs = self.head(model, inputs)",
+            "use fused_lm_head",
+        ),
     ],
 )
 def test_a_loss_of_trls_that_goes_around_what_we_replace(tmp_path, monkeypatch, old, new, words):
@@ -159,4 +163,4 @@ def test_a_loss_of_trls_that_goes_around_what_we_replace(tmp_path, monkeypatch, 
     rewrite(monkeypatch, trl.SFTTrainer, "compute_loss", old, new)
     run = sft.trainer(tmp_path, bf16=False)
     run.other_metrics, run.head = run._metrics, head
-    assert_refused(run, "trl", words or "use fused_lm_head")
+    assert_refused(run, "trl", words)

@@ -70,7 +70,7 @@ def test_one_long_example_moves_the_sum_by_the_clip_norm_or_the_run_is_refused(n
             train(run)
 
 
-def test_it_is_repeated_when_a_batch_is_the_longest_so_far_and_not_otherwise():
+def test_the_check_is_repeated_when_a_batch_is_the_longest_so_far_and_not_otherwise():
     def counted(model, batch):
         calls[-1] += 1
         return loss(model, batch)
@@ -294,7 +294,7 @@ def shuffle(x, y):
         lambda x, y: (x, y, x.roll(1, 0)),  # The loss does not read the mixed field.
     ],
 )
-def test_a_collator_that_only_seems_to(change):
+def test_a_collator_that_only_seems_to_mix_examples_is_accepted(change):
     train(run := vector_run(change), 4, soft_loss)
     assert run.engine.accountant.history == [(1, 1 / 2, 4)]
 

@@ -132,7 +132,6 @@ def test_dpo_never_forms_a_large_heads_logits(tmp_path, has_adapter):
     assert 0 < largest < 4 * 256 * 20_000  # The logits of one text.
 
 
-@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "changes", [{}, {"precompute_ref_log_probs": True}, {"activation_checkpointing": True}]
 )
@@ -285,7 +284,7 @@ def test_a_subclass_reads_the_heads_statistics_and_its_own_fields(tmp_path):
             labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
             found = model(inputs["input_ids"], labels=labels, fused_lm_head=True)
             weight = (found.mean_logits + found.is_top1).sum() + len(inputs["input_ids"])
-            assert names is not None
+            assert names == ["chosen", "rejected"]
             own = scale * weight * found.entropy.sum()
             return super()._compute_loss(model, inputs, return_outputs) + own
 

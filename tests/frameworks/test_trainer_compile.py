@@ -18,7 +18,7 @@ COMPILED = {"torch_compile_backend": "eager", "max_steps": 4}
 
 def assert_replayed(run, python_runs):
     microbatches = sum(-(-len(part) // 2) for step in run.batches.parts for part in step)
-    assert len(python_runs) <= 2 < microbatches / 2
+    assert 0 < len(python_runs) <= 2 < microbatches / 2
 
 
 def test_the_trainer(tmp_path, python_runs):
