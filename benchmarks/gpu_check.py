@@ -1,4 +1,4 @@
-"""Builds the libraries, runs all that needs a GPU within a fixed time, and writes one report.
+"""Builds the libraries, runs the GPU's tests and benchmarks in a fixed time, and writes one report.
 
 It changes no environment and needs no network. What needs a missing library or tool is skipped, and
 named in the report, which is rewritten as the run goes. The logs go in one archive beside it.
@@ -24,8 +24,11 @@ MINUTES = 9
 # Only our fallback warnings fail a test here, since other library versions may have other warnings.
 FALLBACK_WARNINGS = ".*(falls back to|one example at a time)"
 
+# tests/compiled/test_compilers.py is left out, because Inductor takes minutes.
 _CLIPPING_TESTS = ["tests/per_sample", "tests/proofs", "tests/compiled/test_replay.py"]
-_ENGINE_TESTS = ["tests/engine/test_devices.py", "tests/engine/test_distributed.py"]
+_ENGINE_TESTS = [
+    f"tests/engine/test_{name}.py" for name in ("devices", "secure_mode", "distributed", "sharding")
+]
 _GOALS = "replayed"  # The prefix of the attention benchmark's cases that have speed goals.
 _FUNCTIONS = "flex"  # The prefix of those with score and mask functions.
 
