@@ -84,6 +84,7 @@ def test_a_wrong_buffer_is_refused(name, index, buffer, words):
             "compiled for 'backward float16 8 8', but the call is 'backward float32 8 8'",
         ),
         ({"tiling": np.array([7, 16, 2**40])}, "query_grad_parts must be an aligned buffer"),
+        ({"tiling": np.array([1, 1024, 1])}, "row_terms must be an aligned buffer"),  # Whole tiles.
         ({"tiling": np.array([0, 16, 16])}, "tiling must be three positive numbers"),
         ({"entries": "abort abort abort"}, "kernel abort was not compiled"),
         ({"launches": np.array([1, 33, 0] * 3)}, "whole warps"),
