@@ -44,7 +44,8 @@ def disagreement(case: BenchmarkCase, found: Any, expected: Any) -> str | None:
     for a, b in zip(map(as_numpy, found), expected, strict=True):
         size, limit = np.linalg.norm(b), 1e-4 if case.shape.dtype == "float32" else 2e-2
         gap = np.linalg.norm(a - b)
-        if case.shape.dropout:  # The masks differ, so compare norms. No dropout is 5% off.
+        if case.shape.dropout:
+            # The masks differ, so only the norms are compared. Without dropout they are 5% smaller.
             gap, limit = abs(np.linalg.norm(a) - size), 1.5e-2
         if not gap <= limit * size:
             return f"disagrees with jaxattn by {gap / size:.1e} of the norm"

@@ -179,7 +179,7 @@ def parse_arguments(words: Sequence[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add, count = parser.add_argument, positive(int)
-    add("--canaries", type=count, default=160_000, help="rounded down to a square; half are used")
+    add("--canaries", type=count, default=160_000, help="rounded down to a square; train on half")
     add("--epochs", type=count, default=6, help="a bound is measured after each")
     add("--sample-rate", type=positive(float), default=0.1, help="each example's chance in a step")
     add("--noise-multiplier", type=positive(float), default=1.5, help="times the clip norm")
