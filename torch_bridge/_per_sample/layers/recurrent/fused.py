@@ -70,7 +70,7 @@ def run(
 
 
 def _closed_gates(layer: Pass, like: torch.Tensor) -> torch.Tensor:
-    """Returns gate inputs for padding steps, which keep an LSTM's cell unchanged and finite."""
+    """Returns gate inputs for padding steps: an LSTM keeps its cell, and no state can grow."""
     gates = like.new_full((layer.scan.gates, like.shape[2] // layer.scan.gates), -1.0)
     gates[1:2] = 1  # The forget gate.
     return gates.flatten() * (torch.finfo(like.dtype).max / 4)
@@ -82,7 +82,7 @@ def _with_identity(weight: torch.Tensor, bias: torch.Tensor | None) -> list[torc
     zeros = weight.new_zeros(len(weight))
     parts = identity, weight, zeros, zeros if bias is None else bias
     memory = torch.cat([x.flatten() for x in parts]).split([x.numel() for x in parts])
-    return [layer.view(x.shape) for layer, x in zip(memory, parts, strict=True)]
+    return [part.view(x.shape) for part, x in zip(memory, parts, strict=True)]
 
 
 def _of_state_product(

@@ -58,7 +58,10 @@ def _values(
 
 
 class _TokenValues(torch.autograd.Function):
-    """Computes `_values`. Its backward pass records the head's factors, and `anchor` forces it."""
+    """Computes `_values`, and records the head's factors in its backward pass.
+
+    `anchor` requires a gradient, so that autograd runs that pass even if `x` does not.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, anchor: torch.Tensor | None, rest: Any) -> torch.Tensor:
