@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.autograd.graph import GradientEdge
 
 from torch_bridge._compat import functorch, graph, modes
 from torch_bridge._compat.tensors import base_of, stamp_of, version_of
+from torch_bridge._factors.arithmetic import joined
 from torch_bridge._per_sample.fallback import NeedsLoopError, runs_users_code
 
 Record = Callable[[torch.Tensor, torch.Tensor], None]
@@ -82,8 +82,7 @@ class Taps:
         `packed` is `pack(x)`. With `may_wait`, the record is made after the backward pass, which is
         faster, but holds both tensors until then. It is always made before the backward pass goes
         on from the tensors in `before`. The records of one `series`, such as the steps of a
-        recurrent cell, may be made as one, on tensors that are stacked along their second axis.
-        They may also get both tensors `as_rows`.
+        recurrent cell, may be made as one, on the concatenated rows of their tensors.
         """
         if packed and self.is_recomputing and out.requires_grad:
             return out
@@ -99,27 +98,21 @@ class Taps:
 
     def finish(self, edge_grads: Sequence[torch.Tensor | None]) -> None:
         alike, last_input = collections.defaultdict(list), None
-        lengths = collections.Counter(map(operator.itemgetter(-1), self._waiting))
         for (record, x, stamp, shape, series), grad in zip(self._waiting, edge_grads, strict=True):
             if grad is None:
                 continue
             if stamp_of(x) != stamp:
                 raise NeedsLoopError(_INPUT_CHANGED)
-            if lengths[series] == 1 and series is not None:
-                if x is not last_input:
-                    last_input, rows = x, as_rows(x.detach())
-                record(rows, grad.reshape(shape[0], math.prod(shape[1:-1]), shape[-1]))
-                continue
-            grad = grad if grad.shape == shape else grad.reshape(shape)
             if series is None:
-                record(x.detach(), grad)
-            else:
-                alike[series, x.shape, shape, x.dtype, grad.dtype].append(
-                    (record, x.detach(), grad)
-                )
+                record(x.detach(), grad if grad.shape == shape else grad.reshape(shape))
+                continue
+            if x is not last_input:  # Layers with one input, as in attention, share its rows.
+                last_input, rows = x, as_rows(x.detach())
+            grad = grad.reshape(shape[0], math.prod(shape[1:-1]), shape[-1])
+            alike[series, x.shape, x.dtype, grad.dtype].append((record, rows, grad))
         while alike:
-            (record, *others), *tensors = zip(*alike.pop(next(iter(alike))), strict=True)
-            record(*(torch.stack(each, 1) if others else each[0] for each in tensors))
+            records, inputs, grads = zip(*alike.pop(next(iter(alike))), strict=True)
+            records[0](joined(inputs, 1), joined(grads, 1))
 
 
 class _Tap(torch.autograd.Function):
