@@ -1,6 +1,5 @@
 """NumPy's and Python's random generators, from which a mapped loss draws once for all examples."""
 
-import functools
 import inspect
 import pickle
 import random
@@ -8,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+
+from jaxattn._core.callables import variables_of_loss, wrapping_chain
 
 TYPES = (random.Random, np.random.RandomState, np.random.Generator)
 
@@ -28,8 +29,21 @@ class HostGenerators:
         ]
         generators += [("a generator that the model holds", x) for x in held]
         self._states = [
-            (name, x, _state_of(x)) for name, x in generators if type(x) is not random.SystemRandom
+            (name, x, _state_of(x))
+            for name, x in generators
+            if not isinstance(x, random.SystemRandom)  # It has no state.
         ]
+
+    @classmethod
+    def of_loss(cls, loss_fn: Any, held: Iterable[Any] = ()) -> "HostGenerators":
+        """Covers all generators of the loss's module too, since its helpers may draw from them."""
+        in_modules = {
+            name: x
+            for function in filter(inspect.isfunction, wrapping_chain(loss_fn))
+            for name, x in function.__globals__.copy().items()  # Another thread may add one.
+            if issubclass(type(x), TYPES)  # `isinstance` would resolve a lazy proxy.
+        }
+        return cls(in_modules | variables_of_loss(loss_fn), held)
 
     def used(self) -> list[str]:
         """Describes the generators that have been drawn from since their states were recorded."""
@@ -43,27 +57,6 @@ class HostGenerators:
                 (getattr(generator, "setstate", None) or generator.set_state)(state)
 
 
-def variables_of(function: Any) -> dict[str, Any]:
-    """What a callable closes over, names as a global, or holds as a default or an attribute."""
-    if isinstance(function, functools.partial):
-        arguments = {f"argument {i}": x for i, x in enumerate(function.args)}
-        return variables_of(function.func) | arguments | function.keywords
-    if inspect.ismethod(function):
-        return variables_of(function.__func__) | getattr(function.__self__, "__dict__", {})
-    if not inspect.isfunction(function):
-        return dict(getattr(function, "__dict__", {}))
-    code = function.__code__
-    variables = {name: function.__globals__.get(name) for name in code.co_names}
-    parameters = reversed(code.co_varnames[: code.co_argcount])
-    variables.update(zip(parameters, reversed(function.__defaults__ or ()), strict=False))
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            variables[name] = cell.cell_contents
-        except ValueError:  # The variable has no value yet.
-            continue
-    return variables
-
-
 def _state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
@@ -71,14 +64,5 @@ def _state_of(generator: Any) -> Any:
 
 
 def _has_state(generator: Any, state: Any) -> bool:
-    now = _state_of(generator)
-    if isinstance(generator, random.Random) and type(generator) is not random.Random:
-        return pickle.dumps(now) == pickle.dumps(state)  # A subclass's state may be of any type.
-    return _are_equal(now, state)
-
-
-def _are_equal(a: Any, b: Any) -> bool:
-    """Compares two states. NumPy's are nested dicts of arrays, and Python's are tuples."""
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_are_equal(a[key], b[key]) for key in a)
-    return a.tobytes() == b.tobytes() if isinstance(a, np.ndarray) else bool(a == b)
+    # A state may hold arrays, for which `==` gives no single answer.
+    return pickle.dumps(_state_of(generator)) == pickle.dumps(state)

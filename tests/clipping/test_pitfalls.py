@@ -60,6 +60,9 @@ def test_a_loss_that_also_reads_the_whole_batch(convert):
         (lambda w, b: loss(w, b) * np.random.choice(1000), "NumPy's global generator"),
         (lambda w, b: loss(w, b) * random.random(), "Python's global generator"),
         (lambda w, b: loss(w, b) * RNG.random(), "the generator `RNG`"),
+        (lambda w, b: sum(loss(w, b) * RNG.random() for _ in range(2)), "the generator `RNG`"),
+        (jax.jit(lambda w, b: loss(w, b) * RNG.random()), "the generator `RNG`"),
+        (jax.checkpoint(lambda w, b: loss(w, b) * RNG.random()), "the generator `RNG`"),
         ((lambda r: lambda w, b: loss(w, b) * r.random())(random.Random(0)), "the generator `r`"),
     ],
 )

@@ -240,6 +240,10 @@ def closing_over(generator):
     return lambda m, b: loss(m, b) * generator.uniform(1, 9)
 
 
+def draw():
+    return RANDOM.random()
+
+
 class LossObject:
     def __init__(self):
         self.args, self.generator = argparse.Namespace(), random.Random(0)
@@ -254,6 +258,8 @@ LOSSES = {
     "NumPy's global": lambda m, b: loss(m, b) * np.random.choice(1000),
     "Python's global": lambda m, b: loss(m, b) * random.random(),
     "NumPy's, in a global variable": lambda m, b: loss(m, b) * RANDOM.random(),
+    "NumPy's, in a helper": lambda m, b: loss(m, b) * draw(),
+    "NumPy's, in nested code": lambda m, b: sum(loss(m, b) * RANDOM.random() for _ in range(2)),
     "NumPy's, in the model": lambda m, b: loss(m, b) * m.first.generator.rand(),
     "Python's, in a closure": closing_over(random.Random(0)),
 }
@@ -266,6 +272,14 @@ def test_each_example_gets_its_own_draw_from_other_libraries(name):
     with pytest.warns(UserWarning, match=r"draws from .*generator.*; draw with torch"):
         found = clipped_grad_sum(LOSSES[name], model, {"x": torch.ones(6, 4)}, max_grad_norm=1)
     assert len(found.losses.unique()) >= 5
+
+
+def test_a_generator_without_a_state_is_left_alone():
+    class Secure(random.SystemRandom):
+        pass
+
+    secure = Secure()
+    assert_like_the_loop(lambda m, b: secure and loss(m, b), two_layers(plain), BATCH)
 
 
 @pytest.mark.filterwarnings("ignore:.*one example at a time")

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 
+from jaxattn._core.callables import wrapping_chain
 from torch_bridge._per_sample.guards.loss_mode import current_loss_mode
 
 Loss = TypeVar("Loss", bound=Callable[..., Any])
-
-_LONGEST_CHAIN = 32  # A mock object's `__wrapped__` can go on for ever.
 
 NOT_RECOGNISED = (
     "a loss from torch_bridge.compile is not compiled here, because another loss calls it; compile "
@@ -83,21 +82,6 @@ def compile(loss_fn: Loss, backend: Any = "inductor", **options: Any) -> Loss:
     plain: Any = loss_fn.__wrapped__ if isinstance(loss_fn, CompiledLoss) else loss_fn
     settings = Settings(backend, options, must_compile)
     return plain if is_disabled else cast(Loss, CompiledLoss(plain, settings))
-
-
-def wrapping_chain(loss_fn: Any) -> list[Any]:
-    """Returns the loss, and then each function within it, through partials and other wrappers."""
-    chain = [loss_fn]
-    while len(chain) < _LONGEST_CHAIN:
-        if isinstance(x := chain[-1], functools.partial):
-            chain.append(x.func)
-        elif inner := getattr(
-            x, "__func__" if type(x) is types.MethodType else "__wrapped__", None
-        ):
-            chain.append(inner)
-        else:
-            break
-    return chain
 
 
 def settings_of(loss_fn: Any) -> Settings | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from jaxattn._core.callables import variables_of_loss
 from torch_bridge._compat import dynamo
 from torch_bridge._per_sample.objective import Objective
 
@@ -26,7 +27,8 @@ def warn_once(model: torch.nn.Module, message: str, stacklevel: int) -> None:
 
 def uses_torch_compile(objective: Objective) -> bool:
     """Whether the loss, a function or module that it names, or a part of the model is compiled."""
-    parts = (objective.loss_fn, *objective.variables().values(), *objective.modules.values())
+    named = variables_of_loss(objective.loss_fn).values()
+    parts = (objective.loss_fn, *named, *objective.modules.values())
     return any(map(dynamo.is_compiled, filter(callable, parts)))
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from jaxattn._core import generators
+from jaxattn._core.callables import variables_of_loss
 from torch_bridge._cleanup import Result, with_cleanup
 from torch_bridge._compat import dynamo
 from torch_bridge._compat.modes import ThreadState, enter_mode
@@ -92,20 +93,13 @@ class Objective:
 
     def host_generators(self) -> generators.HostGenerators:
         held = self._state.attributes_of_type(generators.TYPES)
-        return generators.HostGenerators(self.variables(), held)
+        return generators.HostGenerators.of_loss(self.loss_fn, held)
 
     def torch_generators(self) -> list[torch.Generator]:
         """Returns the generators that a module holds, or that the loss function itself names."""
-        named = [x for x in self.variables().values() if isinstance(x, torch.Generator)]
+        variables = variables_of_loss(self.loss_fn).values()
+        named = [x for x in variables if isinstance(x, torch.Generator)]
         return self._state.attributes_of_type(torch.Generator) + named
-
-    def variables(self) -> dict[str, Any]:
-        """Returns the variables that the loss function, or a function that it wraps, refers to."""
-        variables: dict[str, Any] = {}
-        for function in compiled_loss.wrapping_chain(self.loss_fn):
-            for name, x in generators.variables_of(function).items():
-                variables[name if variables.get(name, x) is x else f"{name} (within a wrapper)"] = x
-        return variables
 
     def run_and_restore(self, passes: Callable[[], Result]) -> Result:
         """Runs a forward and a backward pass, then restores the model and torch's state."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxattn._clipping.jaxpr.reads import Reads, Source
-from jaxattn._core.generators import HostGenerators, variables_of
+from jaxattn._core.generators import HostGenerators
 
 _KEY_CURE = "pass key=, and loss_fn gets a third argument, each example's key"
 NNX_RANDOMNESS_CURE = (
@@ -50,7 +50,7 @@ def watching_generators(loss_fn: Callable[..., Any], messages: list[str]) -> Ite
 
     It does not raise, because the draw may have come from another thread.
     """
-    generators = HostGenerators(variables_of(loss_fn))
+    generators = HostGenerators.of_loss(loss_fn)
     yield
     messages += (
         f"{name} was drawn from while loss_fn was traced. All examples share that draw, and under "

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from jaxattn._core.callables import wrapping_chain
 from torch_bridge._per_sample.compiled.operators.replay import Compiler
 from torch_bridge._per_sample.compiled.trace import Trace
-from torch_bridge._per_sample.compiled_loss import Settings, wrapping_chain
+from torch_bridge._per_sample.compiled_loss import Settings
 from torch_bridge._per_sample.objective import Objective
 
 MOST_SIGNATURES = 64

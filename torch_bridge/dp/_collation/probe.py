@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from jaxattn._core import generators
+from jaxattn._core import callables, generators
 from torch_bridge.dp._collation.fields import (
     SIDES,
     Fields,
@@ -137,7 +137,7 @@ class _GeneratorStates:
         defaults = torch.default_generator, *torch.cuda.default_generators
         held, level = {id(x): x for x in defaults}, owners
         for _ in range(_SEARCH_DEPTH):
-            members = (x for y in level for x in generators.variables_of(y).values())
+            members = (x for y in level for x in callables.variables_of(y).values())
             new = {id(x): x for x in members if id(x) not in held}
             held |= new
             level = [x for x in new.values() if _has_attributes(x) or inspect.ismethod(x)]

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 import torch
 from torch.amp import GradScaler
 
-from jaxattn._core.generators import variables_of
 from jaxattn._core.options import check_positive
 from torch_bridge._compat.grad_scaler import Method, ScalerPatch
 from torch_bridge._compat.probes import unsupported
@@ -77,11 +76,8 @@ def scaled_loss(loss_fn: LossFn, scale: float | None) -> LossFn:
 class _ScaledLoss:
     """Multiplies a loss in float32 or better, and passes any `aux` through."""
 
-    __slots__ = ("__dict__", "__wrapped__", "_scale")
-
     def __init__(self, loss_fn: LossFn, scale: float) -> None:
         self.__wrapped__, self._scale = loss_fn, scale
-        vars(self).update(variables_of(loss_fn))  # Its random generators must stay visible.
 
     def __call__(self, model: Any, batch: Any) -> Any:
         result: Any = self.__wrapped__(model, batch)
