@@ -170,6 +170,12 @@ SCALINGS = {
     "quotient": lambda x: x * 1e4 / 100_000,
     "reciprocal": lambda x: 1e5 / (x * 10),
     "in place": lambda x: x.mul(1e4).div_(1e5).mul_(1e5),
+    "keyword": lambda x: torch.div(x * 1e4, other=1e5),
+    "keyword on a vector": lambda x: torch.div(x.expand(2) * 1e4, other=x.isfinite() * 1e5),
+    "shared count": lambda x: x * 1e4 / torch.tensor(100_000),
+    "own count": lambda x: x * 1e4 / (x.isfinite() * 100_000),
+    "own count in place": lambda x: x.mul(1e4).div_(x.isfinite() * 100_000),
+    "own count in place on a vector": lambda x: (x.expand(2) * 1e4).div_(x.isfinite() * 100_000),
 }
 
 

@@ -67,17 +67,32 @@ def with_type_promotion(func: Any, a: Any, b: Any = None, /, *args: Any, **kwarg
     return func(a, b, *args, **kwargs)
 
 
+def _is_number_or_count(x: Any) -> bool:
+    """A count is a 0-dim tensor of integers, such as `mask.sum()`."""
+    if isinstance(x, _T):
+        return not (x.ndim or x.is_floating_point() or x.is_complex())
+    return isinstance(x, numbers.Real)
+
+
 @runs_users_code
 def multiply_or_divide(func: Any, a: Any, b: Any = None, /, **kwargs: Any) -> Any:
     """Multiplies or divides. torch keeps a scalar factor in float32, where vmap would round it."""
+    b = kwargs.pop("other", None) if b is None else b
     if isinstance(a, _T) and a.ndim and b is not None:
         if not isinstance(b, _T) or b.ndim:
             return func(a, b, **kwargs)
         if a.dtype != b.dtype and (dtype := torch.result_type(a, b)) in _SIXTEEN_BITS:
             return func(a.float(), b.float(), **kwargs).to(dtype)
-    elif isinstance(a, _T) and a.dtype in _SIXTEEN_BITS and isinstance(b, numbers.Real):
+    elif isinstance(a, _T) and a.dtype in _SIXTEEN_BITS and _is_number_or_count(b):
         return func(a.float(), b, **kwargs).to(a.dtype)
     return with_type_promotion(func, a, b, **kwargs)
+
+
+@runs_users_code
+def multiply_or_divide_in_place(func: Any, x: torch.Tensor, /, other: Any, **kwargs: Any) -> Any:
+    """vmap would round an example's own count to the 16 bits of `x`."""
+    is_count = x.dtype in _SIXTEEN_BITS and isinstance(other, _T) and _is_number_or_count(other)
+    return func(x, other.float() if is_count else other, **kwargs)
 
 
 @runs_users_code

@@ -232,7 +232,8 @@ _add(
 )
 
 # Writes.
-_add("add_ sub_ mul_ div_ copy_ zero_ relu_", result=Result.WRITTEN)
+_add("add_ sub_ copy_ zero_ relu_", result=Result.WRITTEN)
+_add("mul_ div_", rule=rewrites.multiply_or_divide_in_place, result=Result.WRITTEN)
 _add("__iand__ __ior__", rule=only_if(_are_two_of_one_dtype), result=Result.WRITTEN)
 _add("normal_ uniform_ bernoulli_ fill_", rule=only_if(_takes_shared_values), result=Result.WRITTEN)
 _add("masked_fill_", rule=rewrites.masked_fill_in_place, result=Result.WRITTEN)
