@@ -26,7 +26,7 @@ def is_basic(index: Any) -> bool:
 
 
 def is_by_own_integers(index: Any) -> bool:
-    """Whether any tensor in `index` is a mapped scalar. A loop then gets a view, vmap a copy."""
+    """Whether all tensors in `index` are mapped scalars. A loop then gets a view, vmap a copy."""
     advanced = [x for x in (index if type(index) is tuple else (index,)) if type(x) not in _BASIC]
     return all(is_mapped_integer(x) and x.dtype in _INDEX_DTYPES for x in advanced)
 

@@ -79,7 +79,7 @@ _UNSEEN = (
 
 
 class MappedMode(LossMode):
-    """Runs a call by a layer's rule, by its entry in the table, or else the slow path.
+    """Runs a call by a layer's rule, by its entry in the table, or else by the slow path.
 
     It finds parameters by identity, so also those that a closure or a plain list holds. Every
     operation of the model passes here, so the common case must stay short.

@@ -196,9 +196,8 @@ class SlowPath:
 def _stack(pieces: Sequence[torch.Tensor]) -> torch.Tensor:
     if not is_autocasting(pieces[0]):
         return torch.stack(list(pieces))
-    with torch.autocast(
-        pieces[0].device.type, enabled=False
-    ):  # Autocast refuses some 16-bit inputs.
+    # Autocast refuses to stack tensors of the other 16-bit dtype.
+    with torch.autocast(pieces[0].device.type, enabled=False):
         return torch.stack(list(pieces))
 
 
