@@ -136,6 +136,14 @@ def test_opacus_comes_from_a_wheel_and_is_gone_afterwards(tmp_path):
     assert not os.path.exists(installed)
 
 
+@pytest.mark.slow
+def test_it_runs_every_gpu_test_but_those_of_the_compilers():
+    listed = run_python("-m", "pytest", "--collect-only", "-q", "-m", "gpu", "tests", cwd=ROOT)
+    files = set(re.findall(r"^(tests/\S+\.py)::", listed.stdout, re.MULTILINE))
+    paths = tuple(x for job in gpu_check.tests([]) for x in job.command if x.startswith("tests/"))
+    assert {x for x in files if not x.startswith(paths)} == {"tests/compiled/test_compilers.py"}
+
+
 def test_the_limits_add_up_to_less_than_its_minutes():
     limits = [phase.seconds for phase in gpu_check.plan(gpu_check.parse([]), ROOT)]
     assert sum(limits) + 2 * supervisor.GRACE_SECONDS <= 60 * gpu_check.MINUTES
