@@ -83,6 +83,16 @@ def test_both_passes_call_torchs_function(without_back_ends, monkeypatch, dtype,
         assert_as_accurate(*triple)
 
 
+def test_the_log_names_the_route_that_ran(without_back_ends, caplog):
+    x = torch.ones(1, 2, 3, 8, device=without_back_ends)
+    with caplog.at_level("DEBUG", "torch_bridge"), one_warning():
+        for implementation in (None, "xla") * 2:
+            results(ours, (x, x, x), implementation=implementation)
+    first, second = (x.getMessage() for x in caplog.records if x.name == "torch_bridge")
+    assert first.startswith("route: torch, back end: torch's own, in place of xla (the ")
+    assert second == "route: jax, back end: xla"
+
+
 def test_a_named_back_end_still_raises(without_back_ends):
     x = torch.ones(1, 2, 3, 8, device=without_back_ends)
     with pytest.raises(RuntimeError, match="is unavailable: it failed its self-check"):

@@ -39,15 +39,21 @@ class Plan:
             runner = gpu or emulator.EmulatedGpu(emulator.spec())
             self.launcher = direct.CudaLauncher(name, step, kernel, runner)
         self.is_direct = route == "direct" and self.launcher is not None
-        self._has_jax: bool | None = None
+        self._uses_jax: bool | None = None
 
     def falls_back_to_torch(self, device: torch.device) -> bool:
         """Whether torch must replace `xla`. This starts JAX, so ask only if `xla` is needed."""
-        if self.step.options.implementation is not None:
-            return False
-        if self._has_jax is None:
-            self._has_jax = through_jax.serves(device)
-        return not self._has_jax
+        if self._uses_jax is None:
+            is_named = self.step.options.implementation is not None
+            self._uses_jax = is_named or through_jax.serves(device)
+            if not self.launcher:
+                self.log_route("jax" if self._uses_jax else "torch")
+        return not self._uses_jax
+
+    def log_route(self, route: str) -> None:
+        if self.step.order == 0 and not self.step.transforms:
+            backend = f"torch's own, in place of {self.choice}" if route == "torch" else self.choice
+            _LOGGER.debug("route: %s, back end: %s", route, backend)
 
     def backward(self, wanted: tuple[str, ...]) -> "Plan":
         """Returns the plan of this forward pass's backward pass, on the same back end."""
@@ -142,8 +148,8 @@ def plan_for(
         except MemoryError as error:
             raise torch.OutOfMemoryError(str(error)) from error
     plan = Plan(step, route, variant, choice, gpu)
-    if step.order == 0 and not step.transforms:
-        _LOGGER.debug("route: %s, back end: %s", "direct" if plan.is_direct else "jax", choice)
+    if plan.launcher:  # Otherwise the route is not known until `falls_back_to_torch` asks JAX.
+        plan.log_route(route)
     return plan
 
 

@@ -42,9 +42,8 @@ def serves(device: torch.device) -> bool:
         with process.on_gpu(device) if is_gpu else contextlib.nullcontext():
             jax.local_devices(backend="gpu" if is_gpu else device.type)
     except RuntimeError:
-        # `on_gpu` raised before asking JAX.
         if is_gpu and torch.cuda.is_current_stream_capturing():
-            raise
+            raise  # `on_gpu` refused the capture before asking JAX.
         return False
     return True
 
