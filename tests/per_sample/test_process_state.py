@@ -336,21 +336,30 @@ def test_a_step_only_ever_makes_garbage_collection_rarer(request, own, during):
     assert (seen, gc.get_threshold()[0]) == ([during], own)
 
 
-def test_a_cycle_in_the_loss_does_not_outlive_its_microbatch():
-    references, alive = [], []
+def test_only_the_first_microbatch_runs_with_fewer_collections():
+    usual, seen = gc.get_threshold()[0], []
 
-    def cyclic_loss(model, batch):
-        alive.append(sum(x() is not None for x in references))
-        cycle = [torch.ones(1)]
-        cycle.append(cycle)
-        references.append(weakref.ref(cycle[0]))
+    def noting_loss(model, batch):
+        seen.append(gc.get_threshold()[0])
         return loss(model, batch)
 
-    model, batch = nn.Linear(4, 2), {"x": torch.randn(12, 4)}
-    clipped_grad_sum(loss, model, batch, max_grad_norm=1)  # A first call makes many objects.
+    model, batch = nn.Linear(4, 2), {"x": torch.randn(6, 4)}
+    clipped_grad_sum(noting_loss, model, batch, max_grad_norm=1, microbatch_size=2)
+    assert seen == [10_000, usual, usual]
+
+
+def test_a_cycle_that_the_caller_holds_during_a_step_is_collected_later():
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(100)))
+    step = functools.partial(clipped_grad_sum, loss, model, BATCH, max_grad_norm=1)
+    step()  # A first call makes many objects.
     gc.collect()
-    clipped_grad_sum(cyclic_loss, model, batch, max_grad_norm=1, microbatch_size=2)
-    assert alive == [0] * 6
+    cycle = [torch.ones(1)]
+    cycle.append(cycle)
+    reference = weakref.ref(cycle[0])
+    for _ in range(12):
+        step(microbatch_size=2)
+        cycle = None
+    assert reference() is None
 
 
 def test_a_generators_state_may_be_of_any_type():

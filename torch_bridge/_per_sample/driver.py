@@ -163,9 +163,8 @@ class BatchDriver:
         self._objective.thread.disable_autocast()
         take(rows, *result)
         self._objective.thread.restore()
-        # A cycle that the loss made may hold activations, and the threshold is seldom reached.
-        if len(result[0]) < self._examples.count and gc.isenabled() and gc.get_threshold()[0]:
-            gc.collect(0)
+        # Otherwise a cycle that holds activations could pile up over the remaining microbatches.
+        _FEWER_COLLECTIONS.release(self)
 
     def _try_vectorised(self, rows: Rows, may_split: bool) -> _Result | list[list[int]]:
         """Returns the result, or the groups to rerun instead. An empty list means the loop."""
