@@ -330,9 +330,13 @@ def peaks(model, examples, tokens, microbatch_size):
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated", "ignore:.*Profiler clears events")
-@pytest.mark.parametrize(("tokens", "width"), [(4096, 16), (64, 96)], ids=["long", "wide"])
-def test_two_examples_at_a_time_cost_at_most_two_more_gradients(tokens, width):
-    model = decoder(6, width)
+@pytest.mark.parametrize(
+    ("layers", "tokens", "width"),
+    [(6, 4096, 16), (6, 64, 96), (24, 80, 128)],
+    ids=["long", "wide", "deep"],
+)
+def test_two_examples_at_a_time_cost_at_most_two_more_gradients(layers, tokens, width):
+    model = decoder(layers, width)
     ordinary, ours = peaks(model, 4, tokens, microbatch_size=2)
     assert ours <= ordinary + 2 * sum(p.nbytes for p in model.parameters())
 

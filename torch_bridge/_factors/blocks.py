@@ -5,7 +5,7 @@ them all. special_blocks.py has the kinds that hold a single parameter.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -71,8 +71,8 @@ class DenseBlock(NamedTuple):
     pieces: list[torch.Tensor]  # The matrix, cut along its first axis.
 
     @classmethod
-    def all_of(cls, gradients: Mapping[str, list[torch.Tensor]]) -> Iterator[Self]:
-        """A large parameter gets a block of its own, and small ones are copied together."""
+    def all_of(cls, gradients: dict[str, list[torch.Tensor]]) -> Iterator[Self]:
+        """A large parameter gets a block of its own. Small ones are copied together, and freed."""
         hardware, small = hardware_of(next(iter(gradients.values()))[0]), {}
         for name, pieces in gradients.items():
             if len(pieces) == 1 and pieces[0].numel() <= hardware.small_tensor_elements:
@@ -82,7 +82,7 @@ class DenseBlock(NamedTuple):
         by_width = sorted(small, key=small.__getitem__)
         largest = gradients[by_width[-1]][0].numel() if small else 0
         for names in batches(by_width, hardware.max_stack_elements // max(largest, 1)):
-            matrix = torch.cat([gradients[name][0] for name in names], 1)
+            matrix = torch.cat([gradients.pop(name)[0] for name in names], 1)
             yield cls(names, [small[name] for name in names], [matrix])
 
     @property
