@@ -20,7 +20,7 @@ class Arithmetic(NamedTuple):
     chunk: int  # The most terms that one product may add, because it may add them serially.
     drift: float  # The error that each of those terms can add.
     scaling_error: float  # The squared norm's error from multiplying a factor by its weight.
-    max_error: float  # A squared norm with a larger relative error needs the direct path.
+    max_error: float  # A squared norm with a larger relative error needs the exact path.
 
     def gram_error(self, *widths: int) -> float:
         """The relative error of a product of Gram entries, for factors of these widths."""
@@ -117,7 +117,7 @@ def clipping_weights(
 ) -> tuple[Array, Array]:
     """Returns the rule's weights, and a mask of the examples whose norms are exact enough to use.
 
-    The weights come from an upper bound on each norm. An example outside the mask takes the direct
+    The weights come from an upper bound on each norm. An example outside the mask takes the exact
     path, which materialises its gradient.
 
     `squares` and the weights are `[examples]`, or `[groups, examples]` with a `max_norm` of
@@ -149,7 +149,7 @@ def clipping_weights(
     return weights, (is_trusted & is_certain).all(0)
 
 
-def direct_weight(xp: Any, length: Array, max_norm: Array, rule: str, unit: Any = 1.0) -> Array:
+def exact_weight(xp: Any, length: Array, max_norm: Array, rule: str, unit: Any = 1.0) -> Array:
     """Returns the rule's weight for a materialised gradient that was divided by `unit`.
 
     `length`, an array of any shape, is the norm of that quotient. The weight times the quotient is

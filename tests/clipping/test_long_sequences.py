@@ -1,4 +1,4 @@
-"""Ordinary long sequences do not take the direct path, which clips one example at a time."""
+"""Ordinary long sequences do not take the exact path, which clips one example at a time."""
 
 import contextlib
 
@@ -14,10 +14,10 @@ from tests.clipping.support import Loop, compile_sum, integers, normal
 
 @pytest.fixture(params=["float32", "bfloat16"])
 def dtype(request):
-    """The direct path gives a norm of -1. bfloat16 runs the GPU's branch, with its error bound."""
+    """The exact path gives a norm of -1. bfloat16 runs the GPU's branch, with its error bound."""
     branch = gpu_models.gpu_branch if request.param == "bfloat16" else contextlib.nullcontext
-    direct = gpu_models.patched(clip, "_clip_directly", lambda formed, *_: (formed.stacks, -1.0))
-    with branch(), direct:
+    exact = gpu_models.patched(clip, "_clip_exactly", lambda formed, *_: (formed.stacks, -1.0))
+    with branch(), exact:
         yield jnp.dtype(request.param)
 
 
@@ -43,8 +43,8 @@ def test_anisotropic_padded_and_repeated_rows_of_a_wide_layer(dtype):
     }
     batches = {k: {"x": x.astype(dtype), "y": y.astype(dtype)} for k, (x, y) in examples.items()}
     program = compile_sum(product_loss, w, batches["anisotropic"])
-    direct = [name for name, batch in batches.items() if program(w, batch, 1.0).norms[0] < 0]
-    assert direct == ["rows that cancel"]
+    exact = [name for name, batch in batches.items() if program(w, batch, 1.0).norms[0] < 0]
+    assert exact == ["rows that cancel"]
 
 
 def test_a_tied_embedding_with_repeated_tokens(dtype):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from jaxattn._core.clipping import IEEE, SquaredNorms, clipping_weights, direct_weight
+from jaxattn._core.clipping import IEEE, SquaredNorms, clipping_weights, exact_weight
 from jaxattn._core.clipping_rules import check_clipping
 
 NAMES = ["embed.weight", "layers.1.weight", "layers.1.bias", "layers.10.weight"]
@@ -66,8 +66,8 @@ def test_weights_follow_the_rule_and_never_exceed_it(rule, expected):
     np.testing.assert_allclose(weights[:3], expected, rtol=1e-6)
     assert weights[2] < expected[2]
     assert is_trusted.tolist() == [True, True, True, False]
-    direct = direct_weight(np, np.array([1, 4]) / 8, 2, rule, unit=8) / 8
-    np.testing.assert_allclose(direct, expected[1:])
+    exact = exact_weight(np, np.array([1, 4]) / 8, 2, rule, unit=8) / 8
+    np.testing.assert_allclose(exact, expected[1:])
 
 
 def test_a_group_needs_an_exact_norm_only_if_it_may_be_clipped():

@@ -1,4 +1,4 @@
-"""Automatic and per-layer clipping equal the loop, and keep their bounds on the direct path too."""
+"""Automatic and per-layer clipping equal the loop, and keep their bounds on the exact path too."""
 
 import jax
 import numpy as np

@@ -17,7 +17,7 @@ from tests.clipping.support import Loop, compile_sum, flat, integers, jit, norm,
 SIZE, KEY = 12, jax.random.key(3)
 PARAMS = {"w": normal(0, 16, 24, scale=0.3), "b": normal(1, 1, 1, 24)}
 BATCH = normal(2, SIZE, 3, 16)
-BATCH[7, 1, 2] = np.nan  # Sends one device through the direct route.
+BATCH[7, 1, 2] = np.nan  # Sends one device down the exact path.
 
 
 def loss(params, x, key):

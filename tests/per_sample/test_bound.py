@@ -149,7 +149,7 @@ def test_a_table_in_pieces_keeps_the_rows_of_its_embedding(monkeypatch):
 
 
 def test_a_zero_gradient_is_never_formed(monkeypatch):
-    monkeypatch.delattr(ClippingAccumulator, "_add_directly")
+    monkeypatch.delattr(ClippingAccumulator, "_add_exactly")
     batch = {"x": torch.randn(3, 2, 30), "g": torch.randn(3, 2, 20) * torch.arange(3).view(3, 1, 1)}
     found = clipped_grad_sum(weighted, nn.Linear(30, 20, bias=False), batch, max_grad_norm=1)
     assert (found.norms == 0).tolist() == [True, False, False]

@@ -63,12 +63,12 @@ def assert_clipped(found, grads, groups):
         assert (found.grads[name] - x).norm() <= 3e-5 * x.norm(), name
 
 
-@pytest.fixture(params=["ghost norms", "direct path"])
+@pytest.fixture(params=["ghost norms", "exact path"])
 def path(request, monkeypatch):
-    if request.param == "direct path":
+    if request.param == "exact path":
         monkeypatch.setattr("torch_bridge._factors.factored.GradientBlocks.max_error", 1e-9)
     else:
-        monkeypatch.delattr(ClippingAccumulator, "_add_directly")
+        monkeypatch.delattr(ClippingAccumulator, "_add_exactly")
 
 
 @pytest.mark.usefixtures("path")

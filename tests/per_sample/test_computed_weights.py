@@ -113,12 +113,12 @@ def in_the_loop(loss_fn, model, batch):
 
 
 @pytest.fixture
-def never_directly(monkeypatch):
-    monkeypatch.delattr(ClippingAccumulator, "_add_directly")
+def never_exactly(monkeypatch):
+    monkeypatch.delattr(ClippingAccumulator, "_add_exactly")
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
-@pytest.mark.usefixtures("never_directly")
+@pytest.mark.usefixtures("never_exactly")
 @pytest.mark.parametrize("name", CASES)
 def test_no_matrix_is_formed_or_computed_for_each_example(monkeypatch, device, name):
     class Sizes(torch.utils._python_dispatch.TorchDispatchMode):
@@ -197,9 +197,9 @@ def test_the_bound_holds_when_the_gradient_lies_along_the_weight(
     assert 1e-24 * (1 - 2e-3) <= length(found.grads) <= 1e-24 * (1 + 1e-6)
 
 
-@pytest.mark.usefixtures("never_directly")
-def test_a_gradient_that_underflows_needs_no_direct_path(monkeypatch):
-    monkeypatch.delattr(ClippingAccumulator, "_measure_directly")
+@pytest.mark.usefixtures("never_exactly")
+def test_a_gradient_that_underflows_needs_no_exact_path(monkeypatch):
+    monkeypatch.delattr(ClippingAccumulator, "_measure_exactly")
     batch = {"x": torch.randn(4, 2, Q), "g": torch.randn(4, 2, P) * 1e-30}
     model = CASES["weight norm"]()
     model.bias.requires_grad = model.parametrizations.weight.original0.requires_grad = False

@@ -31,8 +31,8 @@ def gpu(device, monkeypatch):
 
 
 @pytest.fixture
-def never_directly(monkeypatch):
-    monkeypatch.delattr(ClippingAccumulator, "_add_directly")
+def never_exactly(monkeypatch):
+    monkeypatch.delattr(ClippingAccumulator, "_add_exactly")
 
 
 def gpt2(layers, dtype):
@@ -80,7 +80,7 @@ def test_one_wait_a_microbatch_and_no_more_operations_for_more_layers(monkeypatc
         assert whole.products[torch.float32] == 2 * (1 + 3 * (clipping == "per_layer"))
 
 
-@pytest.mark.usefixtures("never_directly")
+@pytest.mark.usefixtures("never_exactly")
 @pytest.mark.parametrize("dtype", [torch.float32, *SIXTEEN_BITS])
 def test_a_transformers_sum_is_that_of_its_per_sample_gradients(gpu, dtype):
     model, tokens = gpt2(2, dtype).to(gpu), torch.randint(12, (4, 8), device=gpu)
@@ -137,7 +137,7 @@ def test_a_spoilt_example_leaves_the_others_of_a_stack(gpu, dtype):
     torch.testing.assert_close(found.grads, expected.grads)
 
 
-@pytest.mark.usefixtures("never_directly")
+@pytest.mark.usefixtures("never_exactly")
 @pytest.mark.parametrize("branch", ["cpu", "gpu"])
 @pytest.mark.parametrize("tokens", [700, 2000])
 def test_long_sequences_keep_to_their_gram_matrices(monkeypatch, branch, tokens):

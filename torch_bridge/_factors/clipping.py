@@ -27,7 +27,7 @@ class Sink(Protocol):
         """Called once for each part, in order. A parameter without a gradient is missing."""
 
 
-class _DirectExample(NamedTuple):
+class _ExactExample(NamedTuple):
     """An example whose ghost norm is too uncertain, and which is clipped as a formed gradient."""
 
     example: int
@@ -81,12 +81,12 @@ class ClippingAccumulator:
         norms = (squares.value if groups is None else squares.value.sum(0)).sqrt()
 
         trusted = is_trusted.tolist()  # This is the one GPU sync of a usual microbatch.
-        kept, direct = [i for i in range(count) if trusted[i]], []
+        kept, exact = [i for i in range(count) if trusted[i]], []
         if len(kept) < count:
             weights = weights[..., kept]
             for i in sorted(set(range(count)) - set(kept)):
-                norms[i], example = self._measure_directly(factored, i, scale)
-                direct += [example] if example else []
+                norms[i], example = self._measure_exactly(factored, i, scale)
+                exact += [example] if example else []
                 if example and self._saturates_norms:
                     norms[i].clamp_(max=limits.max)
 
@@ -94,8 +94,8 @@ class ClippingAccumulator:
             sums = {} if self._sink else self._sums
             for block_weights in factored.weights_by_block(blocks[::-1], weights, groups):
                 block = blocks.pop()  # It is freed before the next sums are allocated.
-                for example in direct:
-                    self._add_directly(sums, block, example)
+                for example in exact:
+                    self._add_exactly(sums, block, example)
                 if kept:  # The others are left out, because a weight of zero would keep a NaN.
                     block = block if len(kept) == count else block.select(kept)
                     block.add_weighted_sum(sums, block_weights)
@@ -103,9 +103,9 @@ class ClippingAccumulator:
                 self._sink.add(number, sums)
         return norms
 
-    def _measure_directly(
+    def _measure_exactly(
         self, factored: GradientBlocks, example: int, scale: float
-    ) -> tuple[torch.Tensor, _DirectExample | None]:
+    ) -> tuple[torch.Tensor, _ExactExample | None]:
         """Forms the gradient, and returns its norm and how to add it: None if 0 or not finite."""
         norms, groups = factored.exact_norms(example), self._rule.groups
         if not norms:
@@ -119,13 +119,13 @@ class ClippingAccumulator:
         else:
             by_group = factored.by_group(squares, list(norms), groups).sqrt()
             weights = self._rule.exact_weights(by_group[:, None])[:, 0]
-        return whole, _DirectExample(example, norms, weights * scale)
+        return whole, _ExactExample(example, norms, weights * scale)
 
-    def _add_directly(self, sums: Sums, block: Block, direct: _DirectExample) -> None:
-        grads = formed(block, direct.example)
+    def _add_exactly(self, sums: Sums, block: Block, exact: _ExactExample) -> None:
+        grads = formed(block, exact.example)
         for name, x in grads.items():
-            weight = direct.weights[self._rule.clipping.groups[name]].to(x.device)
+            weight = exact.weights[self._rule.clipping.groups[name]].to(x.device)
             # Forming it again might round differently, so it is shrunk to the measured norm.
-            shrink = (direct.norms[name].to(x.device) / exact_norm(x)).nan_to_num(0).clamp(max=1)
+            shrink = (exact.norms[name].to(x.device) / exact_norm(x)).nan_to_num(0).clamp(max=1)
             x.copy_(x.to(torch.promote_types(x.dtype, torch.float64)) * (weight * shrink))
         add_to(sums, list(grads), list(grads.values()))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jaxattn._core.clipping import SquaredNorms, clipping_weights, direct_weight
+from jaxattn._core.clipping import SquaredNorms, clipping_weights, exact_weight
 from jaxattn._core.clipping_rules import Clipping, check_clipping
 from torch_bridge._factors.arithmetic import sent_to
 from torch_bridge._factors.factored import ParameterGroups
@@ -49,7 +49,7 @@ class ClippingRule(NamedTuple):
         bounds = self._bounds(norms)
         if self.weight_fn:
             return _user_weights(self.weight_fn, norms, bounds / norms)
-        return direct_weight(torch, norms, bounds, self.clipping.rule)
+        return exact_weight(torch, norms, bounds, self.clipping.rule)
 
     def _bounds(self, like: torch.Tensor) -> torch.Tensor:
         if self.groups is None:

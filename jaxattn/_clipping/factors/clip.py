@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping.factors import direct, rules
+from jaxattn._clipping.factors import exact, rules
 from jaxattn._clipping.factors.gradients import Gradients, arrange, keep, weighted_sum
 from jaxattn._clipping.factors.grouping import Grouping
 from jaxattn._clipping.factors.norms import norms_and_weights
@@ -71,24 +71,24 @@ def _clip_and_sum(
         sums = sums if totals is None else arranged(sums)
         return [x + y.astype(x.dtype) for x, y in zip(earlier, sums, strict=True)]
 
-    def add_directly(state: _State, is_this: jax.Array, formed: direct.Formed) -> _State:
-        clipped, norm = _clip_directly(formed, max_norms, rule, stacks, grouping)
+    def add_exactly(state: _State, is_this: jax.Array, formed: exact.Formed) -> _State:
+        clipped, norm = _clip_exactly(formed, max_norms, rule, stacks, grouping)
         return plus(state[0], clipped), jnp.where(is_this, norm, state[1])
 
-    def with_direct_path() -> _State:
+    def with_exact_path() -> _State:
         sums = stacks.map(functools.partial(weighted_sum, clean=_if_weighted), gradients, each)
         state, is_pending = (plus(totals, sums), norms), is_real & ~is_trusted
-        return direct.for_each_pending(
-            add_directly, state, is_pending, gradients, stacks, grouping, max_norms.dtype
+        return exact.for_each_pending(
+            add_exactly, state, is_pending, gradients, stacks, grouping, max_norms.dtype
         )
 
     if totals is not None:  # `lax.cond` would copy the totals.
-        return with_direct_path()
-    # On a GPU this is the only host synchronisation, unless an example takes the direct path.
+        return with_exact_path()
+    # On a GPU this is the only host synchronisation, unless an example takes the exact path.
     sums, final_norms = lax.cond(
         is_trusted.all(),
         lambda: (stacks.map(weighted_sum, gradients, each), norms),
-        with_direct_path,
+        with_exact_path,
     )
     # Outside the cond, XLA fuses these copies into whatever reads the sums.
     return arranged(sums), final_norms
@@ -98,15 +98,15 @@ def _if_weighted(x: jax.Array, axis: int, weights: jax.Array) -> jax.Array:
     return keep(x, axis, weights != 0)
 
 
-def _clip_directly(
-    formed: direct.Formed, max_norms: jax.Array, rule: Rule, stacks: Stacks, grouping: Grouping
+def _clip_exactly(
+    formed: exact.Formed, max_norms: jax.Array, rule: Rule, stacks: Stacks, grouping: Grouping
 ) -> tuple[Sums, jax.Array]:
     """One example's clipped gradient, or zeros if it is not finite, and its norm."""
-    norm = direct.total_norm(formed.units * formed.lengths)
-    weights = rules.direct_weights(rule, formed.lengths, formed.units, max_norms)
-    units, scales = (direct.by_stack(x, stacks, grouping) for x in (formed.units, weights))
+    norm = exact.total_norm(formed.units * formed.lengths)
+    weights = rules.exact_weights(rule, formed.lengths, formed.units, max_norms)
+    units, scales = (exact.by_stack(x, stacks, grouping) for x in (formed.units, weights))
     clipped = [
-        x / direct.along_stack(unit, x) * direct.along_stack(scale, x)
+        x / exact.along_stack(unit, x) * exact.along_stack(scale, x)
         for x, unit, scale in zip(formed.stacks, units, scales, strict=True)
     ]
     return [jnp.where(jnp.isfinite(norm), x, 0) for x in clipped], norm

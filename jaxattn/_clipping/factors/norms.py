@@ -42,7 +42,7 @@ def norms_and_weights(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the squared norms and clipping weights, `[norms, b]`, and a mask `[b]`.
 
-    The mask is False for an example whose norm is too inexact, and which needs the direct path.
+    The mask is False for an example whose norm is too inexact, and which needs the exact path.
     """
     dtype, max_bytes = max_norms.dtype, platform.max_stacked_bytes
     plain: dict[int, Dense] = {}  # Arrays whose squared elements add up to the squared norm.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxattn._clipping.factors import direct, inner_products, projection
+from jaxattn._clipping.factors import exact, inner_products, projection
 from jaxattn._clipping.factors.clip import stacks_to_sum
 from jaxattn._clipping.factors.gradients import Factored, Gradients, arrange, weighted_sum
 from jaxattn._clipping.factors.grouping import Grouping
@@ -17,15 +17,15 @@ from jaxattn._clipping.factors.platforms import Platform, on_platform
 
 
 def norms(gradients: Sequence[Gradients], *, grouping: Grouping, dtype: Any) -> jax.Array:
-    """Returns `[norms, b]`. An example whose ghost norm is not trusted takes the direct path."""
+    """Returns `[norms, b]`. An example whose ghost norm is not trusted takes the exact path."""
 
-    def correct(estimates: jax.Array, is_this: jax.Array, formed: direct.Formed) -> jax.Array:
+    def correct(estimates: jax.Array, is_this: jax.Array, formed: exact.Formed) -> jax.Array:
         return jnp.where(is_this[None], (formed.units * formed.lengths)[:, None], estimates)
 
     def run(platform: Platform, gradients: Sequence[Gradients]) -> jax.Array:
         squares, is_trusted = _squared_norms(platform, gradients, grouping, dtype)
         stacks = stacks_to_sum(platform, gradients, squares[0])
-        return direct.for_each_pending(
+        return exact.for_each_pending(
             correct, jnp.sqrt(squares), ~is_trusted, gradients, stacks, grouping, dtype
         )
 
@@ -94,11 +94,13 @@ def _squared_norms(
 
 
 def _where_trusted(
-    is_trusted: jax.Array, ghost: jax.Array, exact: Callable[[], jax.Array]
+    is_trusted: jax.Array, ghost: jax.Array, compute: Callable[[], jax.Array]
 ) -> jax.Array:
-    """Takes the entries of untrusted examples from `exact`, and leaves all others unchanged."""
+    """Takes the entries of untrusted examples from `compute`, and leaves all others unchanged."""
     are_trusted = is_trusted[:, None] & is_trusted[None]
-    return lax.cond(is_trusted.all(), lambda: ghost, lambda: jnp.where(are_trusted, ghost, exact()))
+    return lax.cond(
+        is_trusted.all(), lambda: ghost, lambda: jnp.where(are_trusted, ghost, compute())
+    )
 
 
 def _total(parts: Sequence[jax.Array]) -> jax.Array:

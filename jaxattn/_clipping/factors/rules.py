@@ -26,7 +26,7 @@ def weights(
     return chosen, is_trusted & (abs(chosen) < float(limits.max) ** 0.5).all(0)
 
 
-def direct_weights(
+def exact_weights(
     rule: Rule, lengths: jax.Array, units: jax.Array, max_norms: jax.Array
 ) -> jax.Array:
     """Returns the weights for a materialised gradient that was divided by `units`.
@@ -34,7 +34,7 @@ def direct_weights(
     `lengths` are its norms after that division.
     """
     if isinstance(rule, str):
-        return clipping.direct_weight(jnp, lengths, max_norms, rule, units)
+        return clipping.exact_weight(jnp, lengths, max_norms, rule, units)
     return _clamped(rule(units * lengths) * units, max_norms / lengths)
 
 

@@ -1,4 +1,4 @@
-"""The direct path: materialises an example's gradient if its ghost norm is too inexact to use."""
+"""The exact path: materialises an example's gradient if its ghost norm is too inexact to use."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
