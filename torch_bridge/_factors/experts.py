@@ -79,10 +79,8 @@ class Segments(NamedTuple):
         if groups.are_batched_for(left):
             pair = for_matmul(left), for_matmul(right)
             return add_group_products([pair], groups, None).view(shape)
-        grads, sizes = (
-            left.new_empty(shape, dtype=acc_dtype(left.dtype)),
-            self.lengths.ravel().tolist(),
-        )
+        grads = left.new_empty(shape, dtype=acc_dtype(left.dtype))
+        sizes = self.lengths.ravel().tolist()
         pairs = zip(left[None].split(sizes, 1), right[None].split(sizes, 1), strict=True)
         for (expert, example), (a, b) in zip(np.ndindex(self.lengths.shape), pairs, strict=True):
             if a.dtype == grads.dtype:

@@ -66,11 +66,9 @@ _ON_THE_PARAMETER = frozenset(
     }
 )
 # The rules for a call on a parameter, in the order in which they are tried.
+_RULE_TABLES = (COMPUTED_WEIGHT_RULES, experts.RULES, OF_FORMED_WEIGHTS)
 _PARAMETER_RULES = {
-    func: tuple(
-        x[func] for x in (COMPUTED_WEIGHT_RULES, experts.RULES, OF_FORMED_WEIGHTS) if func in x
-    )
-    for func in {*COMPUTED_WEIGHT_RULES, *experts.RULES}
+    func: tuple(x[func] for x in _RULE_TABLES if func in x) for func in set().union(*_RULE_TABLES)
 }
 _UNSEEN = (
     "it computes where Python cannot see it, as in TorchScript or a C++ extension; use the Python "

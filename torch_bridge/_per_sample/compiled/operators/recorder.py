@@ -37,7 +37,8 @@ _PLAIN_ARGUMENTS = (
 )
 READS_AN_EXAMPLE = (
     "it reads a value of an example into Python, and a graph may hold nothing of the examples; "
-    "keep it a tensor, and return metrics with has_aux"
+    "keep it a tensor, and return metrics with has_aux. Training very small experts also reads "
+    "their token counts, and cannot be compiled"
 )
 _READS_A_DRAW = "it branches on a value that may be random; use torch.where"
 _SHAPED_BY_DATA = (
