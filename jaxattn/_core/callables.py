@@ -3,6 +3,7 @@
 import functools
 import inspect
 import types
+from collections.abc import Iterator
 from typing import Any
 
 _LONGEST_CHAIN = 32  # A mock object's `__wrapped__` can go on for ever.
@@ -51,3 +52,25 @@ def variables_of_loss(loss_fn: Any) -> dict[str, Any]:
         for name, x in variables_of(function).items():
             variables[name if variables.get(name, x) is x else f"{name} (within a wrapper)"] = x
     return variables
+
+
+def globals_of_loss(loss_fn: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the globals that the loss names, also in nested code and in its module's helpers."""
+    pending = [(x.__code__, x.__globals__) for x in _functions_in(loss_fn)]
+    seen = set()
+    while pending:
+        code, module = pending.pop()
+        pending += [(x, module) for x in code.co_consts if type(x) is types.CodeType]
+        for name in code.co_names:
+            if name in module and (id(module), name) not in seen:
+                seen.add((id(module), name))
+                yield name, (value := module[name])
+                helpers = _functions_in(value) if callable(value) else ()
+                pending += [(x.__code__, module) for x in helpers if x.__globals__ is module]
+
+
+def _functions_in(function: Any) -> Iterator[types.FunctionType]:
+    """Yields the Python functions that a call begins with, which for a layer include `forward`."""
+    for x in wrapping_chain(function):
+        methods = (getattr(type(x), name, None) for name in ("__call__", "forward"))
+        yield from filter(inspect.isfunction, (x, *methods))

@@ -1,14 +1,13 @@
 """NumPy's and Python's random generators, from which a mapped loss draws once for all examples."""
 
-import inspect
 import pickle
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from jaxattn._core.callables import variables_of_loss, wrapping_chain
+from jaxattn._core.callables import globals_of_loss, variables_of_loss
 
 TYPES = (random.Random, np.random.RandomState, np.random.Generator)
 
@@ -19,15 +18,13 @@ class HostGenerators:
     It covers the global generators, those among `variables`, and those that a model holds.
     """
 
-    def __init__(self, variables: Mapping[str, Any], held: Iterable[Any] = ()) -> None:
+    def __init__(self, variables: Iterable[tuple[str, Any]], held: Iterable[Any] = ()) -> None:
         generators: list[tuple[str, Any]] = [
             ("Python's global generator", random),
             ("NumPy's global generator", np.random),
         ]
-        generators += [
-            (f"the generator `{n}`", x) for n, x in variables.items() if isinstance(x, TYPES)
-        ]
-        generators += [("a generator that the model holds", x) for x in held]
+        named = {id(x): (f"the generator `{n}`", x) for n, x in variables if isinstance(x, TYPES)}
+        generators += [*named.values(), *(("a generator that the model holds", x) for x in held)]
         self._states = [
             (name, x, _state_of(x))
             for name, x in generators
@@ -36,14 +33,8 @@ class HostGenerators:
 
     @classmethod
     def of_loss(cls, loss_fn: Any, held: Iterable[Any] = ()) -> "HostGenerators":
-        """Covers all generators of the loss's module too, since its helpers may draw from them."""
-        in_modules = {
-            name: x
-            for function in filter(inspect.isfunction, wrapping_chain(loss_fn))
-            for name, x in function.__globals__.copy().items()  # Another thread may add one.
-            if issubclass(type(x), TYPES)  # `isinstance` would resolve a lazy proxy.
-        }
-        return cls(in_modules | variables_of_loss(loss_fn), held)
+        """Leaves out the module's other generators, which may belong to another thread."""
+        return cls([*globals_of_loss(loss_fn), *variables_of_loss(loss_fn).items()], held)
 
     def used(self) -> list[str]:
         """Describes the generators that have been drawn from since their states were recorded."""

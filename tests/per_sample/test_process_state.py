@@ -18,7 +18,7 @@ from torch import nn
 from torch._dynamo import eval_frame
 
 from tests.per_sample.support import assert_like_the_loop, loss, plain, two_layers
-from torch_bridge import clipped_grad_sum, per_sample_grads
+from torch_bridge import clipped_grad_sum, per_sample_grads, verify
 from torch_bridge._compat import functorch
 from torch_bridge._factors.gradients import Gradients
 
@@ -244,6 +244,11 @@ def draw():
     return RANDOM.random()
 
 
+class DrawingLoss(nn.Module):
+    def forward(self, model, batch):
+        return loss(model, batch) * draw()
+
+
 class LossObject:
     def __init__(self):
         self.args, self.generator = argparse.Namespace(), random.Random(0)
@@ -260,6 +265,8 @@ LOSSES = {
     "NumPy's, in a global variable": lambda m, b: loss(m, b) * RANDOM.random(),
     "NumPy's, in a helper": lambda m, b: loss(m, b) * draw(),
     "NumPy's, in nested code": lambda m, b: sum(loss(m, b) * RANDOM.random() for _ in range(2)),
+    "NumPy's, behind an argument of its name": lambda m, b, RANDOM=None: loss(m, b) * draw(),
+    "NumPy's, in a loss that is a layer": DrawingLoss(),
     "NumPy's, in the model": lambda m, b: loss(m, b) * m.first.generator.rand(),
     "Python's, in a closure": closing_over(random.Random(0)),
 }
@@ -272,6 +279,15 @@ def test_each_example_gets_its_own_draw_from_other_libraries(name):
     with pytest.warns(UserWarning, match=r"draws from .*generator.*; draw with torch"):
         found = clipped_grad_sum(LOSSES[name], model, {"x": torch.ones(6, 4)}, max_grad_norm=1)
     assert len(found.losses.unique()) >= 5
+
+
+def test_a_generator_that_the_loss_does_not_name_is_left_to_its_thread():
+    drawn = []
+    model = two_layers(plain)
+    # The hook stands in for a thread that draws while the loss runs.
+    model.first.register_forward_hook(lambda *_: drawn.append(RANDOM.random()))
+    assert verify(loss, model, BATCH).why_not_vectorised is None
+    assert len(set(drawn)) == len(drawn) > 1
 
 
 def test_a_generator_without_a_state_is_left_alone():

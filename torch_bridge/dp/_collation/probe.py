@@ -141,7 +141,7 @@ class _GeneratorStates:
             new = {id(x): x for x in members if id(x) not in held}
             held |= new
             level = [x for x in new.values() if _has_attributes(x) or inspect.ismethod(x)]
-        self._host = generators.HostGenerators({str(key): x for key, x in held.items()})
+        self._host = generators.HostGenerators((str(key), x) for key, x in held.items())
         self._torch = [(x, x.get_state()) for x in held.values() if type(x) is torch.Generator]
 
     def were_used(self) -> bool:
