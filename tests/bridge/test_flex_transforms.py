@@ -265,6 +265,18 @@ def test_an_integer_that_changes_between_compiled_calls_does_not_overflow(
             assert_close(ours(number), function(flex.plain, number))
 
 
+def test_a_small_factor_that_changes_needs_no_dense_operand(operand_names):
+    def function(attend, size):
+        return attend(*tensors, lambda s, b, h, q, k: s.where(k - q // size * size < 2, -9.0), None)
+
+    tensors = tuple(inputs(queries=32, keys=32).values())
+    ours = compiled(functools.partial(function, flex.ours))
+    for size in (3, 4):
+        assert_close(ours(size), function(flex.plain, size))
+    assert "query" in operand_names
+    assert not any(x.startswith("dense") for x in operand_names)
+
+
 def test_compiling_keeps_the_backward_pass_of_an_autograd_function():
     torch.compiler.reset()
     attend = torch.compile(functools.partial(flex.ours, implementation="xla"), backend="eager")

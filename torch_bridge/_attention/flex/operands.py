@@ -19,6 +19,7 @@ from torch_bridge._compat.native import current_stream
 _USUAL_LONGEST = 2**20  # All lengths up to this share a plan.
 _LONGEST = 2**30 - 1024  # This equals kMaxLength in common_ffi/call.cc.
 _INT32_MAX = 2**31 - 1
+_SMALL_FACTOR = 256  # A position times this fits in int32, so the indices need not be int64.
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -132,20 +133,20 @@ def _without_symbols(
     An integer that is used in arithmetic becomes a tensor, so a new value needs no recompilation.
     The second result bounds the magnitude of each such integer, and torch.compile guards the bound.
     """
-    in_arithmetic = {
-        ~x
+    uses = {
+        (~x, name)
         for func, args, _ in traced.calls
-        if pointwise.NAMES.get(func) in pointwise.RULES and len(args) == 2
+        if (name := pointwise.NAMES.get(func)) in pointwise.RULES and len(args) == 2
         for x in args
         if type(x) is int
     }
-
-    bounds = {}
+    in_arithmetic, bounds = {index for index, _ in uses}, {}
 
     def plain(index: int, x: Any) -> Any:
         if isinstance(x, torch.SymInt) and index in in_arithmetic and not _exceeds_int32(x):
-            is_small = guard_or_false(x >= -longest) and guard_or_false(x <= longest)
-            bounds[index] = longest if is_small else _INT32_MAX
+            tried = (_SMALL_FACTOR, longest) if (index, "mul") in uses else (longest,)
+            holding = (n for n in tried if guard_or_false(x >= -n) and guard_or_false(x <= n))
+            bounds[index] = next(holding, _INT32_MAX)
             return torch.full((), cast(int, x), dtype=torch.int32, device=grid.device)
         kinds = dict(zip(_SYMBOLIC, (int, float, bool), strict=True))
         return kinds[type(x)](x) if type(x) in kinds else x
