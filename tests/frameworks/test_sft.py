@@ -76,11 +76,21 @@ def glm4_moe():
     return transformers.Glm4MoeForCausalLM(transformers.Glm4MoeConfig(**sizes | heads | experts))
 
 
-def test_a_model_without_a_load_balancing_loss_gets_that_of_trls_head(tmp_path):
+def granite_without_experts():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "shared_intermediate_size": 8, "vocab_size": 384}
+    layers = {"num_hidden_layers": 1, "layer_types": ["attention"], "num_local_experts": 0}
+    heads = {"num_attention_heads": 2, "mamba_n_heads": 2, "num_experts_per_tok": 0}
+    config = transformers.GraniteMoeHybridConfig(**sizes | layers | heads)
+    return transformers.GraniteMoeHybridForCausalLM(config)
+
+
+@pytest.mark.parametrize("make_model", [glm4_moe, granite_without_experts])
+def test_a_model_without_a_load_balancing_loss_gets_that_of_trls_head(tmp_path, make_model):
     settings = {"bf16": False, "max_steps": 1, "router_aux_loss_coef": 0.5}
-    parts, private = {"model": glm4_moe()}, {"log_training_loss": True, "verify": True}
+    parts, private = {"model": make_model()}, {"log_training_loss": True, "verify": True}
     result = (run := sft.trainer(tmp_path, private=private, parts=parts, **settings)).train()
-    trl.trainer.utils.add_fused_lm_head(model := glm4_moe())
+    trl.trainer.utils.add_fused_lm_head(model := make_model())
     options = {"fused_lm_head": True, "output_router_logits": True, "router_aux_loss_coef": 0.5}
     data = sft.dataset().with_format("torch")
     losses = [model(**data[[i]], **options).loss for i in run.batches.ids()[0]]

@@ -68,7 +68,11 @@ def with_plain_head(model: Any, statistics: Collection[str]) -> Forward:
         count = options.pop("num_items_in_batch", None)
         if (aux_weight := options.pop("router_aux_loss_coef", None)) is None:
             aux_weight = getattr(config, "router_aux_loss_coef", 0.0)
+        if lacks_experts := getattr(config, "num_local_experts", None) == 0:
+            options["output_router_logits"] = False  # Granite's own loss would raise without any.
         outputs = forward(*inputs, **options)
+        if lacks_experts:
+            outputs.router_logits = ()
         logits = outputs.logits.float()
         if targets is None:  # The last token has no target. Slicing it off would copy the logits.
             targets, kept = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL), slice(-1)
